@@ -1,0 +1,103 @@
+#include "cli/arguments.h"
+
+#include <algorithm>
+#include <charconv>
+#include <optional>
+
+namespace tensord::cli {
+namespace {
+
+// The whole of `text`, with an optional plus sign.
+template <typename T>
+std::optional<T> parse_number(std::string_view text) {
+  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
+  T value{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
+}
+
+std::optional<std::complex<double>> parse_complex(std::string_view text) {
+  if (!text.ends_with('j')) return std::nullopt;
+  text.remove_suffix(1);
+  if (const auto imaginary = parse_number<double>(text)) return std::complex(0.0, *imaginary);
+  for (std::size_t sign = 1; (sign = text.find_first_of("+-", sign)) != std::string_view::npos;
+       ++sign) {
+    const auto real = parse_number<double>(text.substr(0, sign));
+    const auto imaginary = parse_number<double>(text.substr(sign));
+    if (real && imaginary) return std::complex(*real, *imaginary);
+  }
+  return std::nullopt;
+}
+
+std::string without_brackets(const std::string& text) {
+  const bool bracketed = (text.starts_with('[') && text.ends_with(']')) ||
+                         (text.starts_with('(') && text.ends_with(')'));
+  return bracketed ? text.substr(1, text.size() - 2) : text;
+}
+
+}  // namespace
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts(1);
+  for (const char c : text) {
+    if (c == separator) {
+      parts.emplace_back();
+    } else if (c != ' ' || !parts.back().empty()) {
+      parts.back() += c;
+    }
+  }
+  for (std::string& part : parts) part.erase(part.find_last_not_of(' ') + 1);
+  return parts;
+}
+
+std::int64_t parse_integer(const std::string& text) {
+  if (const auto value = parse_number<std::int64_t>(text)) return *value;
+  throw UsageError("\"" + text + "\" is not a whole number of 64 bits");
+}
+
+Scalar parse_scalar(const std::string& text) {
+  if (text == "true" || text == "True") return true;
+  if (text == "false" || text == "False") return false;
+  if (const auto value = parse_number<std::int64_t>(text)) return *value;
+  if (const auto value = parse_number<std::uint64_t>(text)) return *value;
+  if (const auto value = parse_number<double>(text)) return *value;
+  if (const auto value = parse_complex(text)) return *value;
+  throw UsageError("\"" + text + "\" is not a number");
+}
+
+Shape parse_shape(const std::string& text) {
+  std::string list = without_brackets(text);
+  std::replace(list.begin(), list.end(), 'x', ',');
+  std::vector<std::string> parts = split(list, ',');
+  if (parts.back().empty()) parts.pop_back();  // Python writes "(3,)".
+  Shape shape;
+  for (const std::string& part : parts) {
+    const auto size = parse_number<std::int64_t>(part);
+    if (!size)
+      throw UsageError("\"" + text + "\" is not a shape; write sizes of 64 bits, such as 2,3");
+    shape.push_back(*size);
+  }
+  return shape;
+}
+
+Tensor apply_slice(Tensor tensor, const std::string& text) {
+  if (text.empty()) return tensor;
+  std::int64_t dim = 0;
+  for (const std::string& part : split(without_brackets(text), ',')) {
+    std::vector<std::string> bounds = split(part, ':');
+    if (bounds.size() == 1) {
+      tensor = tensor.select(dim, parse_integer(part));
+      continue;
+    }
+    if (bounds.size() > 3)
+      throw UsageError("\"" + part + "\" is not a slice; write START:STOP:STEP");
+    bounds.resize(3);
+    const auto bound = [&bounds](std::size_t i, std::int64_t otherwise) {
+      return bounds[i].empty() ? otherwise : parse_integer(bounds[i]);
+    };
+    tensor = tensor.slice(dim++, bound(0, 0), bound(1, Tensor::kEnd), bound(2, 1));
+  }
+  return tensor;
+}
+
+}  // namespace tensord::cli

@@ -1,0 +1,156 @@
+#include "cli/commands.h"
+
+#include <unistd.h>
+
+#include <iostream>
+
+#include "cli/arguments.h"
+#include "cli/op.h"
+#include "cli/report.h"
+#include "cli/values.h"
+
+namespace tensord::cli {
+namespace {
+
+void print_json(const Json& report) {
+  std::cout << report.dump(-1, ' ', false, Json::error_handler_t::replace)
+            << '\n';  // A path may not be UTF-8.
+}
+
+void print(const Invocation& call, const Json& report) {
+  call.json ? print_json(report) : print_text(std::cout, report);
+}
+
+// For commands that have nothing to tell a person who sees no error.
+void acknowledge(const Invocation& call, const Json& report) {
+  if (call.json) print_json(report);
+}
+
+// A word that the library refuses on sight is wrong usage.
+template <typename Parse>
+auto as_usage(const Parse& parse) {
+  try {
+    return parse();
+  } catch (const Error& error) {
+    throw UsageError(error.what());
+  }
+}
+
+Device device_of(const Invocation& call) {
+  return as_usage([&] { return Device(call.device); });
+}
+
+std::optional<DType> dtype_of(const Invocation& call) {
+  if (call.dtype.empty()) return std::nullopt;
+  return as_usage([&] { return parse_dtype(call.dtype); });
+}
+
+Json describe_name(const Store& store, const std::string& name) {
+  try {
+    return describe(store.open(name, {.readonly = true}));
+  } catch (const Error& error) {
+    const std::vector<Entry> entries =
+        error.code() == ErrorCode::kInvalidArgument ? store.list(name) : std::vector<Entry>();
+    if (entries.empty() || entries[0].name != name) throw;
+    return describe(store.bundle(name));
+  }
+}
+
+}  // namespace
+
+void run_ls(const Invocation& call) {
+  Json entries = Json::array();
+  for (const Entry& entry : connect(call.socket).list(call.name))
+    entries.push_back(describe(entry));
+  print(call, entries);
+}
+
+void run_info(const Invocation& call) {
+  print(call, describe_name(connect(call.socket), call.name));
+}
+
+void run_cat(const Invocation& call) {
+  const Tensor tensor =
+      apply_slice(connect(call.socket).open(call.name, {.readonly = true}), call.slice);
+  const Notation notation = call.json                    ? Notation::kJson
+                            : isatty(STDOUT_FILENO) != 0 ? Notation::kSummary
+                                                         : Notation::kText;
+  Guard guard = tensor.read({.allow_torn = call.allow_torn});
+  const auto print_values = snapshot_values(tensor, notation);
+  std::string head = describe(tensor).dump();
+  guard.release();
+  head.back() = ',';
+  if (call.json) std::cout << head << "\"data\":";
+  print_values(std::cout);
+  std::cout << (call.json ? "}\n" : "\n");
+}
+
+void run_create(const Invocation& call) {
+  const Shape shape = parse_shape(call.shape);
+  const DType dtype = dtype_of(call).value_or(DType::kFloat32);
+  const CreateOptions options{device_of(call), parse_scalar(call.fill), call.exist_ok};
+  acknowledge(call, describe(connect(call.socket).create(call.name, shape, dtype, options)));
+}
+
+void run_op(const Invocation& call) {
+  const auto apply = parse_op(call.op, call.words);
+  const Store store = connect(call.socket);
+  const Tensor tensor = store.open(call.name);
+  apply(store, apply_slice(tensor, call.slice));
+  acknowledge(call, describe(tensor));
+}
+
+void run_load(const Invocation& call) {
+  const LoadOptions options{device_of(call), dtype_of(call)};
+  const Store store = connect(call.socket);
+  Json report = {{"version", store.load(call.name, call.file, options)}};
+  for (const Entry& entry : store.list(call.name)) {
+    if (entry.name != call.name) continue;
+    report.update(describe(entry));
+    if (call.json) break;
+    std::cout << "loaded " << entry.name << ": " << entry.member_count << " tensors, "
+              << format_size(entry.nbytes) << ", version " << report["version"] << '\n';
+  }
+  acknowledge(call, report);
+}
+
+void run_save(const Invocation& call) {
+  connect(call.socket).save(call.name, call.file);
+  acknowledge(call, {{"name", call.name}, {"file", call.file}});
+}
+
+void run_rm(const Invocation& call) {
+  const Store store = connect(call.socket);
+  Json removed = Json::array();
+  std::string failures;
+  for (const std::string& name : call.words) {
+    try {
+      store.remove(name);
+      removed.push_back(name);
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kUnavailable) throw;
+      failures += (failures.empty() ? "" : "; ") + std::string(error.what());
+    }
+  }
+  if (!failures.empty()) throw std::runtime_error(failures);
+  acknowledge(call, {{"removed", removed}});
+}
+
+void run_status(const Invocation& call) {
+  const Store store = connect(call.socket, {.start_daemon = false});
+  Json report = {{"socket", store.socket()}};
+  report.update(describe(store.status()));
+  print(call, report);
+}
+
+void run_shutdown(const Invocation& call) {
+  // Only a daemon can free what a stopped one has kept.
+  connect(call.socket, {.start_daemon = call.purge}).shutdown(call.purge);
+  acknowledge(call, {{"purged", call.purge}});
+}
+
+void print_error(const std::string& message) {
+  std::cerr << "tensorctl: " << printable(message) << '\n';
+}
+
+}  // namespace tensord::cli

@@ -1,0 +1,42 @@
+// What tensorctl's commands do, once the command line has been read.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace tensord::cli {
+
+// Every option of every command. Each command reads those that it declares.
+struct Invocation {
+  std::string socket;
+  bool json = false;
+
+  std::string name;
+  std::string file;
+  std::string op;
+  std::vector<std::string> words;
+  std::string shape;
+  std::string slice;
+  std::string dtype;
+  std::string device = "cpu";
+  std::string fill = "0";
+  bool exist_ok = false;
+  bool allow_torn = false;
+  bool purge = false;
+};
+
+void run_ls(const Invocation& call);
+void run_info(const Invocation& call);
+void run_cat(const Invocation& call);
+void run_create(const Invocation& call);
+void run_op(const Invocation& call);
+void run_load(const Invocation& call);
+void run_save(const Invocation& call);
+void run_rm(const Invocation& call);
+void run_status(const Invocation& call);
+void run_shutdown(const Invocation& call);
+
+// One line on the standard error.
+void print_error(const std::string& message);
+
+}  // namespace tensord::cli

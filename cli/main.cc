@@ -1,0 +1,168 @@
+// tensorctl: the command line.
+#include <tensord/settings.h>
+
+#include <CLI/CLI.hpp>
+#include <iostream>
+#include <map>
+
+#include "cli/arguments.h"
+#include "cli/commands.h"
+#include "cli/op.h"
+
+namespace tensord::cli {
+namespace {
+
+constexpr const char* kTensorHelp = "A tensor, or BUNDLE:KEY for a bundle's member";
+constexpr const char* kSliceHelp = "Only this part, in Python's notation, such as 0,2:10";
+
+// For a command whose one positional takes any number of words.
+struct ListFormatter : CLI::Formatter {
+  std::string make_option_usage(const CLI::Option* option) const override {
+    return option->get_name() + "...";
+  }
+};
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "tensorctl " + std::string(version()));
+    app_.add_option(
+            "--socket", call_.socket,
+            "The daemon's socket. Default: $TENSORD_SOCKET, else /run/tensord/tensord.sock\n"
+            "if it exists, else this user's own daemon, which is started if need be")
+        ->type_name("PATH");
+    app_.add_flag("--json", call_.json, "Print JSON alone on the standard output");
+    app_.footer(
+        "Exit status: 0, 1 for a failure, 2 for wrong usage. See also: tensorctl COMMAND --help");
+    app_.fallthrough()->require_subcommand(0, 1);
+    add_reading_commands();
+    add_changing_commands();
+  }
+
+  int run(int argc, char** argv) {
+    try {
+      app_.parse(argc, argv);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      throw UsageError(error.what() + std::string("; see --help"));
+    }
+    if (app_.get_subcommands().empty()) throw UsageError("a command is needed; see --help");
+    actions_.at(app_.get_subcommands()[0])(call_);
+    if (!std::cout.flush()) throw std::runtime_error("cannot write the output");
+    return 0;
+  }
+
+ private:
+  using Action = void (*)(const Invocation&);
+
+  CLI::App* command(const std::string& name, const std::string& help, Action action,
+                    const std::string& footer = "") {
+    CLI::App* const command = app_.add_subcommand(name, help)->footer(footer);
+    actions_[command] = action;
+    return command;
+  }
+
+  static void required(CLI::App* command, const std::string& name, std::string& value,
+                       const std::string& help) {
+    command->add_option(name, value, help)->required()->type_name("");
+  }
+
+  void add_reading_commands() {
+    command("ls", "List tensors and bundles", run_ls)
+        ->add_option("PREFIX", call_.name, "Only the names that start with this")
+        ->type_name("");
+
+    required(command("info", "Describe a tensor or a bundle", run_info), "NAME", call_.name,
+             "A name, or BUNDLE:KEY");
+
+    CLI::App* const cat = command(
+        "cat", "Print a tensor's values exactly", run_cat,
+        "On a terminal, a tensor of over 1,000 values is shortened. In a pipe it never is.");
+    required(cat, "NAME", call_.name, kTensorHelp);
+    cat->add_option("--slice", call_.slice, kSliceHelp)->type_name("INDEX");
+    cat->add_flag("--allow-torn", call_.allow_torn, "Print it even if a writer died halfway");
+
+    CLI::App* const save =
+        command("save", "Write a bundle or a tensor to a safetensors file", run_save,
+                "The file is a consistent snapshot, and is replaced whole or not at all.");
+    required(save, "NAME", call_.name, "A name, or BUNDLE:KEY");
+    required(save, "FILE", call_.file, "The file to write");
+
+    command("status", "Show the daemon's memory and counts", run_status);
+  }
+
+  void add_changing_commands() {
+    CLI::App* const create = command("create", "Create a tensor", run_create,
+                                     "Example: tensorctl create counts --shape 2,3 --dtype int64");
+    required(create, "NAME", call_.name, "1 to 255 bytes, without ':' or control characters");
+    create->add_option("--shape", call_.shape, "The sizes, such as 2,3, or [] for a single value")
+        ->required()
+        ->type_name("SIZES");
+    create->add_option("--dtype", call_.dtype, "A PyTorch dtype. Default: float32")
+        ->type_name("DTYPE");
+    create->add_option("--device", call_.device, "Default: cpu")->type_name("DEVICE");
+    create->add_option("--fill", call_.fill, "The initial value. Default: 0")->type_name("NUMBER");
+    create->add_flag("--exist-ok", call_.exist_ok,
+                     "Succeed if it exists with this shape and dtype");
+
+    CLI::App* const op = command(
+        "op", "Apply an in-place op, under the tensor's lock", run_op,
+        "Ops, with their parameters and defaults:\n" + describe_ops() +
+            "\nExamples:\n  tensorctl op w add_ 1.5\n  tensorctl op w add_ @gradient alpha=-0.01\n"
+            "  tensorctl op w clamp_ max=1\n  tensorctl op w index_copy_ 0 2,5 @rows\n"
+            "  tensorctl op w fill_ value=-inf --slice 0");
+    required(op, "NAME", call_.name, kTensorHelp);
+    required(op, "OP", call_.op, "One of those below");
+    op->add_option("ARGUMENT", call_.words,
+                   "A number or @TENSOR, by position or as PARAMETER=VALUE")
+        ->type_name("");
+    op->add_option("--slice", call_.slice, kSliceHelp)->type_name("INDEX");
+
+    CLI::App* const load =
+        command("load", "Load a safetensors file as a bundle", run_load,
+                "An existing bundle is replaced atomically, and its readers keep the old version.");
+    required(load, "NAME", call_.name, "The bundle's name");
+    required(load, "FILE", call_.file, "The file to read");
+    load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
+        ->type_name("DTYPE");
+    load->add_option("--device", call_.device, "Default: cpu")->type_name("DEVICE");
+
+    // As a fixed count that it never reaches, or the parser would read a name such as "[a]" as a
+    // list and one such as "ls" as a command.
+    command("rm", "Delete names. Their memory goes with its last holder", run_rm)
+        ->formatter(std::make_shared<ListFormatter>())
+        ->add_option("NAME", call_.words, "One or more names")
+        ->required()
+        ->type_name("")
+        ->expected(1 << 20)
+        ->take_all()
+        ->allow_extra_args(false)
+        ->option_text("REQUIRED");
+
+    command("shutdown", "Stop the daemon", run_shutdown)
+        ->add_flag("--purge", call_.purge,
+                   "Also delete every tensor. Otherwise the next start serves them again");
+  }
+
+  CLI::App app_{"Inspects and changes the tensors that tensord keeps in shared memory.",
+                "tensorctl"};
+  Invocation call_;
+  std::map<const CLI::App*, Action> actions_;
+};
+
+}  // namespace
+}  // namespace tensord::cli
+
+int main(int argc, char** argv) {
+  std::ios::sync_with_stdio(false);
+  try {
+    return tensord::cli::CommandLine().run(argc, argv);
+  } catch (const tensord::cli::UsageError& error) {
+    tensord::cli::print_error(error.what());
+    return 2;
+  } catch (const std::exception& error) {
+    tensord::cli::print_error(error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,155 @@
+#include "cli/report.h"
+
+#include <algorithm>
+#include <iomanip>
+#include <sstream>
+
+namespace tensord::cli {
+namespace {
+
+using Row = std::vector<std::string>;
+
+bool is_table(const Json& value) {
+  return value.is_array() && !value.empty() && value[0].is_object();
+}
+
+std::string cell(const std::string& key, const Json& value) {
+  if (value.is_null()) return "-";
+  if (value.is_string()) return printable(value.get<std::string>());
+  if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
+  if (value.is_number() && key.ends_with("bytes")) return format_size(value);
+  if (!value.is_array()) return printable(value.dump());
+  std::string list;
+  for (const Json& item : value) list += (list.empty() ? "" : ", ") + cell(key, item);
+  return "[" + list + "]";
+}
+
+std::string heading(const std::string& key) {
+  std::string text = key == "nbytes" ? "size" : key.substr(0, key.rfind("_bytes"));
+  std::replace(text.begin(), text.end(), '_', ' ');
+  return text;
+}
+
+void print_rows(std::ostream& out, const std::vector<Row>& rows) {
+  const auto width = [](const std::string& text) {
+    return std::count_if(text.begin(), text.end(), [](char c) { return (c & 0xC0) != 0x80; });
+  };
+  std::vector<std::ptrdiff_t> widths(rows.front().size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], width(row[i]));
+  }
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) {
+      out << row[i] << std::string(static_cast<std::size_t>(widths[i] - width(row[i]) + 2), ' ');
+    }
+    out << row.back() << '\n';
+  }
+}
+
+void print_table(std::ostream& out, const Json& objects) {
+  std::vector<Row> rows(1);
+  for (const auto& field : objects[0].items()) {
+    std::string& title = rows[0].emplace_back(heading(field.key()));
+    for (char& c : title) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  }
+  for (const Json& object : objects) {
+    Row& row = rows.emplace_back();
+    for (const auto& field : object.items()) row.push_back(cell(field.key(), field.value()));
+  }
+  print_rows(out, rows);
+}
+
+}  // namespace
+
+Json describe(const Tensor& tensor) {
+  return {{"name", tensor.name()},
+          {"kind", "tensor"},
+          {"dtype", to_string(tensor.dtype())},
+          {"shape", tensor.shape()},
+          {"strides", tensor.stride()},
+          {"device", to_string(tensor.device())},
+          {"nbytes", tensor.nbytes()},
+          {"version", tensor.version()},
+          {"torn", tensor.torn()}};
+}
+
+Json describe(const Bundle& bundle) {
+  Json members = Json::array();
+  std::uint64_t bytes = 0;
+  for (const auto& [key, tensor] : bundle) {
+    members.push_back({{"key", key},
+                       {"dtype", to_string(tensor.dtype())},
+                       {"shape", tensor.shape()},
+                       {"nbytes", tensor.nbytes()},
+                       {"version", tensor.version()},
+                       {"torn", tensor.torn()}});
+    bytes += tensor.nbytes();
+  }
+  return {{"name", bundle.name()},         {"kind", "bundle"},
+          {"version", bundle.version()},   {"nbytes", bytes},
+          {"metadata", bundle.metadata()}, {"members", std::move(members)}};
+}
+
+Json describe(const Entry& entry) {
+  const bool is_tensor = entry.kind == EntryKind::kTensor;
+  return {{"name", entry.name},
+          {"kind", is_tensor ? "tensor" : "bundle"},
+          {"nbytes", entry.nbytes},
+          {"dtype", is_tensor ? Json(to_string(entry.dtype)) : Json()},
+          {"shape", is_tensor ? Json(entry.shape) : Json()},
+          {"member_count", is_tensor ? Json() : Json(entry.member_count)}};
+}
+
+Json describe(const Status& status) {
+  return {{"version", status.version},
+          {"pid", status.pid},
+          {"limit_bytes", status.limit_bytes},
+          {"used_bytes", status.used_bytes},
+          {"unnamed_bytes", status.unnamed_bytes},
+          {"stranded_bytes", status.stranded_bytes},
+          {"pooled_bytes", status.pooled_bytes},
+          {"tensor_count", status.tensor_count},
+          {"bundle_count", status.bundle_count},
+          {"segment_count", status.segment_count}};
+}
+
+void print_text(std::ostream& out, const Json& report) {
+  if (report.empty()) return;
+  if (is_table(report)) return print_table(out, report);
+  std::vector<Row> rows;
+  for (const auto& field : report.items()) {
+    if (!is_table(field.value()))
+      rows.push_back({heading(field.key()), cell(field.key(), field.value())});
+  }
+  print_rows(out, rows);
+  for (const Json& value : report) {
+    if (is_table(value)) print_table(out << '\n', value);
+  }
+}
+
+std::string format_size(std::uint64_t bytes) {
+  if (bytes < 1024) return std::to_string(bytes) + " B";
+  auto value = static_cast<double>(bytes) / 1024;
+  const char* prefix = "KMGTPE";
+  for (; value >= 1024; value /= 1024) ++prefix;
+  std::ostringstream text;
+  text << std::fixed << std::setprecision(1) << value << ' ' << *prefix << "iB";
+  return text.str();
+}
+
+std::string printable(std::string_view text) {
+  std::ostringstream out;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    // In UTF-8, the controls U+0080 to U+009F are 0xC2 and their own code.
+    const bool wide = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
+    const auto byte = static_cast<unsigned char>(text[wide ? ++i : i]);
+    if (wide || byte < 0x20 || byte == 0x7F) {
+      out << "\\x" << std::hex << std::setw(2) << std::setfill('0') << int{byte};
+    } else {
+      out << text[i];
+    }
+  }
+  return out.str();
+}
+
+}  // namespace tensord::cli

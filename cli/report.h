@@ -1,0 +1,27 @@
+// What commands print. Each makes one JSON value, which --json prints as it is, and which is
+// otherwise laid out for people.
+#pragma once
+
+#include <tensord/tensord.h>
+
+#include <nlohmann/json.hpp>
+#include <ostream>
+
+namespace tensord::cli {
+
+using Json = nlohmann::ordered_json;
+
+Json describe(const Tensor& tensor);
+Json describe(const Bundle& bundle);
+Json describe(const Entry& entry);
+Json describe(const Status& status);
+
+// An object as "key  value" lines, and a list of objects as a table.
+void print_text(std::ostream& out, const Json& report);
+
+std::string format_size(std::uint64_t bytes);
+
+// With control characters escaped, so that text from a file or a user cannot drive the terminal.
+std::string printable(std::string_view text);
+
+}  // namespace tensord::cli

@@ -1,0 +1,92 @@
+#include "cli/values.h"
+
+#include <array>
+#include <charconv>
+#include <cmath>
+
+namespace tensord::cli {
+namespace {
+
+constexpr std::int64_t kSummaryAbove = 1000;
+constexpr std::int64_t kEdgeItems = 3;
+
+template <typename T>
+std::string format(T value, Notation notation) {
+  if constexpr (std::is_integral_v<T>) {
+    return to_string(Scalar(value));
+  } else if constexpr (std::is_floating_point_v<T>) {
+    if (notation == Notation::kJson) {
+      if (std::isfinite(value)) return to_string(Scalar(value));
+      return std::isnan(value) ? "\"NaN\"" : value > 0 ? "\"Infinity\"" : "\"-Infinity\"";
+    }
+    // A float's shortest digits, read as a double, print as themselves.
+    std::array<char, 32> digits{};
+    double shortest = value;
+    std::from_chars(digits.begin(), std::to_chars(digits.begin(), digits.end(), value).ptr,
+                    shortest);
+    return to_string(Scalar(shortest));
+  } else {
+    const std::string real = format(value.real(), notation);
+    const std::string imaginary = format(value.imag(), notation);
+    if (notation == Notation::kJson) return "[" + real + "," + imaginary + "]";
+    return real + (imaginary.starts_with('-') ? "" : "+") + imaginary + "j";
+  }
+}
+
+template <typename T>
+struct Printer {
+  void operator()(std::ostream& out) const { print(out, 0, 0); }
+
+  void print(std::ostream& out, std::size_t dim, std::int64_t position) const {
+    if (dim == shape.size()) {
+      out << format<T>(values[static_cast<std::size_t>(position)], notation);
+      return;
+    }
+    const bool innermost = dim + 1 == shape.size();
+    const std::string separator = notation == Notation::kJson ? ","
+                                  : innermost                 ? ", "
+                                                              : ",\n" + std::string(dim + 1, ' ');
+    const bool elide = notation == Notation::kSummary && std::ssize(values) > kSummaryAbove;
+    out << '[';
+    for (std::int64_t i = 0; i < shape[dim] && out; ++i) {
+      if (i > 0) out << separator;
+      if (elide && i == kEdgeItems && shape[dim] > 2 * kEdgeItems) {
+        out << "..." << separator;
+        i = shape[dim] - kEdgeItems;
+      }
+      print(out, dim + 1, position * shape[dim] + i);
+    }
+    out << ']';
+  }
+
+  std::vector<T> values;
+  Shape shape;
+  Notation notation;
+};
+
+template <typename T>
+Printer<T> snapshot(const Tensor& tensor, Notation notation) {
+  return {tensor.tolist<T>(), tensor.shape(), notation};
+}
+
+}  // namespace
+
+std::function<void(std::ostream&)> snapshot_values(const Tensor& tensor, Notation notation) {
+  switch (tensor.dtype()) {
+    case DType::kBool: return snapshot<bool>(tensor, notation);
+    case DType::kUInt8:
+    case DType::kInt8:
+    case DType::kInt16: return snapshot<std::int16_t>(tensor, notation);
+    case DType::kUInt16:
+    case DType::kUInt32:
+    case DType::kInt32:
+    case DType::kInt64: return snapshot<std::int64_t>(tensor, notation);
+    case DType::kUInt64: return snapshot<std::uint64_t>(tensor, notation);
+    case DType::kFloat64: return snapshot<double>(tensor, notation);
+    case DType::kComplex64: return snapshot<std::complex<float>>(tensor, notation);
+    case DType::kComplex128: return snapshot<std::complex<double>>(tensor, notation);
+    default: return snapshot<float>(tensor, notation);
+  }
+}
+
+}  // namespace tensord::cli

@@ -1,0 +1,61 @@
+// Reaching the daemon on both its sockets: pooled connections, deadlines, and retries across a
+// restart. Every request that goes through here must be safe to repeat.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/file.h"
+#include "shm/fd_protocol.h"
+
+namespace google::protobuf {
+class MessageLite;
+}  // namespace google::protobuf
+
+namespace tensord::client {
+
+struct CallOptions {
+  // How long the daemon may rightly take. The link's own timeout comes on top.
+  Timeout allowance = kNoWait;
+  // Whether to wait for a daemon that is not there.
+  bool patient = true;
+  // Runs before each attempt, and may update the request.
+  std::function<void()> before_attempt{};
+};
+
+// Thread-safe: each running call has a connection of its own. A forked child makes new ones.
+class DaemonLink {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  DaemonLink(std::string socket, Timeout timeout);
+  DaemonLink(const DaemonLink&) = delete;
+  DaemonLink& operator=(const DaemonLink&) = delete;
+  ~DaemonLink();
+
+  const std::string& socket() const noexcept { return socket_; }
+  Timeout timeout() const noexcept { return timeout_; }
+
+  // A method of tensord.v1.TensorService.
+  void call(std::string_view method, const Message& request, Message& response,
+            const CallOptions& options = {});
+
+  // The segment's descriptor, then the liveness file's if that was asked for.
+  std::array<Fd, 2> fetch_descriptors(const shm::FdRequest& request);
+
+ private:
+  struct Connections;
+  using Attempt = std::function<void(Connections&, const Deadline&)>;
+
+  void persevere(const CallOptions& options, const Attempt& attempt);
+  std::unique_ptr<Connections> take();
+  void give_back(std::unique_ptr<Connections> connections);
+
+  const std::string socket_;
+  const Timeout timeout_;
+  std::vector<std::unique_ptr<Connections>> idle_;  // Under fork_mutex().
+};
+
+}  // namespace tensord::client

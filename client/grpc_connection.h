@@ -1,0 +1,59 @@
+// gRPC over HTTP/2 on one socket, one call at a time, on the caller's thread.
+//
+// grpc++ is not used here because it does not survive fork(), starts threads, and clashes with
+// other copies of gRPC in the same process.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "core/file.h"
+
+struct nghttp2_session;
+
+namespace tensord::client {
+
+// The call may or may not have reached the server. Another connection may do better.
+struct Disconnected : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct GrpcStatus {
+  int code = -1;
+  std::string message;
+  std::string details;  // "grpc-status-details-bin", decoded.
+};
+
+// Not thread-safe. After an exception it must be destroyed, which cancels the call.
+class GrpcConnection {
+ public:
+  // Gets each message of the reply. Returning false cancels the call.
+  using OnMessage = std::function<bool(std::string_view)>;
+
+  explicit GrpcConnection(Fd socket);
+  GrpcConnection(const GrpcConnection&) = delete;
+  GrpcConnection& operator=(const GrpcConnection&) = delete;
+  ~GrpcConnection();
+
+  // A unary or server-streaming call to "/package.Service/Method". Throws Disconnected, or Timeout.
+  GrpcStatus call(std::string_view method, std::string_view request, const Deadline& deadline,
+                  const OnMessage& on_message);
+
+  // False once the server has said GOAWAY, or the stream ids have run out.
+  bool can_call() const noexcept;
+
+ private:
+  struct Call;
+
+  bool send_pending();
+  void receive();
+
+  Fd socket_;
+  std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
+  std::string unsent_;
+};
+
+}  // namespace tensord::client

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <tensord/tensor.h>
+
+#include <map>
+#include <string_view>
+#include <utility>
+
+namespace tensord {
+namespace internal {
+struct BundleImpl;
+struct Staging;
+}  // namespace internal
+
+using Metadata = std::map<std::string, std::string>;
+
+// One version of the tensors under one name. It stays whole for as long as a handle to it or to a
+// member lives, even if the name is rebound or deleted.
+class TENSORD_API Bundle {
+ public:
+  using Item = std::pair<std::string, Tensor>;
+
+  Bundle(const Bundle&) = default;  // With no move, so that no handle is ever empty.
+  Bundle& operator=(const Bundle&) = default;
+  ~Bundle() = default;
+
+  const std::string& name() const noexcept;
+  const Metadata& metadata() const noexcept;
+
+  // Rises with each publication of the name, though not by one. Writes to members leave it alone.
+  std::uint64_t version() const noexcept;
+
+  // Whether the name has since been rebound or deleted. Makes no call to the daemon.
+  bool stale() const noexcept;
+
+  // The members, in their order.
+  std::vector<Item>::const_iterator begin() const noexcept;
+  std::vector<Item>::const_iterator end() const noexcept;
+  std::size_t size() const noexcept;
+
+  bool contains(std::string_view key) const;
+  Tensor operator[](std::string_view key) const;  // Throws NotFound.
+
+  // Locks every member at once.
+  [[nodiscard]] Guard read(Timeout timeout = kForever) const;
+  [[nodiscard]] Guard write(Timeout timeout = kForever) const;
+
+ private:
+  friend struct internal::Access;
+  explicit Bundle(std::shared_ptr<const internal::BundleImpl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<const internal::BundleImpl> impl_;
+};
+
+// The next version of a bundle, out of sight until commit(). Destroyed without that, or if its
+// process dies, it is abandoned and its memory freed.
+class TENSORD_API StagedBundle {
+ public:
+  StagedBundle(StagedBundle&& other) noexcept;
+  StagedBundle& operator=(StagedBundle&& other) noexcept;
+  ~StagedBundle();
+
+  // The members, writable and at first zeros. Their version() is 0.
+  const Bundle& members() const;
+  Tensor operator[](std::string_view key) const { return members()[key]; }
+
+  // Creates or replaces the bundle atomically, and returns its version. Can succeed only once.
+  std::uint64_t commit();
+
+ private:
+  friend struct internal::Access;
+  explicit StagedBundle(std::unique_ptr<internal::Staging> staging);
+
+  std::unique_ptr<internal::Staging> staging_;
+};
+
+}  // namespace tensord

@@ -1,0 +1,158 @@
+#pragma once
+
+#include <tensord/bundle.h>
+#include <tensord/tensor.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensord {
+namespace internal {
+class StoreImpl;
+}  // namespace internal
+
+// A named tensor lives until it is removed. An unnamed one lives until its last holder has gone.
+using Name = std::optional<std::string_view>;
+inline constexpr std::nullopt_t kUnnamed = std::nullopt;
+
+struct CreateOptions {
+  Device device{};
+  Scalar fill{};
+  bool exist_ok = false;  // Open a tensor of that name, dtype and shape if there is one.
+};
+
+struct PutOptions {
+  Device device{};
+  bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
+};
+
+struct OpenOptions {
+  bool readonly = false;
+  Timeout timeout = kNoWait;  // How long to wait for the name to appear.
+};
+
+struct BundleOptions {
+  std::uint64_t newer_than = 0;
+  Timeout timeout = kNoWait;  // How long to wait for the name, or for a newer version.
+  bool readonly = true;
+};
+
+struct MemberSpec {
+  std::string key;
+  Shape shape;
+  DType dtype = DType::kFloat32;
+};
+
+struct StageOptions {
+  Device device{};
+  Metadata metadata{};
+  // commit() throws Conflict unless this is the current version. 0 stands for no bundle.
+  std::optional<std::uint64_t> if_version{};
+};
+
+struct LoadOptions {
+  Device device{};
+  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+};
+
+enum class EntryKind { kTensor = 1, kBundle = 2 };
+
+struct Entry {
+  std::string name;
+  EntryKind kind = EntryKind::kTensor;
+  std::uint64_t nbytes = 0;
+  std::uint64_t member_count = 0;  // 1 for a tensor.
+  DType dtype = DType::kFloat32;   // These two are for a tensor.
+  Shape shape;
+};
+
+struct Status {
+  std::string version;  // The daemon's release.
+  std::int64_t pid = 0;
+  std::uint64_t limit_bytes = 0;
+  std::uint64_t used_bytes = 0;      // All that is named or mapped, locks and slabs included.
+  std::uint64_t unnamed_bytes = 0;   // Of that: unnamed, staged, or deleted but still mapped.
+  std::uint64_t stranded_bytes = 0;  // Of that: left by deleted tensors in slabs that live on.
+  std::uint64_t pooled_bytes = 0;    // Besides that: kept briefly for reuse.
+  std::uint64_t tensor_count = 0;
+  std::uint64_t bundle_count = 0;
+  std::uint64_t segment_count = 0;
+};
+
+// A connection to a daemon. If the daemon restarts, calls wait for it and are applied once.
+class TENSORD_API Store {
+ public:
+  Store(const Store&) = default;  // With no move, so that no handle is ever empty.
+  Store& operator=(const Store&) = default;
+  ~Store() = default;
+
+  const std::string& socket() const noexcept;
+
+  // On return the memory exists: touching it cannot fail.
+  Tensor create(Name name, const Shape& shape, DType dtype = DType::kFloat32,
+                const CreateOptions& options = {}) const;
+
+  // Copies `source` in. The name appears only once all of it is there.
+  Tensor put(Name name, const Operand& source, const PutOptions& options = {}) const;
+
+  // Takes "NAME", or "NAME:KEY" for a bundle's member. Throws NotFound, or Timeout after a wait.
+  Tensor open(std::string_view name, const OpenOptions& options = {}) const;
+
+  // Deletes a name. Its holders keep the memory until the last of them has gone.
+  void remove(std::string_view name) const;
+
+  // In the byte order of the names.
+  std::vector<Entry> list(std::string_view prefix = {}) const;
+
+  Bundle bundle(std::string_view name, const BundleOptions& options = {}) const;
+  StagedBundle stage(std::string_view name, const std::vector<MemberSpec>& members,
+                     const StageOptions& options = {}) const;
+
+  // Creates or replaces a bundle from a safetensors file, atomically. Returns its version.
+  std::uint64_t load(std::string_view name, const std::string& path,
+                     const LoadOptions& options = {}) const;
+
+  // Writes a bundle or a tensor as safetensors, under its read locks. The file is replaced whole or
+  // not at all.
+  void save(std::string_view name, const std::string& path) const;
+
+  Status status() const;
+
+  // An empty round trip.
+  void ping() const;
+
+  // Returns once the daemon has stopped. Without `purge`, the next daemon on this socket serves the
+  // tensors again.
+  void shutdown(bool purge = false) const;
+
+ private:
+  friend struct internal::Access;
+  explicit Store(std::shared_ptr<internal::StoreImpl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::StoreImpl> impl_;
+};
+
+struct ConnectOptions {
+  // How long a call waits for a daemon that is restarting or does not answer. Large allocations and
+  // calls with a timeout of their own get that much longer.
+  Timeout timeout = std::chrono::seconds(10);
+  bool start_daemon = true;  // Whether this user's own daemon may be started.
+};
+
+// Connects to `socket`, else $TENSORD_SOCKET, else /run/tensord/tensord.sock if it exists, else
+// this user's own daemon. Only that last one is started if it is not running; for the others, a
+// missing daemon is Unavailable at once.
+TENSORD_API Store connect(const std::string& socket = {}, const ConnectOptions& options = {});
+
+struct TemporaryOptions {
+  std::string memory_limit{};  // Such as "1GiB". Empty is the daemon's default.
+};
+
+// Starts a private daemon, which other processes reach by socket(). It is stopped and purged when
+// the last handle from this store is destroyed, or when this process ends, however it ends.
+TENSORD_API Store temporary(const TemporaryOptions& options = {});
+
+}  // namespace tensord

@@ -1,0 +1,234 @@
+#pragma once
+
+#include <tensord/device.h>
+#include <tensord/guard.h>
+#include <tensord/operand.h>
+#include <tensord/rounding.h>
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace tensord {
+
+// A dtype, shape and strides over shared storage, which has one lock and one version.
+//
+// A handle: copies and views refer to the same storage, and `const` protects the handle, not the
+// elements. The memory stays valid while any handle to it lives, whatever happens to its name or
+// the daemon. Methods mean what they do in PyTorch, and dimensions may count from the end.
+class TENSORD_API Tensor {
+ public:
+  Tensor() = default;  // Undefined: anything but defined() and assignment throws.
+  bool defined() const noexcept { return impl_ != nullptr; }
+
+  // --- Description
+
+  // As it was opened or created: "NAME" or "NAME:KEY". Empty for an unnamed tensor.
+  const std::string& name() const;
+  DType dtype() const;
+  Device device() const;
+  const Shape& shape() const;
+  const Strides& stride() const;
+  std::int64_t size(std::int64_t dim) const;
+  std::int64_t stride(std::int64_t dim) const;
+  std::int64_t dim() const;
+  std::int64_t numel() const;
+  std::uint64_t nbytes() const;  // Of this view's elements.
+  std::int64_t storage_offset() const;
+  bool is_contiguous() const;
+  bool is_shared() const;  // Always.
+  bool readonly() const;
+  bool shares_storage(const Tensor& other) const;
+
+  // --- Direct access. It takes no lock, and changes the version only under write(). T must be the
+  // dtype's element type, and const if the tensor is read-only.
+
+  void* data_ptr() const;
+
+  template <typename T>
+  T* data() const {
+    return static_cast<T*>(checked_data(dtype_of<T>(), !std::is_const_v<T>));
+  }
+
+  // For a contiguous tensor.
+  template <typename T>
+  std::span<T> span() const {
+    return {data<T>(), contiguous_count()};
+  }
+
+  template <typename T>
+  T& at(const std::vector<std::int64_t>& index) const {
+    return data<T>()[element_offset(index)];
+  }
+
+  // --- Reading a copy, under the read lock. These convert as copy_ does.
+
+  Scalar item() const;  // For a tensor of one element.
+
+  template <typename T>
+  T item() const {
+    T value{};
+    check_one_element();
+    copy_out(&value, dtype_of<T>());
+    return value;
+  }
+
+  // Every element, in row-major order.
+  template <typename T>
+  std::vector<T> tolist() const {
+    std::vector<std::conditional_t<std::is_same_v<T, bool>, char, T>> values(
+        static_cast<std::size_t>(numel()));
+    copy_out(values.data(), dtype_of<T>());
+    if constexpr (std::is_same_v<T, bool>) {
+      return {values.begin(), values.end()};
+    } else {
+      return values;
+    }
+  }
+
+  // --- Locks and versions. A lock that cannot be had in time throws Timeout, and names the holder.
+  // One on a torn tensor throws Torn.
+
+  [[nodiscard]] Guard read(Timeout timeout = kForever) const;
+  [[nodiscard]] Guard read(const ReadOptions& options) const;
+  [[nodiscard]] Guard write(Timeout timeout = kForever) const;
+  [[nodiscard]] Guard write(const WriteOptions& options) const;
+
+  // How many write locks on the storage have been released. It starts at 0.
+  std::uint64_t version() const;
+
+  // Sleeps until the version is above `newer_than`, and returns it.
+  std::uint64_t wait(std::uint64_t newer_than, Timeout timeout = kForever) const;
+
+  // Whether a process died while writing. Overwriting the whole storage with copy_, fill_ or zero_
+  // mends that, as does a write lock for repair. clear_torn() accepts the data as it is.
+  bool torn() const;
+  void clear_torn() const;
+
+  // --- Views: the same storage and lock.
+
+  static constexpr std::int64_t kEnd = std::numeric_limits<std::int64_t>::max();
+
+  Tensor operator[](std::int64_t index) const { return select(0, index); }
+  Tensor select(std::int64_t dim, std::int64_t index) const;
+  Tensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const;
+  Tensor slice(std::int64_t dim, std::int64_t start, std::int64_t stop = kEnd,
+               std::int64_t step = 1) const;
+  Tensor view(const Shape& shape) const;
+  Tensor transpose(std::int64_t dim0, std::int64_t dim1) const;
+  Tensor t() const;
+  Tensor permute(const std::vector<std::int64_t>& dims) const;
+  Tensor expand(const Shape& shape) const;
+  Tensor expand_as(const Tensor& other) const { return expand(other.shape()); }
+  Tensor squeeze(std::optional<std::int64_t> dim = std::nullopt) const;
+  Tensor unsqueeze(std::int64_t dim) const;
+  std::vector<Tensor> chunk(std::int64_t chunks, std::int64_t dim = 0) const;
+  std::vector<Tensor> split(std::int64_t size, std::int64_t dim = 0) const;
+  std::vector<Tensor> split_with_sizes(const std::vector<std::int64_t>& sizes,
+                                       std::int64_t dim = 0) const;
+  // Any layout within the storage. The offset counts elements from the storage's start.
+  Tensor as_strided(const Shape& shape, const Strides& strides,
+                    std::optional<std::int64_t> storage_offset = std::nullopt) const;
+
+  // Makes this handle alone a contiguous view of that shape, which must fit in the storage.
+  Tensor& resize_(const Shape& shape);
+
+  // --- A view if possible. Otherwise, and always for clone(), a contiguous unnamed copy.
+
+  Tensor clone() const;
+  Tensor contiguous() const;
+  Tensor reshape(const Shape& shape) const;
+  Tensor flatten(std::int64_t start_dim = 0, std::int64_t end_dim = -1) const;
+  Tensor to(DType dtype) const;
+  Tensor to(const Device& device) const;
+  Tensor cpu() const { return to(Device()); }
+  Tensor cuda() const { return to(Device("cuda")); }
+
+  // --- In-place ops. Each holds this tensor's write lock and its operands' read locks, and returns
+  // this tensor. One that throws has changed nothing.
+
+  Tensor fill_(const Operand& value) const;
+  Tensor zero_() const;
+  Tensor copy_(const Operand& source) const;
+  Tensor add_(const Operand& other, const Scalar& alpha = 1) const;
+  Tensor sub_(const Operand& other, const Scalar& alpha = 1) const;
+  Tensor mul_(const Operand& other) const;
+  Tensor div_(const Operand& other, Rounding rounding = Rounding::kNone) const;
+  Tensor neg_() const;
+  Tensor abs_() const;
+  Tensor sqrt_() const;
+  Tensor exp_() const;
+  Tensor log_() const;
+  Tensor pow_(const Operand& exponent) const;
+  Tensor relu_() const;
+  Tensor clamp_(const std::optional<Operand>& min,
+                const std::optional<Operand>& max = std::nullopt) const;
+  Tensor lerp_(const Operand& end, const Operand& weight) const;
+  Tensor addcmul_(const Operand& a, const Operand& b, const Scalar& value = 1) const;
+  Tensor addcdiv_(const Operand& a, const Operand& b, const Scalar& value = 1) const;
+  Tensor masked_fill_(const Operand& mask, const Operand& value) const;
+  Tensor index_add_(std::int64_t dim, const Operand& index, const Operand& source,
+                    const Scalar& alpha = 1) const;
+  Tensor index_copy_(std::int64_t dim, const Operand& index, const Operand& source) const;
+  // Without a seed, every call differs. The numbers are not PyTorch's for the same seed.
+  Tensor uniform_(double from = 0, double to = 1,
+                  std::optional<std::uint64_t> seed = std::nullopt) const;
+  Tensor normal_(double mean = 0, double std = 1,
+                 std::optional<std::uint64_t> seed = std::nullopt) const;
+
+  Tensor operator+=(const Operand& other) const { return add_(other); }
+  Tensor operator-=(const Operand& other) const { return sub_(other); }
+  Tensor operator*=(const Operand& other) const { return mul_(other); }
+  Tensor operator/=(const Operand& other) const { return div_(other); }
+
+ private:
+  friend struct internal::Access;
+
+  void* checked_data(DType dtype, bool for_writing) const;
+  std::size_t contiguous_count() const;
+  std::int64_t element_offset(const std::vector<std::int64_t>& index) const;
+  void check_one_element() const;
+  void copy_out(void* to, DType dtype) const;
+
+  std::shared_ptr<const internal::TensorImpl> impl_;
+};
+
+// Takes several locks at once, in an order that cannot deadlock. A tensor may be in both lists.
+[[nodiscard]] TENSORD_API Guard lock(const std::vector<Tensor>& read,
+                                     const std::vector<Tensor>& write, Timeout timeout = kForever);
+
+// These return a new unnamed tensor, in the store of their first tensor.
+
+TENSORD_API Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim = 0);
+
+TENSORD_API Tensor add(const Operand& a, const Operand& b);
+TENSORD_API Tensor sub(const Operand& a, const Operand& b);
+TENSORD_API Tensor mul(const Operand& a, const Operand& b);
+TENSORD_API Tensor div(const Operand& a, const Operand& b);
+
+namespace internal {
+template <typename A, typename B>
+concept EitherIsTensor = std::same_as<A, Tensor> || std::same_as<B, Tensor>;
+}  // namespace internal
+
+template <typename A, typename B>
+requires internal::EitherIsTensor<A, B> Tensor operator+(const A& a, const B& b) {
+  return add(a, b);
+}
+template <typename A, typename B>
+requires internal::EitherIsTensor<A, B> Tensor operator-(const A& a, const B& b) {
+  return sub(a, b);
+}
+template <typename A, typename B>
+requires internal::EitherIsTensor<A, B> Tensor operator*(const A& a, const B& b) {
+  return mul(a, b);
+}
+template <typename A, typename B>
+requires internal::EitherIsTensor<A, B> Tensor operator/(const A& a, const B& b) {
+  return div(a, b);
+}
+
+}  // namespace tensord

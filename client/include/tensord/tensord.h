@@ -1,0 +1,11 @@
+// tensord: tensors in shared memory. This header brings in the whole library.
+//
+// Handles are cheap to copy, safe to share between threads, and usable in a forked child. Failures
+// throw tensord::Error.
+#pragma once
+
+#include <tensord/bundle.h>
+#include <tensord/error.h>
+#include <tensord/settings.h>
+#include <tensord/store.h>
+#include <tensord/tensor.h>

@@ -1,0 +1,140 @@
+#include "client/operands.h"
+#include "core/cast.h"
+#include "core/names.h"
+#include "ops/promotion.h"
+
+namespace tensord {
+
+using internal::Attached;
+using internal::Initial;
+using internal::operation;
+
+namespace {
+
+// From this size on, one more call to find a name taken is cheap beside the copy that it saves.
+constexpr std::uint64_t kWorthAskingBytes = 1 << 20;
+
+shm::Access access_for(bool readonly) {
+  return readonly ? shm::Access::kReadOnly : shm::Access::kReadWrite;
+}
+
+Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
+                   Attached attached) {
+  if (attached.kind != EntryKind::kTensor) {
+    fail_invalid("it is a bundle, not a tensor; name one of its members as ",
+                 quote(str_cat(name, ":KEY")));
+  }
+  return make_tensor(store, std::move(attached.segment), std::string(name),
+                     std::move(attached.contents.members.at(0)));
+}
+
+Layout layout_for_copy_of(const ops::Operand& source) {
+  if (const auto* view = std::get_if<ops::View>(&source)) {
+    return contiguous_layout({view->shape.begin(), view->shape.end()}, view->dtype);
+  }
+  const DType dtype = ops::result_type({&source});
+  return contiguous_layout(
+      {}, std::holds_alternative<std::uint64_t>(std::get<Scalar>(source).value()) ? DType::kUInt64
+                                                                                  : dtype);
+}
+
+}  // namespace
+
+const std::string& Store::socket() const noexcept { return impl_->socket(); }
+
+Tensor Store::create(Name name, const Shape& shape, DType dtype,
+                     const CreateOptions& options) const {
+  return operation("create", name, [&] {
+    if (name) check_name(*name);
+    const Layout layout = contiguous_layout(shape, dtype);
+    if (name) return tensor_from(impl_, *name, impl_->create(*name, layout, options));
+
+    check_fits(options.fill, dtype);
+    const bool zeros = to_element(options.fill, dtype).bytes == Element{}.bytes;
+    Tensor tensor =
+        make_unnamed(impl_, layout, options.device, zeros ? Initial::kZeros : Initial::kAnything);
+    if (!zeros) ops::fill({internal::impl_of(tensor).view()}, options.fill);
+    return tensor;
+  });
+}
+
+Tensor Store::put(Name name, const Operand& source, const PutOptions& options) const {
+  return operation("put", name, [&] {
+    if (name) check_name(*name);
+    internal::Operands operands;
+    const ops::Operand from = operands.add(source);
+    const Layout layout = layout_for_copy_of(from);
+    const std::uint64_t bytes = nbytes(layout);
+    if (name && !options.overwrite && bytes >= kWorthAskingBytes) {
+      const std::vector<Entry> first = impl_->list(*name, 1);
+      if (!first.empty() && first[0].name == *name)
+        fail(ErrorCode::kAlreadyExists, "the name is taken");
+    }
+
+    const auto kind = name ? std::optional(EntryKind::kTensor) : std::nullopt;
+    const internal::Allocated allocated =
+        impl_->allocate(kind, std::span(&bytes, 1), options.device, Initial::kAnything);
+    const Member member{"", allocated.storages.at(0), layout};
+    Tensor tensor = make_tensor(impl_, allocated.segment, std::string(name.value_or("")), member);
+    {
+      const shm::LockSet locks = operands.lock();
+      ops::copy({internal::impl_of(tensor).view()}, from);
+    }
+    if (name)
+      impl_->commit(*name, EntryKind::kTensor, allocated, {{member}, {}}, options.overwrite,
+                    std::nullopt);
+    return tensor;
+  });
+}
+
+Tensor Store::open(std::string_view name, const OpenOptions& options) const {
+  return operation("open", name, [&] {
+    parse_address(name);
+    return tensor_from(impl_, name,
+                       impl_->open(name, access_for(options.readonly), 0, options.timeout));
+  });
+}
+
+void Store::remove(std::string_view name) const {
+  operation("delete", name, [&] {
+    check_name(name);
+    impl_->remove(name, std::nullopt);
+  });
+}
+
+std::vector<Entry> Store::list(std::string_view prefix) const {
+  return with_context("list", [&] {
+    if (!is_utf8(prefix)) fail_invalid("the prefix ", quote(prefix), " is not valid UTF-8");
+    return impl_->list(prefix);
+  });
+}
+
+Bundle Store::bundle(std::string_view name, const BundleOptions& options) const {
+  return operation("bundle", name, [&] {
+    check_name(name);
+    Attached attached =
+        impl_->open(name, access_for(options.readonly), options.newer_than, options.timeout);
+    if (attached.kind != EntryKind::kBundle) fail_invalid("it is a tensor, not a bundle; use open");
+    return make_bundle(impl_, name, std::move(attached));
+  });
+}
+
+StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,
+                          const StageOptions& options) const {
+  return operation("stage", name,
+                   [&] { return make_staged(impl_, name, members, options, Initial::kZeros); });
+}
+
+Status Store::status() const {
+  return with_context("status", [&] { return impl_->status(); });
+}
+
+void Store::ping() const {
+  with_context("ping", [&] { impl_->ping(true); });
+}
+
+void Store::shutdown(bool purge) const {
+  with_context("shutdown", [&] { impl_->shutdown(purge); });
+}
+
+}  // namespace tensord

@@ -1,0 +1,191 @@
+#include "client/store_impl.h"
+
+#include <fcntl.h>
+
+#include <numeric>
+#include <thread>
+
+#include "client/attach.h"
+#include "core/dtypes.h"
+#include "core/fail.h"
+#include "core/random.h"
+#include "proto/convert.h"
+#include "shm/file_lock.h"
+#include "shm/socket.h"
+
+namespace tensord::internal {
+namespace {
+
+// Far slower than any machine allocates.
+Timeout time_to_allocate(double bytes) { return std::chrono::duration<double>(bytes / 50e6); }
+
+// Null if the segment is gone already.
+std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
+                                     shm::Access access) {
+  if (entry.kind() != v1::KIND_TENSOR && entry.kind() != v1::KIND_BUNDLE) {
+    fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
+  }
+  auto segment = client::attach(link, entry.segment(), access);
+  if (!segment) return std::nullopt;
+  Contents contents = proto::decode(entry.contents());
+  check_placement(contents, segment->slot_count(), segment->data().size());
+  return Attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment),
+                  std::move(contents)};
+}
+
+}  // namespace
+
+void StoreImpl::ping(bool patient) {
+  v1::PingResponse response;
+  link_.call("Ping", v1::PingRequest(), response, {.patient = patient});
+}
+
+Attached StoreImpl::create(std::string_view name, const Layout& layout,
+                           const CreateOptions& options) {
+  v1::CreateRequest request;
+  request.set_name(std::string(name));
+  request.set_dtype(static_cast<v1::DType>(layout.dtype));
+  request.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+  request.set_device(to_string(options.device));
+  proto::encode(options.fill, *request.mutable_fill());
+  request.set_exist_ok(options.exist_ok);
+  request.set_request_id(random_u64());
+  v1::CreateResponse response;
+  link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
+  try {
+    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+      return std::move(*attached);
+  } catch (const Error& error) {
+    // We are out of descriptors or mappings, and a create that fails must leave no name behind.
+    // With exist_ok, others may be using it already.
+    if (error.code() == ErrorCode::kOutOfMemory && !options.exist_ok)
+      remove(name, response.entry().revision());
+    throw;
+  }
+  fail(ErrorCode::kNotFound, "it was created, but deleted or replaced before it could be attached");
+}
+
+Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                              const Device& device, Initial initial) {
+  // Held until the reply has been attached, so the daemon cannot free it meanwhile.
+  const std::shared_ptr<const shm::Segment> slab = kind ? nullptr : current_slab();
+  v1::AllocateRequest request;
+  if (kind) request.set_kind(static_cast<v1::Kind>(*kind));
+  request.mutable_byte_sizes()->Add(sizes.begin(), sizes.end());
+  request.set_device(to_string(device));
+  request.set_uninitialized(initial == Initial::kAnything);
+  request.set_slab_id(slab ? slab->id() : 0);
+  const double bytes = std::accumulate(sizes.begin(), sizes.end(), 0.0);
+
+  // The segment is gone only if we were stopped for long, or the daemon restarted, in between.
+  v1::AllocateResponse response;
+  Allocated allocated;
+  while (!allocated.segment) {
+    link_.call("Allocate", request, response, {time_to_allocate(bytes)});
+    allocated.segment = client::attach(link_, response.segment(), shm::Access::kReadWrite);
+  }
+  allocated.ticket = proto::decode_ticket(response.segment().ticket());
+  for (const v1::Storage& storage : response.storages())
+    allocated.storages.push_back(proto::decode(storage));
+  if (response.is_slab()) {
+    const std::lock_guard lock(fork_mutex());
+    slab_ = allocated.segment;
+    slab_generation_ = fork_generation();
+  }
+  return allocated;
+}
+
+std::shared_ptr<const shm::Segment> StoreImpl::current_slab() {
+  const std::lock_guard lock(fork_mutex());
+  return slab_generation_ == fork_generation() ? slab_.lock() : nullptr;
+}
+
+std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const Allocated& allocated,
+                                const Contents& contents, bool overwrite,
+                                std::optional<std::uint64_t> if_revision) {
+  v1::CommitRequest request;
+  request.set_name(std::string(name));
+  request.set_kind(static_cast<v1::Kind>(kind));
+  request.mutable_segment()->set_id(allocated.segment->id());
+  request.mutable_segment()->set_ticket(proto::encode_ticket(allocated.ticket));
+  proto::encode(contents, *request.mutable_contents());
+  request.set_overwrite(overwrite);
+  if (if_revision) request.set_if_revision(*if_revision);
+  request.set_request_id(random_u64());
+  v1::CommitResponse response;
+  link_.call("Commit", request, response);
+  return response.revision();
+}
+
+Attached StoreImpl::open(std::string_view address, shm::Access access, std::uint64_t newer_than,
+                         Timeout timeout) {
+  const Deadline deadline(timeout);
+  v1::OpenRequest request;
+  request.set_name(std::string(address));
+  request.set_newer_than(newer_than);
+  const auto set_wait = [&] {
+    if (timeout.duration().count() == 0) return;
+    request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);
+  };
+  for (v1::OpenResponse response;;) {
+    link_.call("Open", request, response,
+               {.allowance = timeout, .before_attempt = std::cref(set_wait)});
+    if (auto attached = attach_entry(link_, response.entry(), access)) return std::move(*attached);
+  }
+}
+
+void StoreImpl::remove(std::string_view name, std::optional<std::uint64_t> if_revision) {
+  v1::DeleteRequest request;
+  request.set_name(std::string(name));
+  if (if_revision) request.set_if_revision(*if_revision);
+  request.set_request_id(random_u64());
+  v1::DeleteResponse response;
+  link_.call("Delete", request, response);
+}
+
+std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit) {
+  v1::ListRequest request;
+  request.set_prefix(std::string(prefix));
+  request.set_page_size(limit);
+  std::vector<Entry> entries;
+  do {
+    v1::ListResponse response;
+    link_.call("List", request, response);
+    for (const v1::Listing& listing : response.listings()) {
+      entries.push_back(
+          {listing.name(),
+           static_cast<EntryKind>(listing.kind()),
+           listing.byte_size(),
+           listing.member_count(),
+           listing.kind() == v1::KIND_TENSOR ? dtype_from_number(listing.dtype()) : DType::kFloat32,
+           {listing.shape().begin(), listing.shape().end()}});
+    }
+    request.set_page_token(response.next_page_token());
+  } while (limit == 0 && !request.page_token().empty());
+  return entries;
+}
+
+Status StoreImpl::status() {
+  v1::StatusResponse response;
+  link_.call("Status", v1::StatusRequest(), response);
+  return {response.version(),      response.pid(),           response.limit_bytes(),
+          response.used_bytes(),   response.unnamed_bytes(), response.stranded_bytes(),
+          response.pooled_bytes(), response.tensor_count(),  response.bundle_count(),
+          response.segment_count()};
+}
+
+void StoreImpl::shutdown(bool purge) {
+  // The daemon holds this file's lock until it has finished, and a purge removes the file.
+  const Fd lock(::open(shm::lock_file_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
+  v1::ShutdownRequest request;
+  request.set_purge(purge);
+  v1::ShutdownResponse response;
+  link_.call("Shutdown", request, response, {.patient = false});
+  for (const Deadline deadline(std::chrono::minutes(5));
+       lock && shm::is_byte_locked(lock.get(), 0);) {
+    if (deadline.expired()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+}  // namespace tensord::internal

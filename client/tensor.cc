@@ -1,0 +1,102 @@
+// A tensor's description, and access to its elements.
+#include "client/handles.h"
+#include "core/cast.h"
+
+namespace tensord {
+
+using internal::impl_of;
+using internal::TensorImpl;
+
+Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
+                             std::shared_ptr<const shm::Segment> segment, std::string name,
+                             Member member) {
+  auto lock = shm::Lockable::make(std::move(segment), member.storage.slot, std::move(name));
+  return Access::tensor(
+      {std::move(store), std::move(lock), member.storage, std::move(member.layout)});
+}
+
+Tensor internal::make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout,
+                              const Device& device, Initial initial) {
+  const std::uint64_t bytes = nbytes(layout);
+  Allocated allocated = store->allocate(std::nullopt, std::span(&bytes, 1), device, initial);
+  return make_tensor(store, std::move(allocated.segment), "",
+                     {"", allocated.storages.at(0), std::move(layout)});
+}
+
+const std::string& Tensor::name() const { return impl_of(*this).lock->name; }
+DType Tensor::dtype() const { return impl_of(*this).layout.dtype; }
+const Shape& Tensor::shape() const { return impl_of(*this).layout.shape; }
+const Strides& Tensor::stride() const { return impl_of(*this).layout.strides; }
+std::int64_t Tensor::size(std::int64_t dim) const { return shape()[wrap_dim(dim, shape().size())]; }
+std::int64_t Tensor::stride(std::int64_t dim) const {
+  return stride()[wrap_dim(dim, shape().size())];
+}
+std::int64_t Tensor::dim() const { return std::ssize(shape()); }
+std::int64_t Tensor::numel() const { return tensord::numel(shape()); }
+std::uint64_t Tensor::nbytes() const { return tensord::nbytes(impl_of(*this).layout); }
+std::int64_t Tensor::storage_offset() const { return impl_of(*this).layout.offset; }
+bool Tensor::is_contiguous() const { return tensord::is_contiguous(shape(), stride()); }
+bool Tensor::is_shared() const { return impl_of(*this).lock != nullptr; }
+bool Tensor::readonly() const { return impl_of(*this).readonly(); }
+void* Tensor::data_ptr() const { return impl_of(*this).view().data; }
+
+Device Tensor::device() const {
+  impl_of(*this);
+  return {};
+}
+
+bool Tensor::shares_storage(const Tensor& other) const {
+  return impl_of(*this).lock->key() == impl_of(other).lock->key();
+}
+
+void* Tensor::checked_data(DType dtype, bool for_writing) const {
+  const TensorImpl& impl = impl_of(*this);
+  if (dtype != impl.layout.dtype) {
+    fail_invalid(impl.lock->label(), " is ", impl.layout.dtype, " but was accessed as ", dtype);
+  }
+  if (for_writing && impl.readonly()) {
+    fail(ErrorCode::kPermissionDenied, impl.lock->label(),
+         " was opened read-only; ask for const elements");
+  }
+  return impl.view().data;
+}
+
+std::size_t Tensor::contiguous_count() const {
+  if (!is_contiguous()) {
+    fail_invalid("span: this view of ", impl_->lock->label(),
+                 " is not contiguous; use at(), or contiguous() for a copy");
+  }
+  return static_cast<std::size_t>(numel());
+}
+
+std::int64_t Tensor::element_offset(const std::vector<std::int64_t>& index) const {
+  const Layout& layout = impl_of(*this).layout;
+  bool inside = index.size() == layout.shape.size();
+  std::int64_t offset = 0;
+  for (std::size_t d = 0; inside && d < index.size(); ++d) {
+    inside = index[d] >= -layout.shape[d] && index[d] < layout.shape[d];
+    if (inside)
+      offset += (index[d] < 0 ? index[d] + layout.shape[d] : index[d]) * layout.strides[d];
+  }
+  if (!inside) fail_invalid("at: the index ", index, " is outside the shape ", layout.shape);
+  return offset;
+}
+
+void Tensor::check_one_element() const {
+  if (numel() != 1)
+    fail_invalid("item: ", impl_->lock->label(), " has ", numel(), " elements, not one");
+}
+
+Scalar Tensor::item() const {
+  check_one_element();
+  const Guard guard = read();
+  return load_scalar(data_ptr(), dtype());
+}
+
+void Tensor::copy_out(void* to, DType dtype) const {
+  const Layout layout = contiguous_layout(shape(), dtype);
+  const Guard guard = read();
+  ops::copy({ops::view_of(static_cast<std::byte*>(to), layout)}, impl_->view());
+}
+
+}  // namespace tensord

@@ -1,0 +1,18 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensord)
+
+install(TARGETS tensord tensorctl)
+install(TARGETS tensord_client EXPORT tensord)
+install(DIRECTORY core/include/tensord client/include/tensord TYPE INCLUDE)
+install(DIRECTORY proto/tensord DESTINATION ${CMAKE_INSTALL_DATADIR}/tensord/proto)
+install(FILES LICENSE deploy/tensord.service deploy/tensord.sysusers TYPE DOC)
+
+# The library's dependencies are all private, so the exported target is the whole package.
+install(EXPORT tensord NAMESPACE tensord:: FILE tensordConfig.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(tensordConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/tensordConfigVersion.cmake DESTINATION ${package_dir})
+
+file(RELATIVE_PATH TENSORD_INCLUDE_FROM_LIB ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(cmake/tensord.pc.in tensord.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/tensord.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,91 @@
+#include "core/cast.h"
+
+#include <charconv>
+#include <cmath>
+#include <utility>
+
+#include "core/fail.h"
+
+namespace tensord {
+namespace {
+
+template <typename To, typename From>
+bool fits(From value) {
+  if constexpr (std::is_same_v<To, bool> || std::is_same_v<From, bool>) {
+    return true;
+  } else if constexpr (kIsComplex<To>) {
+    const auto both = cast<std::complex<double>>(value);
+    return fits<typename To::value_type>(both.real()) && fits<typename To::value_type>(both.imag());
+  } else if constexpr (kIsComplex<From>) {
+    return value.imag() == 0 && fits<To>(value.real());
+  } else if constexpr (!std::is_integral_v<To>) {
+    const double magnitude = std::abs(static_cast<double>(value));
+    if (!std::isfinite(magnitude))
+      return std::isnan(magnitude) || !std::is_same_v<To, Float8E4M3FN>;
+    if constexpr (kIsSmallFloat<To>) {
+      return magnitude <= static_cast<double>(static_cast<float>(To::max()));
+    } else {
+      return magnitude <= static_cast<double>(std::numeric_limits<To>::max());
+    }
+  } else if constexpr (std::is_floating_point_v<From>) {
+    return value >= static_cast<double>(std::numeric_limits<To>::lowest()) &&
+           value < std::ldexp(1.0, std::numeric_limits<To>::digits);
+  } else if constexpr (std::is_unsigned_v<To> && std::is_signed_v<From>) {
+    const auto bits = static_cast<std::uint64_t>(value);
+    return std::in_range<To>(value < 0 ? 0 - bits : bits);
+  } else {
+    return std::in_range<To>(value);
+  }
+}
+
+std::string shortest(double value) {
+  if (std::isnan(value)) return "nan";
+  std::array<char, 32> digits{};
+  return {digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr};
+}
+
+}  // namespace
+
+Element to_element(const Scalar& scalar, DType dtype) {
+  Element element;
+  visit_dtype(dtype, [&]<typename T>(T) {
+    const T value = cast<T>(scalar);
+    std::memcpy(element.bytes.data(), &value, sizeof value);
+  });
+  return element;
+}
+
+void check_fits(const Scalar& scalar, DType dtype) {
+  const bool fitting = visit_dtype(dtype, [&]<typename T>(T) {
+    return std::visit([](auto value) { return fits<T>(value); }, scalar.value());
+  });
+  if (!fitting) fail_invalid("the value ", scalar, " does not fit in ", dtype);
+}
+
+Scalar load_scalar(const void* address, DType dtype) {
+  return visit_dtype(dtype, [&]<typename T>(T) -> Scalar {
+    Stored<T> value;
+    std::memcpy(static_cast<void*>(&value), address, sizeof value);
+    return cast<std::conditional_t<kIsSmallFloat<T>, float, T>>(value);
+  });
+}
+
+std::string to_string(const Scalar& scalar) {
+  return std::visit(
+      []<typename T>(T value) -> std::string {
+        if constexpr (std::is_same_v<T, bool>) {
+          return value ? "true" : "false";
+        } else if constexpr (std::is_integral_v<T>) {
+          return std::to_string(value);
+        } else if constexpr (kIsComplex<T>) {
+          const std::string imaginary = shortest(value.imag());
+          return str_cat(shortest(value.real()), imaginary[0] == '-' ? "" : "+", imaginary, "j");
+        } else {
+          const std::string text = shortest(value);
+          return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+        }
+      },
+      scalar.value());
+}
+
+}  // namespace tensord

@@ -1,0 +1,72 @@
+#include "core/contents.h"
+
+#include <algorithm>
+#include <tuple>
+#include <unordered_set>
+
+#include "core/fail.h"
+#include "core/names.h"
+
+namespace tensord {
+namespace {
+
+// In the order of their slots.
+std::vector<Storage> distinct_storages(const Contents& contents) {
+  std::vector<Storage> storages;
+  storages.reserve(contents.members.size());
+  for (const Member& member : contents.members) storages.push_back(member.storage);
+  std::sort(storages.begin(), storages.end(),
+            [](const Storage& a, const Storage& b) { return a.slot < b.slot; });
+  storages.erase(std::unique(storages.begin(), storages.end()), storages.end());
+  return storages;
+}
+
+}  // namespace
+
+void check_keys(const Contents& contents) {
+  if (contents.members.size() > kMaxMembers) {
+    fail_invalid("there are ", contents.members.size(), " members; the limit is ", kMaxMembers);
+  }
+  std::unordered_set<std::string_view> keys;
+  for (const Member& member : contents.members) {
+    check_key(member.key);
+    if (!keys.insert(member.key).second)
+      fail_invalid("the key ", quote(member.key), " is repeated");
+  }
+  for (const auto& [key, value] : contents.metadata) {
+    if (!is_utf8(key) || !is_utf8(value)) {
+      fail_invalid("the metadata under ", quote(key), " is not valid UTF-8");
+    }
+  }
+}
+
+void check_placement(const Contents& contents, std::uint32_t slot_count, std::uint64_t data_bytes) {
+  const Storage* previous = nullptr;
+  const std::vector<Storage> storages = distinct_storages(contents);
+  for (const Storage& storage : storages) {
+    if (storage.slot >= slot_count || storage.byte_offset > data_bytes ||
+        storage.byte_size > data_bytes - storage.byte_offset ||
+        storage.byte_offset % kStorageAlignment != 0) {
+      fail_invalid("the storage of ", storage.byte_size, " bytes at ", storage.byte_offset,
+                   " with lock slot ", storage.slot, " is misaligned or outside its segment");
+    }
+    if (previous != nullptr &&
+        (previous->slot == storage.slot ||
+         previous->byte_offset + previous->byte_size > storage.byte_offset)) {
+      fail_invalid("the storages with lock slots ", previous->slot, " and ", storage.slot,
+                   " overlap or are out of order");
+    }
+    previous = &storage;
+  }
+  for (const Member& member : contents.members) {
+    check_layout(member.layout, member.storage.byte_size);
+  }
+}
+
+std::uint64_t storage_bytes(const Contents& contents) {
+  std::uint64_t total = 0;
+  for (const Storage& storage : distinct_storages(contents)) total += storage.byte_size;
+  return total;
+}
+
+}  // namespace tensord

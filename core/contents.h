@@ -1,0 +1,47 @@
+// What a name stands for: tensors laid out in the storages of one segment.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/layout.h"
+
+namespace tensord {
+
+inline constexpr std::uint64_t kStorageAlignment = 64;
+inline constexpr std::size_t kMaxMembers = 250'000;
+
+// A range of a segment's data area, and the slot of its lock.
+struct Storage {
+  std::uint32_t slot = 0;
+  std::uint64_t byte_offset = 0;
+  std::uint64_t byte_size = 0;
+
+  friend bool operator==(const Storage&, const Storage&) = default;
+};
+
+struct Member {
+  std::string key;
+  Storage storage;
+  Layout layout;
+};
+
+// A tensor is one member with an empty key. Tied members of a bundle have equal storages.
+struct Contents {
+  std::vector<Member> members;
+  std::map<std::string, std::string> metadata;
+};
+
+// Refuses too many members, a bad or repeated key, and metadata that is not UTF-8.
+void check_keys(const Contents& contents);
+
+// Refuses a member that reaches outside its storage, a storage outside the segment, and storages
+// that share a lock or bytes without being the same.
+void check_placement(const Contents& contents, std::uint32_t slot_count, std::uint64_t data_bytes);
+
+// The size of the storages, counting each once.
+std::uint64_t storage_bytes(const Contents& contents);
+
+}  // namespace tensord

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <tensord/timeout.h>
+
+#include <algorithm>
+#include <chrono>
+
+namespace tensord {
+
+using Clock = std::chrono::steady_clock;
+
+// The moment at which a Timeout that starts now runs out.
+class Deadline {
+ public:
+  explicit Deadline(Timeout timeout) noexcept
+      : at_(timeout.is_forever() ? Clock::time_point::max() : Clock::now() + timeout.duration()) {}
+
+  bool is_never() const noexcept { return at_ == Clock::time_point::max(); }
+  bool expired() const noexcept { return !is_never() && Clock::now() >= at_; }
+
+  // Never negative, and at most `cap`.
+  std::chrono::nanoseconds remaining(
+      std::chrono::nanoseconds cap = std::chrono::nanoseconds::max()) const noexcept {
+    if (is_never()) return cap;
+    return std::clamp<std::chrono::nanoseconds>(at_ - Clock::now(), {}, cap);
+  }
+
+ private:
+  Clock::time_point at_;
+};
+
+}  // namespace tensord

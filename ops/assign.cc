@@ -1,0 +1,122 @@
+// The ops that write values without computing on the old ones.
+#include <cmath>
+
+#include "core/fail.h"
+#include "ops/call.h"
+#include "ops/element_math.h"
+
+namespace tensord::ops {
+namespace {
+
+Scalar single_value(const Operand& operand) {
+  const auto* const view = std::get_if<View>(&operand);
+  if (view == nullptr) return std::get<Scalar>(operand);
+  if (!view->shape.empty()) {
+    fail_invalid("the value has shape ", view->shape,
+                 " but must be a scalar or have no dimensions");
+  }
+  return load_scalar(view->data, view->dtype);
+}
+
+// The greatest value of a real dtype that is below `bound` once that is rounded to it.
+double below(double bound, DType dtype) {
+  return visit_dtype(dtype, [bound]<typename T>(T) -> double {
+    if constexpr (kIsSmallFloat<T>) {
+      const T rounded = cast<T>(bound);
+      const auto bits =
+          rounded == 0 ? T(-0.0F).bits() + 1 : rounded.bits() + (rounded > 0 ? -1 : 1);
+      return static_cast<float>(T::from_bits(static_cast<decltype(rounded.bits())>(bits)));
+    } else if constexpr (std::is_floating_point_v<T>) {
+      return std::nextafter(static_cast<T>(bound), -std::numeric_limits<T>::infinity());
+    } else {
+      return bound;
+    }
+  });
+}
+
+// Runs `draw` on a real destination: for a complex one, on its real and imaginary parts.
+template <typename Draw>
+void draw_parts(const Destination& out, const Draw& draw) {
+  check_no_repeats(out.view);
+  const View& view = out.view;
+  if (kind_of(view.dtype) != Kind::kComplex) return draw(out);
+  Shape shape;
+  Strides strides;
+  for (std::size_t d = 0; d < view.shape.size(); ++d) {
+    shape.push_back(view.shape[d]);
+    strides.push_back(2 * view.strides[d]);
+  }
+  shape.push_back(2);
+  strides.push_back(1);
+  const DType part = view.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+  draw(Destination{{view.data, part, shape, strides}, out.before_writing});
+}
+
+// Seeds that differ little would otherwise give shifted copies of one sequence.
+std::uint64_t scrambled(std::uint64_t seed) { return math::random_bits(seed, 0); }
+
+}  // namespace
+
+void fill(const Destination& out, const Operand& value) {
+  const DType dtype = out.view.dtype;
+  Call(out, dtype)
+      .without_widening()
+      .parameter(single_value(value), dtype)
+      .run(find_fill_kernel(element_size(dtype)));
+}
+
+void copy(const Destination& out, const Operand& source) {
+  check_no_repeats(out.view);
+  // The conversion is the output's, so that it writes straight into the destination.
+  const auto* const view = std::get_if<View>(&source);
+  const DType dtype = view != nullptr ? view->dtype : out.view.dtype;
+  Call(out, dtype).without_widening().input(source).run(nullptr);
+}
+
+void masked_fill(const Destination& out, const View& mask, const Operand& value) {
+  check_no_repeats(out.view);
+  if (mask.dtype != DType::kBool) fail_invalid("the mask is ", mask.dtype, " but must be bool");
+  const DType dtype = out.view.dtype;
+  Call(out, dtype)
+      .without_widening()
+      .input(out.view)
+      .input(mask, DType::kBool, DType::kBool)
+      .parameter(single_value(value), dtype)
+      .run(find_masked_fill_kernel(element_size(dtype)));
+}
+
+void uniform(const Destination& out, double from, double to, std::uint64_t seed) {
+  if (!(from <= to) || !std::isfinite(to - from)) {
+    fail_invalid("the range from ", Scalar(from), " to ", Scalar(to), " must be finite and ascend");
+  }
+  draw_parts(out, [&](const Destination& parts) {
+    const DType dtype = parts.view.dtype;
+    const Kernel kernel = kernel_for(Formula::kUniform, dtype);
+    check_fits(to - from, compute_dtype(dtype));
+    Call(parts, dtype)
+        .parameter(from, dtype)
+        .parameter(to, dtype)
+        .parameter(std::max(from, below(to, dtype)), dtype)
+        .seed(scrambled(seed))
+        .run(kernel);
+  });
+}
+
+void normal(const Destination& out, double mean, double deviation, std::uint64_t seed) {
+  if (!(deviation >= 0)) {
+    fail_invalid("the standard deviation is ", Scalar(deviation), " but must not be negative");
+  }
+  // The two parts of a complex number share its variance.
+  if (kind_of(out.view.dtype) == Kind::kComplex) deviation /= std::sqrt(2.0);
+  draw_parts(out, [&](const Destination& parts) {
+    const DType dtype = parts.view.dtype;
+    const Kernel kernel = kernel_for(Formula::kNormal, dtype);
+    Call(parts, dtype)
+        .parameter(mean, compute_dtype(dtype))
+        .parameter(deviation, compute_dtype(dtype))
+        .seed(scrambled(seed))
+        .run(kernel);
+  });
+}
+
+}  // namespace tensord::ops

@@ -1,0 +1,72 @@
+// What every op does between its own checks and the driver.
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "ops/driver.h"
+#include "ops/ops.h"
+
+namespace tensord::ops {
+
+// A contiguous copy in private memory.
+class PrivateCopy {
+ public:
+  PrivateCopy(const View& source, DType dtype);
+
+  View view() const { return view_of(bytes_.get(), layout_); }
+
+ private:
+  Layout layout_;
+  std::unique_ptr<std::byte[]> bytes_;  // NOLINT(modernize-avoid-c-arrays): not zeroed
+};
+
+// float32 for the half-precision types, else the type itself.
+DType compute_dtype(DType dtype);
+
+// Refuses a formula that has no meaning for the dtype.
+Kernel kernel_for(Formula formula, DType dtype);
+
+// Refuses a destination such as expand() makes.
+void check_no_repeats(const View& out);
+
+// Refuses a multiplier, such as alpha, of a higher kind than what it multiplies.
+void check_multiplier(const Scalar& value, DType dtype);
+
+// One run of the driver, which owns the scalars and copies that it reads.
+class Call {
+ public:
+  // The operands are rounded to `dtype`, and so is the result before it is stored.
+  Call(const Destination& out, DType dtype);
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  // Adds an input, which must broadcast to the destination.
+  Call& input(const Operand& operand) { return input(operand, dtype_, work_.result); }
+
+  // The same, but a single value keeps the precision of the computation, as in PyTorch's products
+  // and quotients of half-precision tensors.
+  Call& precise_input(const Operand& operand);
+
+  Call& input(const Operand& operand, DType rounded_to, DType given_as);
+
+  // Sets the next parameter, rounded to `rounded_to`, which it must fit.
+  Call& parameter(const Scalar& value, DType rounded_to);
+  Call& seed(std::uint64_t seed);
+
+  // For kernels that move elements without computing on them.
+  Call& without_widening();
+
+  void run(Formula formula) { run(kernel_for(formula, dtype_)); }
+  void run(Kernel kernel);
+
+ private:
+  const Destination& out_;
+  DType dtype_;
+  Elementwise work_;
+  std::size_t parameter_count_ = 0;
+  std::array<Element, kMaxInputs> scalars_;
+  std::array<std::unique_ptr<PrivateCopy>, kMaxInputs> copies_;
+};
+
+}  // namespace tensord::ops

@@ -1,0 +1,103 @@
+// The ops that update the slices that an index picks.
+#include <algorithm>
+#include <cstring>
+
+#include "core/fail.h"
+#include "ops/call.h"
+
+namespace tensord::ops {
+namespace {
+
+// The slices of a view along one dimension. A 0-d view is one slice.
+struct Slices {
+  Slices(const View& view, std::size_t dim) : data(view.data), dtype(view.dtype) {
+    for (std::size_t d = 0; d < view.shape.size(); ++d) {
+      if (d == dim) {
+        count = view.shape[d];
+        byte_stride = view.strides[d] * static_cast<std::int64_t>(element_size(dtype));
+      } else {
+        shape.push_back(view.shape[d]);
+        strides.push_back(view.strides[d]);
+      }
+    }
+  }
+
+  View operator[](std::int64_t i) const { return {data + i * byte_stride, dtype, shape, strides}; }
+
+  std::byte* data;
+  DType dtype;
+  std::int64_t count = 1;
+  std::int64_t byte_stride = 0;
+  Shape shape;
+  Strides strides;
+};
+
+// Applies `work`, whose last input is the source, to each pair of slices in the index's order.
+void update_slices(const Destination& out, std::int64_t dim, const View& index, View source,
+                   Elementwise work) {
+  check_no_repeats(out.view);
+  const std::size_t d = wrap_dim(dim, std::max<std::size_t>(out.view.shape.size(), 1));
+  if ((index.dtype != DType::kInt64 && index.dtype != DType::kInt32) || index.shape.size() > 1) {
+    fail_invalid("the index is ", index.dtype, " of shape ", index.shape,
+                 " but must be a vector of int64 or int32");
+  }
+  if (source.dtype != out.view.dtype) {
+    fail_invalid("the source is ", source.dtype, " but the tensor is ", out.view.dtype);
+  }
+  std::optional<PrivateCopy> source_copy;
+  if (may_overlap(out.view, source)) source = source_copy.emplace(source, source.dtype).view();
+  const Slices to(out.view, d);
+  const Slices from(source, d);
+  if (from.count != numel(index.shape) || from.shape != to.shape) {
+    fail_invalid("the source has shape ", source.shape, " but must have the tensor's, ",
+                 out.view.shape, ", with the index's length, ", numel(index.shape),
+                 ", in dimension ", dim);
+  }
+  // What is checked is a copy, so a process that ignores the lock cannot send us out of bounds.
+  const PrivateCopy index_copy(index, DType::kInt64);
+  const std::span positions(reinterpret_cast<const std::int64_t*>(index_copy.view().data),
+                            static_cast<std::size_t>(from.count));
+  for (const std::int64_t position : positions) {
+    if (position < 0 || position >= to.count) {
+      fail_invalid("index ", position, " is out of range for dimension ", dim, " of the shape ",
+                   out.view.shape);
+    }
+  }
+
+  work.out = to[0];
+  for (std::size_t i = 0; i < work.input_count; ++i) work.inputs[i].view = to[0];
+  work.inputs[work.input_count - 1].view = from[0];
+  const Driver driver(work);
+  if (out.before_writing) out.before_writing();
+  for (std::int64_t i = 0; const std::int64_t position : positions) {
+    std::byte* const target = to[position].data;
+    std::byte* const addend = from[i++].data;
+    driver.run({target, work.input_count == 1 ? addend : target, addend});
+  }
+}
+
+}  // namespace
+
+void index_add(const Destination& out, std::int64_t dim, const View& index, const View& source,
+               const Scalar& alpha) {
+  const DType dtype = out.view.dtype;
+  check_multiplier(alpha, dtype);
+  check_fits(alpha, dtype);
+  Elementwise work;
+  work.kernel = kernel_for(Formula::kAddScaled, dtype);
+  work.result = compute_dtype(dtype);
+  work.parameters.values[0] =
+      to_element(load_scalar(to_element(alpha, dtype).bytes.data(), dtype), work.result);
+  work.add_input({{}, dtype, work.result});
+  work.add_input({{}, dtype, work.result});
+  update_slices(out, dim, index, source, work);
+}
+
+void index_copy(const Destination& out, std::int64_t dim, const View& index, const View& source) {
+  Elementwise work;
+  work.result = out.view.dtype;
+  work.add_input({{}, work.result, work.result});
+  update_slices(out, dim, index, source, work);
+}
+
+}  // namespace tensord::ops

@@ -1,0 +1,85 @@
+// Kernels: loops over contiguous elements of one type. They know nothing of shapes or promotion.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "core/cast.h"
+
+namespace tensord::ops {
+
+inline constexpr std::size_t kMaxInputs = 3;
+
+// With inputs a, b, c and parameters p, q.
+enum class Formula {
+  kAdd,            // a + b
+  kSub,            // a - b
+  kAddScaled,      // a + p * b
+  kSubScaled,      // a - p * b
+  kMul,            // a * b
+  kDiv,            // a / b
+  kDivTrunc,       // The same, rounded towards zero.
+  kDivFloor,       // The same, rounded down.
+  kNeg,            // -a
+  kAbs,            // |a|
+  kSqrt,           // sqrt(a)
+  kRsqrt,          // 1 / sqrt(a)
+  kExp,            // e^a
+  kLog,            // ln(a)
+  kPow,            // a^b
+  kSquare,         // a * a
+  kCube,           // a * a * a
+  kReciprocal,     // 1 / a
+  kInverseSquare,  // 1 / (a * a)
+  kMax,            // The greater of a and b, or NaN if either is.
+  kMin,            // Likewise the lesser.
+  kClamp,          // min(max(a, b), c)
+  kLerp,           // a + c * (b - a)
+  kAddcmul,        // a + p * b * c
+  kAddcdiv,        // a + p * b / c
+  kUniform,        // Random in [p, q), and at most the third parameter.
+  kNormal,         // Random with mean p and standard deviation q.
+};
+
+struct Parameters {
+  std::array<Element, 3> values;  // Of the kernel's type.
+  std::uint64_t seed = 0;
+};
+
+// `out` is either exactly one of the inputs or apart from all of them.
+struct Block {
+  void* out;
+  std::array<const void*, kMaxInputs> in;
+  std::size_t count;
+  std::uint64_t first;  // How many elements precede these in the whole op.
+  const Parameters* parameters;
+};
+
+using Kernel = void (*)(const Block&) noexcept;
+
+// The best kernel for this CPU, or null if the formula has no meaning for the dtype. The types
+// narrower than float32 have none: they are computed in float32.
+Kernel find_float_kernel(Formula formula, DType dtype);
+Kernel find_integer_kernel(Formula formula, DType dtype);
+Kernel find_complex_kernel(Formula formula, DType dtype);
+
+// Writes parameter p where the bool input b is set, and a elsewhere.
+Kernel find_masked_fill_kernel(std::size_t element_bytes);
+
+// Writes parameter p.
+Kernel find_fill_kernel(std::size_t element_bytes);
+
+// Returns visitor(T{}), where T is a plain type of that many bytes.
+template <typename Visitor>
+decltype(auto) visit_width(std::size_t bytes, const Visitor& visitor) {
+  switch (bytes) {
+    case 1: return visitor(std::uint8_t{});
+    case 2: return visitor(std::uint16_t{});
+    case 4: return visitor(std::uint32_t{});
+    case 8: return visitor(std::uint64_t{});
+    default: return visitor(std::array<std::uint64_t, 2>{});
+  }
+}
+
+}  // namespace tensord::ops

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "core/layout.h"
+
+namespace tensord::ops {
+
+// Elements in memory that someone else owns. Strides count elements and may be zero or negative.
+// `data` is the element at index 0, and is aligned for its dtype.
+struct View {
+  std::byte* data = nullptr;
+  DType dtype = DType::kFloat32;
+  Dims shape;
+  Dims strides;
+};
+
+inline View view_of(std::byte* storage, const Layout& layout) {
+  // An empty view may start beyond its storage.
+  const std::int64_t offset = numel(layout.shape) == 0 ? 0 : layout.offset;
+  return {storage + offset * static_cast<std::int64_t>(element_size(layout.dtype)), layout.dtype,
+          layout.shape, layout.strides};
+}
+
+// Whether the address ranges of the two intersect. Interleaved views do, without sharing a byte.
+bool may_overlap(const View& a, const View& b);
+
+// Whether some element has two indices. Exact, also for unusual strides.
+bool repeats_elements(const View& view);
+
+}  // namespace tensord::ops

@@ -1,0 +1,41 @@
+// Between the messages of tensord.v1 and core's types. It is compiled twice: against the full
+// protobuf runtime for the daemon, and against the lite one for the client library.
+#pragma once
+
+#include <tensord/error.h>
+#include <tensord/scalar.h>
+
+#include <array>
+#include <optional>
+#include <string>
+
+#include "core/contents.h"
+#include "tensord/v1/tensord.pb.h"
+
+namespace tensord::proto {
+
+// The largest request, and so the largest description of a bundle.
+inline constexpr int kMaxRequestBytes = 64 << 20;
+
+void encode(const Scalar& scalar, v1::Scalar& out);
+Scalar decode(const v1::Scalar& scalar);
+
+void encode(const Storage& storage, v1::Storage& out);
+Storage decode(const v1::Storage& storage);
+
+void encode(const Member& member, v1::Member& out);
+void encode(const Contents& contents, v1::Contents& out);
+// Checks only what the conversion needs. See core/contents.h for the rest.
+Contents decode(const v1::Contents& contents);
+
+std::string encode_ticket(const std::array<std::uint64_t, 2>& ticket);
+std::array<std::uint64_t, 2> decode_ticket(const std::string& bytes);
+
+// The standard gRPC status code for an error.
+int status_code(ErrorCode code);
+
+// The value of "grpc-status-details-bin", and the code in one, if it has one.
+std::string encode_status_details(ErrorCode code, const std::string& message);
+std::optional<ErrorCode> decode_status_details(const std::string& bytes);
+
+}  // namespace tensord::proto

@@ -1,0 +1,62 @@
+// What a restarted daemon needs to know, in SQLite. Each change is one transaction, which outlives
+// the daemon's death. It is on the same tmpfs as the segments, so it need not outlive the machine.
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "server/records.h"
+#include "server/sqlite.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class Catalog {
+ public:
+  static constexpr std::uint64_t kFormatVersion = 1;
+  static constexpr std::uint64_t kRememberedRequests = 65536;
+
+  // Creates the file if there is none. Refuses one of a newer format, and leaves it alone.
+  explicit Catalog(const std::string& path);
+
+  std::uint64_t store_id() const noexcept { return store_id_; }
+
+  std::vector<SegmentRecord> segments();
+  void add_segment(const SegmentRecord& segment);
+  void remove_segment(shm::SegmentId id);
+
+  // Logs and skips an entry that cannot be read.
+  void for_each_entry(const std::function<void(std::string, EntryRecord)>& visit);
+
+  // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
+  // remembers the request. Returns the new revision, under which `entry` is stored.
+  std::uint64_t change(std::string_view name, std::uint64_t replaced, const EntryRecord* entry,
+                       RequestId request);
+
+  // The revision that a recent request made.
+  std::optional<std::uint64_t> revision_made_by(RequestId request);
+
+ private:
+  void remember(std::uint64_t revision, RequestId request);
+
+  std::mutex mutex_;
+  sqlite::Database database_;
+  std::uint64_t store_id_;
+  std::uint64_t revision_ = 0;
+  std::vector<RequestId> requests_;  // By revision % kRememberedRequests.
+  std::unordered_map<RequestId, std::uint64_t> revisions_;
+
+  sqlite::Statement begin_{database_, "BEGIN"};
+  sqlite::Statement commit_{database_, "COMMIT"};
+  sqlite::Statement rollback_{database_, "ROLLBACK"};
+  sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
+  sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
+  sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};
+};
+
+}  // namespace tensord::server

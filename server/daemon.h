@@ -1,0 +1,24 @@
+// The daemon from start to stop.
+#pragma once
+
+#include <sys/types.h>
+
+#include <functional>
+#include <optional>
+
+#include "server/instance.h"
+
+namespace tensord::server {
+
+struct DaemonOptions {
+  std::optional<std::uint64_t> memory_limit;
+  // A temporary daemon stops when this process ends, and purges however it stops.
+  std::optional<pid_t> owner;
+};
+
+// Serves until SIGTERM, SIGINT or a Shutdown call. Calls `on_ready` once clients can connect. The
+// process must have no other thread yet.
+void run_daemon(const Instance& instance, const DaemonOptions& options,
+                const std::function<void()>& on_ready);
+
+}  // namespace tensord::server

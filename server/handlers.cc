@@ -1,0 +1,156 @@
+#include "server/handlers.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/names.h"
+#include "cuda/devices.h"
+#include "proto/convert.h"
+
+namespace tensord::server {
+namespace {
+
+// The longest name and shape take under 700 bytes, so a page stays below gRPC's default of 4 MiB.
+constexpr std::uint32_t kLargestPage = 2000;
+
+void require_device(const std::string& device) {
+  if (!device.empty()) cuda::require_device(device);
+}
+
+EntryKind decode(v1::Kind kind) {
+  if (kind != v1::KIND_TENSOR && kind != v1::KIND_BUNDLE)
+    fail_invalid("no kind has the number ", static_cast<int>(kind));
+  return static_cast<EntryKind>(kind);
+}
+
+void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& out) {
+  out.set_id(lease.record().header.id);
+  out.set_ticket(proto::encode_ticket(lease.record().ticket));
+  out.set_store_id(store.id());
+}
+
+// With a key, as the tensor that is that member.
+void encode(const Store& store, const Entry& entry, std::optional<std::string_view> key,
+            v1::Entry& out) {
+  const EntryRecord& record = entry.record;
+  out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
+  out.set_revision(record.revision);
+  encode(store, entry.lease, *out.mutable_segment());
+  if (!key) return proto::encode(record.contents, *out.mutable_contents());
+  if (record.kind != EntryKind::kBundle) fail_invalid("it is a tensor, so it has no members");
+  const std::vector<Member>& members = record.contents.members;
+  const auto member =
+      std::find_if(members.begin(), members.end(), [&](const Member& m) { return m.key == *key; });
+  if (member == members.end()) fail(ErrorCode::kNotFound, "the bundle has no member ", quote(*key));
+  proto::encode(*member, *out.mutable_contents()->add_members());
+}
+
+template <typename Request>
+std::optional<std::uint64_t> if_revision(const Request& request) {
+  return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
+}
+
+Allocation allocate(Allocator& allocator, const v1::AllocateRequest& request) {
+  const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
+  const std::span sizes(request.byte_sizes().data(),
+                        static_cast<std::size_t>(request.byte_sizes_size()));
+  const bool is_named = request.kind() != v1::KIND_UNSPECIFIED;
+  if (is_named && decode(request.kind()) == EntryKind::kBundle)
+    return allocator.for_bundle(sizes, filling);
+  if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
+  return is_named ? allocator.for_named_tensor(sizes[0], filling)
+                  : allocator.for_unnamed_tensor(sizes[0], filling, request.slab_id());
+}
+
+}  // namespace
+
+void handle(const CallContext& call, const v1::CreateRequest& request,
+            v1::CreateResponse& response) {
+  require_device(request.device());
+  const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
+                          ? DType::kFloat32
+                          : dtype_from_number(request.dtype());
+  const Registry::Create create{
+      contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
+      proto::decode(request.fill()), request.exist_ok(), request.request_id()};
+  const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
+  encode(call.store, *entry, std::nullopt, *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::AllocateRequest& request,
+            v1::AllocateResponse& response) {
+  require_device(request.device());
+  const Allocation allocation = allocate(call.store.allocator(), request);
+  const SegmentRecord& segment = allocation.lease.record();
+  // A client that named the slab maps it already, and would never come for a descriptor.
+  if (segment.header.id != request.slab_id()) call.store.segments().pin(allocation.lease);
+  encode(call.store, allocation.lease, *response.mutable_segment());
+  for (const Storage& storage : allocation.storages)
+    proto::encode(storage, *response.add_storages());
+  response.set_is_slab(segment.kind == SegmentKind::kUnnamedSlab);
+}
+
+void handle(const CallContext& call, const v1::CommitRequest& request,
+            v1::CommitResponse& response) {
+  response.set_revision(call.store.registry().commit(
+      request.name(),
+      {decode(request.kind()), request.segment().id(),
+       proto::decode_ticket(request.segment().ticket()), proto::decode(request.contents()),
+       request.overwrite(), if_revision(request), request.request_id()}));
+}
+
+void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
+  const Address address = parse_address(request.name());
+  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  const EntryPtr entry =
+      call.store.registry().open(address.name, request.newer_than(), wait, call.cancelled);
+  encode(call.store, *entry, address.key, *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {
+  const std::size_t limit =
+      request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
+  auto page = call.store.registry().list(request.prefix(), request.page_token(), limit + 1);
+  if (page.size() > limit) {
+    page.pop_back();
+    response.set_next_page_token(page.back().first);
+  }
+  for (const auto& [name, entry] : page) {
+    const EntryRecord& record = entry->record;
+    v1::Listing& listing = *response.add_listings();
+    listing.set_name(name);
+    listing.set_kind(static_cast<v1::Kind>(record.kind));
+    listing.set_revision(record.revision);
+    listing.set_byte_size(entry->bytes);
+    listing.set_member_count(record.contents.members.size());
+    if (record.kind != EntryKind::kTensor) continue;
+    const Layout& layout = record.contents.members[0].layout;
+    listing.set_dtype(static_cast<v1::DType>(layout.dtype));
+    listing.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+  }
+}
+
+void handle(const CallContext& call, const v1::DeleteRequest& request,
+            v1::DeleteResponse& /*response*/) {
+  call.store.registry().remove(request.name(), if_revision(request), request.request_id());
+}
+
+void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
+            v1::StatusResponse& response) {
+  const Usage usage = call.store.segments().usage();
+  const Registry::Counts counts = call.store.registry().counts();
+  response.set_version(TENSORD_VERSION);
+  response.set_pid(getpid());
+  response.set_limit_bytes(usage.limit_bytes);
+  response.set_used_bytes(usage.used_bytes);
+  response.set_unnamed_bytes(usage.unnamed_bytes);
+  response.set_stranded_bytes(usage.stranded_bytes);
+  response.set_pooled_bytes(usage.pooled_bytes);
+  response.set_tensor_count(counts.tensors);
+  response.set_bundle_count(counts.bundles);
+  response.set_segment_count(usage.segment_count);
+}
+
+}  // namespace tensord::server

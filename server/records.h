@@ -1,0 +1,30 @@
+// What the catalog stores. The numbers of both enums are part of its format.
+#pragma once
+
+#include <string>
+
+#include "core/contents.h"
+#include "shm/fd_protocol.h"
+
+namespace tensord::server {
+
+enum class SegmentKind { kTensor = 1, kBundle = 2, kNamedSlab = 3, kUnnamedSlab = 4 };
+
+struct SegmentRecord {
+  SegmentKind kind = SegmentKind::kTensor;
+  shm::Ticket ticket{};
+  shm::Header header;
+};
+
+enum class EntryKind { kTensor = 1, kBundle = 2 };
+
+struct EntryRecord {
+  EntryKind kind = EntryKind::kTensor;
+  std::uint64_t revision = 0;
+  shm::SegmentId segment = 0;
+  Contents contents;
+};
+
+using RequestId = std::uint64_t;  // 0 if the client gave none.
+
+}  // namespace tensord::server

@@ -1,0 +1,238 @@
+#include "server/registry.h"
+
+#include <spdlog/spdlog.h>
+
+#include <unordered_map>
+
+#include "core/fail.h"
+#include "core/names.h"
+
+namespace tensord::server {
+namespace {
+
+// How soon a waiting call notices that its client has gone.
+constexpr std::chrono::milliseconds kCancellationInterval{250};
+
+std::string describe(const EntryRecord& entry) {
+  if (entry.kind == EntryKind::kBundle) return "a bundle";
+  const Layout& layout = entry.contents.members[0].layout;
+  return str_cat("a ", layout.dtype, " tensor of shape ", layout.shape);
+}
+
+void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
+  const bool is_bundle = entry.kind == EntryKind::kBundle;
+  if (is_bundle != (segment.kind == SegmentKind::kBundle) ||
+      segment.kind == SegmentKind::kUnnamedSlab) {
+    fail_invalid("the segment was allocated for another kind of thing");
+  }
+  if (!is_bundle && entry.contents.members.size() != 1) {
+    fail_invalid("a tensor has one member, not ", entry.contents.members.size());
+  }
+  check_keys(entry.contents);
+  check_placement(entry.contents, segment.header.slot_count, segment.header.data_bytes);
+}
+
+std::shared_ptr<Entry> checked_entry(EntryRecord record, SegmentTable& table,
+                                     const shm::Ticket* ticket) {
+  const std::uint64_t bytes = storage_bytes(record.contents);
+  SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
+  check_entry(record, lease.record());
+  return std::make_shared<Entry>(Entry{std::move(record), bytes, std::move(lease)});
+}
+
+void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected) {
+  const std::uint64_t actual = entry ? entry->record.revision : 0;
+  if (!expected || *expected == actual) return;
+  fail(ErrorCode::kConflict, entry ? str_cat("it is at version ", actual) : "it does not exist",
+       " but version ", *expected, " was expected");
+}
+
+[[noreturn]] void fail_not_found() { fail(ErrorCode::kNotFound, "nothing has this name"); }
+
+}  // namespace
+
+// Marks a name as being created, and lets go of the mutex, for as long as it lives.
+class Registry::Reservation {
+ public:
+  Reservation(Registry& registry, std::unique_lock<std::mutex>& lock, const std::string& name)
+      : registry_(registry), lock_(lock), place_(registry.creating_.insert(name).first) {
+    lock.unlock();
+  }
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation() {
+    lock_.lock();
+    registry_.creating_.erase(place_);
+    registry_.changed_.notify_all();
+  }
+
+ private:
+  Registry& registry_;
+  std::unique_lock<std::mutex>& lock_;
+  std::set<std::string>::iterator place_;
+};
+
+Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
+                   const SegmentFiles& files)
+    : catalog_(catalog), table_(table), allocator_(allocator), files_(files) {
+  std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
+  catalog.for_each_entry([&](std::string name, EntryRecord record) {
+    const auto [known, is_new] = damage.try_emplace(record.segment);
+    if (is_new) known->second = files.damage(record.segment);
+    // The name stays, so that opening it explains the damage and deleting it works.
+    if (known->second) spdlog::error("cannot serve {}: {}", quote(name), *known->second);
+    EntryPtr entry = checked_entry(std::move(record), table, nullptr);
+    ++count_of(*entry);
+    entries_.emplace(std::move(name), std::move(entry));
+  });
+}
+
+EntryPtr Registry::create(const std::string& name, const Create& create,
+                          const Cancelled& cancelled) {
+  check_name(name);
+  const DType dtype = create.layout.dtype;
+  check_fits(create.fill, dtype);
+  std::unique_lock lock(mutex_);
+  while (creating_.contains(name)) pause(lock, Deadline(kForever), cancelled);
+  if (EntryPtr entry = existing(name, create)) return entry;
+
+  Allocation allocation = [&] {
+    const Reservation reservation(*this, lock, name);
+    return allocator_.for_named_tensor(nbytes(create.layout),
+                                       {to_element(create.fill, dtype), element_size(dtype)});
+  }();
+  if (EntryPtr entry = existing(name, create)) return entry;  // A commit does not wait for us.
+  EntryRecord record{EntryKind::kTensor,
+                     0,
+                     allocation.lease.record().header.id,
+                     {{{"", allocation.storages[0], create.layout}}, {}}};
+  return rebind(name,
+                std::make_shared<Entry>(
+                    Entry{std::move(record), nbytes(create.layout), std::move(allocation.lease)}),
+                create.request);
+}
+
+// What a create returns without allocating, if anything.
+EntryPtr Registry::existing(const std::string& name, const Create& create) const {
+  EntryPtr entry = find(name);
+  if (const auto revision = catalog_.revision_made_by(create.request)) {
+    if (entry && entry->record.revision == *revision) return entry;
+    fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
+  }
+  if (!entry) return nullptr;
+  const EntryRecord& record = entry->record;
+  if (!create.exist_ok) fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record));
+  if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout) {
+    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record),
+         ", not a contiguous ", create.layout.dtype, " tensor of shape ", create.layout.shape);
+  }
+  return entry;
+}
+
+std::uint64_t Registry::commit(const std::string& name, Commit commit) {
+  check_name(name);
+  // Before the segment is looked up: it may be gone again by the time of a retry.
+  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
+  auto entry = checked_entry({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_,
+                             &commit.ticket);
+  const std::lock_guard lock(mutex_);
+  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
+  const EntryPtr old = find(name);
+  check_revision(old, commit.if_revision);
+  if (old && (!commit.overwrite || old->record.kind != commit.kind)) {
+    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(old->record));
+  }
+  // A restart marks every nameless bundle as retired, staged ones too.
+  if (commit.kind == EntryKind::kBundle) files_.set_retired(commit.segment, false);
+  return rebind(name, std::move(entry), commit.request)->record.revision;
+}
+
+EntryPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
+                        const Cancelled& cancelled) {
+  const Deadline deadline(timeout);
+  std::unique_lock lock(mutex_);
+  while (true) {
+    EntryPtr entry = find(name);
+    if (entry && entry->record.revision > newer_than) return entry;
+    if (deadline.expired()) {
+      if (entry) fail(ErrorCode::kTimeout, "it is still at version ", entry->record.revision);
+      if (timeout.duration().count() == 0) fail_not_found();
+      fail(ErrorCode::kTimeout, "the name did not appear in time");
+    }
+    entry.reset();  // Waiting must not keep an old version's memory.
+    pause(lock, deadline, cancelled);
+  }
+}
+
+void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
+                      RequestId request) {
+  check_name(name);
+  const std::lock_guard lock(mutex_);
+  if (catalog_.revision_made_by(request)) return;
+  const EntryPtr entry = find(name);
+  if (!entry) fail_not_found();
+  check_revision(entry, if_revision);
+  rebind(name, nullptr, request);
+}
+
+std::vector<std::pair<std::string, EntryPtr>> Registry::list(std::string_view prefix,
+                                                             std::string_view after,
+                                                             std::size_t limit) {
+  std::vector<std::pair<std::string, EntryPtr>> page;
+  const std::lock_guard lock(mutex_);
+  auto next = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
+  for (; next != entries_.end() && next->first.starts_with(prefix) && page.size() < limit; ++next) {
+    page.emplace_back(*next);
+  }
+  return page;
+}
+
+Registry::Counts Registry::counts() {
+  const std::lock_guard lock(mutex_);
+  return counts_;
+}
+
+void Registry::interrupt_waits() {
+  const std::lock_guard lock(mutex_);
+  interrupted_ = true;
+  changed_.notify_all();
+}
+
+EntryPtr Registry::find(std::string_view name) const {
+  const auto found = entries_.find(name);
+  return found != entries_.end() ? found->second : nullptr;
+}
+
+// Binds the name to `entry`, or frees it if that is null.
+EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
+                          RequestId request) {
+  const EntryPtr old = find(name);
+  const std::uint64_t revision = catalog_.change(name, old ? old->record.revision : 0,
+                                                 entry ? &entry->record : nullptr, request);
+  if (entry) {
+    entry->record.revision = revision;
+    ++count_of(*entry);
+    entries_[name] = entry;
+  } else {
+    entries_.erase(name);
+  }
+  if (old) {
+    --count_of(*old);
+    if (old->record.kind == EntryKind::kBundle) files_.set_retired(old->record.segment, true);
+  }
+  changed_.notify_all();
+  return entry;
+}
+
+void Registry::pause(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
+                     const Cancelled& cancelled) {
+  if (interrupted_) throw Interrupted();
+  changed_.wait_for(lock, deadline.remaining(kCancellationInterval));
+  if (cancelled()) throw Interrupted();
+}
+
+std::uint64_t& Registry::count_of(const Entry& entry) {
+  return entry.record.kind == EntryKind::kBundle ? counts_.bundles : counts_.tensors;
+}
+
+}  // namespace tensord::server

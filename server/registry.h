@@ -1,0 +1,101 @@
+// The one namespace of tensors and bundles. Every change is in the catalog before it is visible.
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+
+#include "server/allocator.h"
+
+namespace tensord::server {
+
+// Immutable. Whoever holds one keeps its segment alive.
+struct Entry {
+  EntryRecord record;
+  std::uint64_t bytes;
+  SegmentTable::Lease lease;
+};
+
+using EntryPtr = std::shared_ptr<const Entry>;
+
+// Thrown by a call that gave up waiting because its client left or the daemon is stopping.
+struct Interrupted : std::exception {};
+
+// Thread-safe.
+class Registry {
+ public:
+  // Whether the caller has stopped caring.
+  using Cancelled = std::function<bool()>;
+
+  struct Create {
+    Layout layout;
+    Scalar fill;
+    bool exist_ok = false;
+    RequestId request = 0;
+  };
+
+  struct Commit {
+    EntryKind kind = EntryKind::kTensor;
+    shm::SegmentId segment = 0;
+    shm::Ticket ticket{};
+    Contents contents;
+    bool overwrite = false;
+    std::optional<std::uint64_t> if_revision;  // 0: the name must be free.
+    RequestId request = 0;
+  };
+
+  struct Counts {
+    std::uint64_t tensors = 0;
+    std::uint64_t bundles = 0;
+  };
+
+  // Adopts the catalog's names.
+  Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator, const SegmentFiles& files);
+
+  EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
+
+  // Returns the new revision.
+  std::uint64_t commit(const std::string& name, Commit commit);
+
+  EntryPtr open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
+                const Cancelled& cancelled);
+
+  void remove(const std::string& name, std::optional<std::uint64_t> if_revision, RequestId request);
+
+  // Up to `limit` names with the prefix that come after `after`.
+  std::vector<std::pair<std::string, EntryPtr>> list(std::string_view prefix,
+                                                     std::string_view after, std::size_t limit);
+
+  Counts counts();
+
+  // Ends every wait, now and from now on.
+  void interrupt_waits();
+
+ private:
+  class Reservation;
+
+  // These need mutex_.
+  EntryPtr find(std::string_view name) const;
+  EntryPtr existing(const std::string& name, const Create& create) const;
+  EntryPtr rebind(const std::string& name, std::shared_ptr<Entry> entry, RequestId request);
+  void pause(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
+             const Cancelled& cancelled);
+  std::uint64_t& count_of(const Entry& entry);
+
+  Catalog& catalog_;
+  SegmentTable& table_;
+  Allocator& allocator_;
+  const SegmentFiles& files_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::map<std::string, EntryPtr, std::less<>> entries_;
+  std::set<std::string> creating_;  // So that racing creators do not each allocate.
+  Counts counts_;
+  bool interrupted_ = false;
+};
+
+}  // namespace tensord::server

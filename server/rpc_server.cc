@@ -1,0 +1,149 @@
+#include "server/rpc_server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
+#include <spdlog/spdlog.h>
+
+#include <shared_mutex>
+
+#include "proto/convert.h"
+#include "server/handlers.h"
+#include "tensord/v1/tensord.grpc.pb.h"
+
+namespace tensord::server {
+namespace {
+
+using Context = grpc::ServerContext;
+
+// For replies to leave. Idle clients of our library do not answer gRPC's farewell, so a stop with
+// any of them connected takes all of this time.
+constexpr std::chrono::milliseconds kGoodbyeTime{100};
+
+grpc::Status to_status(ErrorCode code, const std::string& message) {
+  return {static_cast<grpc::StatusCode>(proto::status_code(code)), message,
+          proto::encode_status_details(code, message)};
+}
+
+// Without details, which tells clients to retry.
+grpc::Status stopping() { return {grpc::UNAVAILABLE, "the daemon is stopping"}; }
+
+class Service final : public v1::TensorService::Service {
+ public:
+  Service(Store& store, std::function<void(bool)> request_stop)
+      : store_(store), request_stop_(std::move(request_stop)) {}
+
+  void drain() {
+    draining_ = true;
+    store_.registry().interrupt_waits();
+    const std::lock_guard no_calls(running_);
+  }
+
+  grpc::Status Ping(Context* /*context*/, const v1::PingRequest* /*in*/,
+                    v1::PingResponse* /*out*/) override {
+    return draining_ ? stopping() : grpc::Status::OK;
+  }
+  grpc::Status Create(Context* context, const v1::CreateRequest* in,
+                      v1::CreateResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Allocate(Context* context, const v1::AllocateRequest* in,
+                        v1::AllocateResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Commit(Context* context, const v1::CommitRequest* in,
+                      v1::CommitResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Open(Context* context, const v1::OpenRequest* in, v1::OpenResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status List(Context* context, const v1::ListRequest* in, v1::ListResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Delete(Context* context, const v1::DeleteRequest* in,
+                      v1::DeleteResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Status(Context* context, const v1::StatusRequest* in,
+                      v1::StatusResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Shutdown(Context* /*context*/, const v1::ShutdownRequest* in,
+                        v1::ShutdownResponse* /*out*/) override {
+    request_stop_(in->purge());
+    return grpc::Status::OK;
+  }
+
+ private:
+  template <typename Request, typename Response>
+  grpc::Status run(Context& context, const Request& request, Response& response) {
+    if (draining_) return stopping();
+    const std::shared_lock running(running_);
+    try {
+      handle({store_, [&context] { return context.IsCancelled(); }}, request, response);
+      return grpc::Status::OK;
+    } catch (const Error& error) {
+      return to_status(error.code(), error.what());
+    } catch (const Interrupted&) {
+      return stopping();
+    } catch (const std::bad_alloc&) {
+      return to_status(ErrorCode::kOutOfMemory, "the daemon itself is out of memory");
+    } catch (const std::exception& error) {
+      spdlog::error("{} failed: {}", request.GetTypeName(), error.what());
+      return {grpc::INTERNAL, error.what()};
+    }
+  }
+
+  Store& store_;
+  std::function<void(bool)> request_stop_;
+  std::atomic<bool> draining_{false};
+  std::shared_mutex running_;  // Each call shares it.
+};
+
+}  // namespace
+
+struct RpcServer::State {
+  State(Store& store, std::function<void(bool)> request_stop)
+      : service(store, std::move(request_stop)) {}
+
+  Service service;
+  std::unique_ptr<grpc::Server> server;
+};
+
+RpcServer::RpcServer(Store& store, std::function<void(bool)> request_stop)
+    : state_(std::make_unique<State>(store, std::move(request_stop))) {
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  builder.RegisterService(&state_->service);
+  builder.SetMaxReceiveMessageSize(proto::kMaxRequestBytes);
+  // Bandwidth probes and keepalives are pings, which a client without threads answers only during
+  // its next call. A Unix socket needs neither.
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+  // With fewer, gRPC ends and starts a thread for nearly every call.
+  builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
+  state_->server = builder.BuildAndStart();
+  if (!state_->server) throw Error(ErrorCode::kUnavailable, "cannot start the gRPC server");
+  state_->server->GetHealthCheckService()->SetServingStatus(v1::TensorService::service_full_name(),
+                                                            true);
+}
+
+RpcServer::~RpcServer() {
+  state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
+}
+
+void RpcServer::serve(Fd connection) {
+  grpc::AddInsecureChannelFromFd(state_->server.get(), connection.release());
+}
+
+void RpcServer::drain() {
+  state_->server->GetHealthCheckService()->Shutdown();
+  state_->service.drain();
+}
+
+}  // namespace tensord::server

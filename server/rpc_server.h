@@ -1,0 +1,30 @@
+// The gRPC server. Nothing else in the daemon sees grpc++.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "server/store.h"
+
+namespace tensord::server {
+
+class RpcServer {
+ public:
+  // A Shutdown call invokes `request_stop`, from any thread, with whether to purge.
+  RpcServer(Store& store, std::function<void(bool)> request_stop);
+  RpcServer(const RpcServer&) = delete;
+  RpcServer& operator=(const RpcServer&) = delete;
+  ~RpcServer();
+
+  // Thread-safe. Takes an accepted, non-blocking connection.
+  void serve(Fd connection);
+
+  // Refuses new calls, interrupts those that wait, and lets the rest finish.
+  void drain();
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,58 @@
+// The POSIX shared-memory objects behind segments.
+//
+// The daemon changes them only through system calls, and never touches a mapping of one. So a
+// client that truncates a segment can fail a call, but cannot give the daemon a SIGBUS.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/file.h"
+#include "server/instance.h"
+#include "shm/format.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class SegmentFiles {
+ public:
+  SegmentFiles(const Instance& instance, std::uint64_t store_id);
+
+  // On return every page exists, and is zeros apart from the header. Both of these leave the file
+  // to the caller to remove if they throw.
+  void create(const shm::Header& header) const;
+  // Renames a segment that nobody maps, and is at least as large. Its data is left as it was.
+  void recycle(shm::SegmentId old_id, const shm::Header& header) const;
+
+  // Repeats `pattern`, whose size is a power of two, over a range of the data area.
+  void fill(const shm::Header& header, std::uint64_t offset, std::uint64_t size,
+            std::span<const std::byte> pattern) const;
+
+  // Best effort: a damaged segment has nobody to tell.
+  void set_retired(shm::SegmentId id, bool retired) const noexcept;
+
+  // A fresh description that marks the segment in use for as long as it, or a mapping of it, lasts.
+  Fd open_for_client(shm::SegmentId id) const;
+
+  // In doubt, yes.
+  bool is_in_use(shm::SegmentId id) const noexcept;
+
+  // Why the file cannot be served, if it is missing, damaged or of a newer format.
+  std::optional<std::string> damage(shm::SegmentId id) const;
+
+  void remove(shm::SegmentId id) const noexcept;
+
+  // The files of this store that exist.
+  std::vector<shm::SegmentId> list() const;
+
+ private:
+  std::string name_of(shm::SegmentId id) const;
+  std::string path_of(shm::SegmentId id) const;
+  Fd open_existing(shm::SegmentId id) const;
+
+  std::string prefix_;
+  std::optional<gid_t> group_;
+};
+
+}  // namespace tensord::server

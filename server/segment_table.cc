@@ -1,0 +1,280 @@
+#include "server/segment_table.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/random.h"
+#include "server/budget.h"
+#include "shm/segment.h"
+
+namespace tensord::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kPinTime = 10s;
+constexpr auto kWarmTime = 2s;
+constexpr Clock::duration kFirstProbe = 50ms;
+constexpr Clock::duration kSlowestProbe = 2s;
+
+// An allocation probes this many of the latest segments, which is where a loop finds its last one.
+constexpr std::size_t kLatestProbes = 8;
+
+bool is_slab(const SegmentRecord& record) {
+  return record.kind == SegmentKind::kNamedSlab || record.kind == SegmentKind::kUnnamedSlab;
+}
+
+}  // namespace
+
+SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment, std::uint64_t bytes)
+    : table_(&table), segment_(&segment), bytes_(round_up(bytes, kStorageAlignment)) {
+  if (segment.leases++ == 0) table.unleased_.erase(segment.place);
+  segment.leased_bytes += bytes_;
+}
+
+SegmentTable::Lease::~Lease() {
+  if (segment_ == nullptr) return;
+  const std::lock_guard lock(table_->mutex_);
+  segment_->leased_bytes -= bytes_;
+  if (--segment_->leases == 0) table_->watch(*segment_);
+}
+
+SegmentTable::SegmentTable(Catalog& catalog, const SegmentFiles& files, std::uint64_t limit_bytes)
+    : catalog_(catalog), files_(files), limit_bytes_(limit_bytes) {
+  for (const SegmentRecord& record : catalog.segments()) {
+    Segment& segment = insert(record);
+    used_bytes_ += shm::file_bytes(record.header);
+    // How far a slab was carved is not stored, so none of it is handed out again.
+    segment.carved_slots = record.header.slot_count;
+    segment.carved_bytes = record.header.data_bytes;
+  }
+  for (const shm::SegmentId id : files.list()) {
+    if (!segments_.contains(id)) files.remove(id);
+  }
+}
+
+std::jthread SegmentTable::start_janitor() {
+  {
+    // The last daemon may have died between unbinding a bundle and marking it.
+    const std::lock_guard lock(mutex_);
+    for (const Segment* segment : unleased_) {
+      if (segment->record.kind == SegmentKind::kBundle)
+        files_.set_retired(segment->record.header.id, true);
+    }
+  }
+  return std::jthread([this](const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (!stop.stop_requested()) {
+      const Clock::time_point due = janitor_due_;
+      if (janitor_wake_.wait_until(lock, stop, due, [&] { return janitor_due_ < due; }) ||
+          stop.stop_requested())
+        continue;
+      lock.unlock();
+      sweep(Probe::kDue);
+      empty_pool(Clock::now());
+      lock.lock();
+      janitor_due_ = pool_.empty() ? Clock::time_point::max() : pool_.front().expiry;
+      for (const Segment* segment : unleased_)
+        janitor_due_ = std::min(janitor_due_, segment->next_probe);
+      janitor_due_ = std::max(janitor_due_, Clock::now() + kFirstProbe);
+    }
+  });
+}
+
+SegmentTable::Created SegmentTable::create(SegmentKind kind, std::uint32_t slot_count,
+                                           std::uint64_t data_bytes) {
+  const SegmentRecord record{kind,
+                             {random_u64(), random_u64()},
+                             shm::make_header(random_u64() | 1, slot_count, data_bytes)};
+  const std::uint64_t bytes = shm::file_bytes(record.header);
+  const std::optional<shm::SegmentId> warm = reserve(bytes);
+  try {
+    // The file comes before its row: a crash between them leaves an orphan, which is removed.
+    warm ? files_.recycle(*warm, record.header) : files_.create(record.header);
+    catalog_.add_segment(record);
+  } catch (...) {
+    if (warm) files_.remove(*warm);
+    files_.remove(record.header.id);
+    const std::lock_guard lock(mutex_);
+    used_bytes_ -= bytes;
+    throw;
+  }
+  const std::lock_guard lock(mutex_);
+  return {Lease(*this, insert(record), 0), !warm};
+}
+
+// Charges the bytes to the budget. Returns a warm segment to reuse, if one is about that large.
+std::optional<shm::SegmentId> SegmentTable::reserve(std::uint64_t bytes) {
+  sweep(Probe::kLatest);
+  for (int attempt = 0;; ++attempt) {
+    std::unique_lock lock(mutex_);
+    const auto warm = std::find_if(pool_.begin(), pool_.end(), [bytes](const Warm& candidate) {
+      return candidate.bytes >= bytes && candidate.bytes <= bytes + bytes / 8;
+    });
+    if (warm != pool_.end()) {
+      const shm::SegmentId id = warm->id;
+      pooled_bytes_ -= warm->bytes;
+      used_bytes_ += bytes;
+      pool_.erase(warm);
+      return id;
+    }
+    const std::uint64_t free = limit_bytes_ - std::min(limit_bytes_, used_bytes_ + pooled_bytes_);
+    const std::uint64_t room = tmpfs_room();
+    if (bytes <= std::min(free, room)) {
+      used_bytes_ += bytes;
+      return std::nullopt;
+    }
+    if (attempt >= 2 && pool_.empty()) {
+      if (bytes > free) {
+        fail(ErrorCode::kOutOfMemory, "it needs ", format_bytes(bytes), " but ", format_bytes(free),
+             " of ", format_bytes(limit_bytes_),
+             " is free; delete tensors or raise --memory-limit");
+      }
+      fail(ErrorCode::kOutOfMemory, "it needs ", format_bytes(bytes), " but ", format_bytes(room),
+           " is free in ", kShmFolder, "; delete tensors or enlarge it (Docker: --shm-size)");
+    }
+    lock.unlock();
+    attempt == 0 ? sweep(Probe::kAll) : empty_pool(Clock::time_point::max());
+  }
+}
+
+std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab, SegmentKind kind,
+                                                        std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  const auto found = segments_.find(slab);
+  if (found == segments_.end()) return std::nullopt;
+  Segment& segment = found->second;
+  const shm::Header& header = segment.record.header;
+  if (segment.record.kind != kind || segment.carved_slots == header.slot_count ||
+      bytes > header.data_bytes - segment.carved_bytes) {
+    return std::nullopt;
+  }
+  const Storage storage{segment.carved_slots++, segment.carved_bytes, bytes};
+  segment.carved_bytes += round_up(bytes, kStorageAlignment);
+  return Carved{Lease(*this, segment, bytes), storage};
+}
+
+std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
+  const std::lock_guard lock(mutex_);
+  const auto found = segments_.find(id);
+  return found != segments_.end() ? found->second.record.header.data_bytes : 0;
+}
+
+SegmentTable::Lease SegmentTable::lease(shm::SegmentId id, const shm::Ticket* ticket,
+                                        std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  Segment& segment = find(id, ticket);
+  segment.pinned_until = {};
+  return {*this, segment, bytes};
+}
+
+Fd SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
+  // Under the mutex, so that no sweep can find the segment unused once we have found it.
+  const std::lock_guard lock(mutex_);
+  Segment& segment = find(id, &ticket);
+  Fd fd = files_.open_for_client(id);
+  segment.pinned_until = {};
+  return fd;
+}
+
+void SegmentTable::pin(const Lease& lease) {
+  const std::lock_guard lock(mutex_);
+  lease.segment_->pinned_until = Clock::now() + kPinTime;
+}
+
+Usage SegmentTable::usage() {
+  sweep(Probe::kAll);
+  const std::lock_guard lock(mutex_);
+  Usage usage{limit_bytes_, used_bytes_, 0, 0, pooled_bytes_, segments_.size()};
+  for (const auto& [id, segment] : segments_) {
+    if (segment.leases == 0) {
+      usage.unnamed_bytes += shm::file_bytes(segment.record.header);
+    } else if (segment.record.kind == SegmentKind::kNamedSlab) {
+      usage.stranded_bytes +=
+          segment.carved_bytes - std::min(segment.carved_bytes, segment.leased_bytes);
+    }
+  }
+  return usage;
+}
+
+void SegmentTable::sweep(Probe probe) {
+  const std::lock_guard removal(removal_mutex_);
+  std::vector<shm::SegmentId> doomed;
+  std::unique_lock lock(mutex_);
+  const Clock::time_point now = Clock::now();
+  std::size_t left = probe == Probe::kLatest ? kLatestProbes : unleased_.size();
+  for (auto place = unleased_.begin(); place != unleased_.end() && left-- > 0;) {
+    Segment& segment = **place++;
+    const shm::SegmentId id = segment.record.header.id;
+    if (probe == Probe::kDue) {
+      if (segment.next_probe > now) continue;
+      segment.probe_interval = std::min(2 * segment.probe_interval, kSlowestProbe);
+      segment.next_probe = now + segment.probe_interval;
+    }
+    if (segment.pinned_until > now || files_.is_in_use(id)) continue;
+    try {
+      catalog_.remove_segment(id);
+    } catch (const Error& error) {
+      // Freeing the memory may be what the catalog needs. The next daemon drops the stale row.
+      spdlog::warn("while freeing segment {}: {}", format_hex(id), error.what());
+    }
+    const std::uint64_t bytes = shm::file_bytes(segment.record.header);
+    used_bytes_ -= bytes;
+    if (bytes >= shm::kHugePageBytes && !is_slab(segment.record) && !files_.damage(id)) {
+      pool_.push_back({id, bytes, now + kWarmTime});
+      pooled_bytes_ += bytes;
+      wake_janitor_by(now + kWarmTime);
+    } else {
+      doomed.push_back(id);
+    }
+    unleased_.erase(segment.place);
+    segments_.erase(id);
+  }
+  lock.unlock();
+  for (const shm::SegmentId id : doomed) files_.remove(id);
+}
+
+void SegmentTable::empty_pool(Clock::time_point expired_by) {
+  const std::lock_guard removal(removal_mutex_);
+  std::unique_lock lock(mutex_);
+  while (!pool_.empty() && pool_.front().expiry <= expired_by) {
+    const Warm warm = pool_.front();
+    pool_.pop_front();
+    lock.unlock();
+    files_.remove(warm.id);
+    lock.lock();
+    pooled_bytes_ -= warm.bytes;
+  }
+}
+
+SegmentTable::Segment& SegmentTable::insert(const SegmentRecord& record) {
+  Segment& segment = segments_.emplace(record.header.id, Segment{record}).first->second;
+  watch(segment);
+  return segment;
+}
+
+SegmentTable::Segment& SegmentTable::find(shm::SegmentId id, const shm::Ticket* ticket) {
+  const auto found = segments_.find(id);
+  if (found == segments_.end() || (ticket != nullptr && *ticket != found->second.record.ticket)) {
+    fail(ErrorCode::kNotFound, "segment ", format_hex(id),
+         " has been freed, or the ticket is wrong");
+  }
+  return found->second;
+}
+
+void SegmentTable::watch(Segment& segment) {
+  segment.place = unleased_.insert(unleased_.begin(), &segment);
+  segment.probe_interval = kFirstProbe;
+  segment.next_probe = Clock::now() + kFirstProbe;
+  wake_janitor_by(segment.next_probe);
+}
+
+void SegmentTable::wake_janitor_by(Clock::time_point time) {
+  if (time >= janitor_due_) return;
+  janitor_due_ = time;
+  janitor_wake_.notify_one();
+}
+
+}  // namespace tensord::server

@@ -1,0 +1,143 @@
+// The life of segments: the budget, who still needs each one, and the warm pool.
+//
+// A segment lives while the daemon holds a Lease on it (for a name, or a running call), while it is
+// pinned for a client that is about to attach, or while any process maps it. The kernel keeps track
+// of the last, so that needs nothing from clients and survives the daemon's restart.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <unordered_map>
+
+#include "server/catalog.h"
+#include "server/segment_files.h"
+
+namespace tensord::server {
+
+struct Usage {
+  std::uint64_t limit_bytes = 0;
+  std::uint64_t used_bytes = 0;
+  std::uint64_t unnamed_bytes = 0;
+  std::uint64_t stranded_bytes = 0;
+  std::uint64_t pooled_bytes = 0;
+  std::uint64_t segment_count = 0;
+};
+
+// Thread-safe. Leases must not outlive it.
+class SegmentTable {
+  struct Segment;
+
+ public:
+  // Keeps a segment alive on behalf of some of its bytes. Dropping one frees nothing by itself, so
+  // a daemon that stops leaves every segment for the next.
+  class Lease {
+   public:
+    Lease(Lease&& other) noexcept
+        : table_(other.table_),
+          segment_(std::exchange(other.segment_, nullptr)),
+          bytes_(other.bytes_) {}
+    Lease& operator=(Lease&&) = delete;
+    ~Lease();
+
+    const SegmentRecord& record() const noexcept { return segment_->record; }
+
+   private:
+    friend class SegmentTable;
+    Lease(SegmentTable& table, Segment& segment, std::uint64_t bytes);  // With the mutex held.
+
+    SegmentTable* table_;
+    Segment* segment_;
+    std::uint64_t bytes_;
+  };
+
+  struct Created {
+    Lease lease;
+    bool is_zeroed;  // Otherwise the data is that of an earlier segment.
+  };
+
+  struct Carved {
+    Lease lease;
+    Storage storage;
+  };
+
+  // Adopts the catalog's segments, and removes this store's files that it does not list.
+  SegmentTable(Catalog& catalog, const SegmentFiles& files, std::uint64_t limit_bytes);
+
+  // Call once every name has its lease. Until it is destroyed, the thread frees what nobody needs.
+  [[nodiscard]] std::jthread start_janitor();
+
+  // Throws OutOfMemory with what is needed and what is free.
+  Created create(SegmentKind kind, std::uint32_t slot_count, std::uint64_t data_bytes);
+
+  // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
+  // if there is no such slab of that kind, or no room in it.
+  std::optional<Carved> carve(shm::SegmentId slab, SegmentKind kind, std::uint64_t bytes);
+
+  // The size of the data area, or 0 if the segment is gone.
+  std::uint64_t data_bytes(shm::SegmentId id);
+
+  // Both throw NotFound if the segment is gone or the ticket is wrong. Only the daemon itself may
+  // go without a ticket. Both end the segment's pin.
+  Lease lease(shm::SegmentId id, const shm::Ticket* ticket, std::uint64_t bytes);
+  Fd open_for_client(shm::SegmentId id, const shm::Ticket& ticket);
+
+  // Keeps the segment for a while, or until someone attaches.
+  void pin(const Lease& lease);
+
+  // Exact: frees whatever is no longer needed first.
+  Usage usage();
+
+ private:
+  struct Segment {
+    SegmentRecord record;
+    std::uint32_t leases = 0;
+    std::uint64_t leased_bytes = 0;
+    std::uint32_t carved_slots = 0;
+    std::uint64_t carved_bytes = 0;
+    Clock::time_point pinned_until{};
+    // While it has no lease:
+    std::list<Segment*>::iterator place{};  // In unleased_.
+    Clock::time_point next_probe{};
+    Clock::duration probe_interval{};
+  };
+
+  struct Warm {
+    shm::SegmentId id;
+    std::uint64_t bytes;
+    Clock::time_point expiry;
+  };
+
+  enum class Probe { kDue, kLatest, kAll };
+
+  std::optional<shm::SegmentId> reserve(std::uint64_t bytes);
+  void sweep(Probe probe);
+  void empty_pool(Clock::time_point expired_by);
+
+  // These need mutex_.
+  Segment& insert(const SegmentRecord& record);
+  Segment& find(shm::SegmentId id, const shm::Ticket* ticket);
+  void watch(Segment& segment);
+  void wake_janitor_by(Clock::time_point time);
+
+  Catalog& catalog_;
+  const SegmentFiles& files_;
+  const std::uint64_t limit_bytes_;
+
+  // Held, before mutex_, while files are removed. That is slow, and whoever needs the room waits.
+  std::mutex removal_mutex_;
+
+  std::mutex mutex_;
+  std::unordered_map<shm::SegmentId, Segment> segments_;
+  std::list<Segment*> unleased_;  // The latest first.
+  std::list<Warm> pool_;          // The oldest first.
+  std::uint64_t used_bytes_ = 0;
+  std::uint64_t pooled_bytes_ = 0;
+  std::condition_variable_any janitor_wake_;
+  Clock::time_point janitor_due_ = Clock::time_point::max();
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,37 @@
+#include "server/store.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "core/fail.h"
+
+namespace tensord::server {
+namespace {
+
+// With a second liveness file, new clients would take the living holders of locks for dead.
+Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
+  const std::string path = instance.liveness_path();
+  if (access(path.c_str(), F_OK) != 0) {
+    for (const shm::SegmentId id : files.list()) {
+      if (!files.is_in_use(id)) continue;
+      fail(ErrorCode::kUnavailable, path,
+           " was removed while clients are attached; stop them, then start again");
+    }
+  }
+  Fd fd = open_file(path, O_RDWR | O_CREAT);
+  admit(path, instance.group());
+  return fd;
+}
+
+}  // namespace
+
+Store::Store(const Instance& instance, std::uint64_t limit_bytes)
+    : catalog_(instance.catalog_path()),
+      files_(instance, catalog_.store_id()),
+      liveness_(open_liveness(instance, files_)),
+      segments_(catalog_, files_, limit_bytes),
+      allocator_(segments_, files_),
+      registry_(catalog_, segments_, allocator_, files_),
+      janitor_(segments_.start_janitor()) {}
+
+}  // namespace tensord::server

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "server/registry.h"
+
+namespace tensord::server {
+
+// Everything that the daemon serves, as the last daemon of this instance left it.
+class Store {
+ public:
+  Store(const Instance& instance, std::uint64_t limit_bytes);
+
+  std::uint64_t id() const noexcept { return catalog_.store_id(); }
+  SegmentTable& segments() noexcept { return segments_; }
+  Allocator& allocator() noexcept { return allocator_; }
+  Registry& registry() noexcept { return registry_; }
+
+  // It holds no lock, so all clients can share its description.
+  int liveness_fd() const noexcept { return liveness_.get(); }
+
+ private:
+  Catalog catalog_;
+  SegmentFiles files_;
+  Fd liveness_;
+  SegmentTable segments_;
+  Allocator allocator_;
+  Registry registry_;
+  std::jthread janitor_;  // Last, so that it stops before the names let go of their segments.
+};
+
+}  // namespace tensord::server

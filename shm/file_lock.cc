@@ -1,0 +1,33 @@
+#include "shm/file_lock.h"
+
+#include <fcntl.h>
+
+#include "core/fail.h"
+
+namespace tensord::shm {
+namespace {
+
+struct flock byte_range(std::uint64_t offset, short type) noexcept {
+  struct flock range {};
+  range.l_type = type;
+  range.l_whence = SEEK_SET;
+  range.l_start = static_cast<off_t>(offset);
+  range.l_len = 1;
+  return range;
+}
+
+}  // namespace
+
+bool try_lock_byte(int fd, std::uint64_t offset, Sharing sharing) {
+  struct flock range = byte_range(offset, sharing == Sharing::kShared ? F_RDLCK : F_WRLCK);
+  if (fcntl(fd, F_OFD_SETLK, &range) == 0) return true;
+  if (errno != EAGAIN && errno != EACCES) fail_os("cannot lock a file");
+  return false;
+}
+
+bool is_byte_locked(int fd, std::uint64_t offset) noexcept {
+  struct flock range = byte_range(offset, F_WRLCK);
+  return fcntl(fd, F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
+}
+
+}  // namespace tensord::shm

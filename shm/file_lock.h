@@ -1,0 +1,17 @@
+// Open-file-description (OFD) locks on single bytes. The kernel drops one when the last descriptor
+// and the last mapping of its description are gone, which makes it proof of life and of use.
+#pragma once
+
+#include <cstdint>
+
+namespace tensord::shm {
+
+enum class Sharing { kShared, kExclusive };
+
+// False if another description's lock is in the way.
+bool try_lock_byte(int fd, std::uint64_t offset, Sharing sharing);
+
+// Whether another description locks the byte. If the kernel cannot say, the answer is yes.
+bool is_byte_locked(int fd, std::uint64_t offset) noexcept;
+
+}  // namespace tensord::shm

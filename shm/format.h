@@ -1,0 +1,92 @@
+// The layout of a segment. Processes of different releases map the same bytes, so any change that
+// an older one would misread needs a new kFormatVersion. A test pins every offset.
+//
+//   Header | ReaderRecord[kReaderRecords] | LockSlot[slot_count] | padding | data
+//
+// Apart from the header, all zeros is the initial state.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+
+namespace tensord::shm {
+
+using SegmentId = std::uint64_t;  // Random, not 0, and never used again.
+using SessionId = std::uint64_t;  // 60 random bits, not 0.
+
+inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
+inline constexpr std::uint32_t kFormatVersion = 1;
+inline constexpr std::uint64_t kHugePageBytes = std::uint64_t{2} << 20;
+
+// Written by the daemon before anyone maps the segment. Only `retired` changes afterwards.
+struct Header {
+  std::array<char, 8> magic = kMagic;
+  std::uint32_t format_version = kFormatVersion;
+  std::uint32_t slot_count = 0;
+  SegmentId id = 0;
+  std::uint64_t data_offset = 0;  // A multiple of the page size.
+  std::uint64_t data_bytes = 0;   // Likewise, and not 0.
+  std::uint32_t retired = 0;      // 1 once a bundle's name has been rebound or deleted.
+  std::array<std::uint32_t, 5> reserved{};
+};
+
+// One session's read lock on a run of consecutive slots.
+struct ReaderRecord {
+  std::atomic<SessionId> owner;  // 0 if the record is free.
+  // A packed ReadRange. In an owned record, 0 stands for any slot: it is so for one instruction
+  // after the claim, which lets that one atomic operation also announce the reader.
+  std::atomic<std::uint64_t> range;
+};
+
+inline constexpr std::uint32_t kReaderRecords = 1024;
+inline constexpr std::uint32_t kRecordsPerGroup = kReaderRecords / 64;
+
+inline constexpr int kSlotBits = 20;
+inline constexpr std::uint32_t kMaxSlots = (1U << kSlotBits) - 1;
+inline constexpr std::uint32_t kSecondsMask = (1U << (64 - 2 * kSlotBits)) - 1;
+
+struct ReadRange {
+  std::uint32_t first = 0;
+  std::uint32_t count = 0;
+  std::uint32_t since = 0;  // Seconds of the real-time clock, modulo 2^24. Only for messages.
+
+  static constexpr ReadRange unpack(std::uint64_t word) noexcept {
+    return {static_cast<std::uint32_t>(word) & kMaxSlots,
+            static_cast<std::uint32_t>(word >> kSlotBits) & kMaxSlots,
+            static_cast<std::uint32_t>(word >> (2 * kSlotBits))};
+  }
+  constexpr std::uint64_t pack() const noexcept {
+    return first | std::uint64_t{count} << kSlotBits | std::uint64_t{since} << (2 * kSlotBits);
+  }
+  constexpr bool contains(std::uint32_t slot) const noexcept { return slot - first < count; }
+};
+
+// The writer word is `session << kOwnerShift | flags`. An owner without kWriting is *pending*: it
+// keeps everyone else out but has not touched the data.
+inline constexpr int kOwnerShift = 4;
+inline constexpr std::uint64_t kWriting = 1;
+inline constexpr std::uint64_t kTorn = 2;
+
+// The lock and version of one storage. Exclusion rests on `writer`, `reader_groups` and the reader
+// records alone: any value in the fields after them costs time at worst.
+struct alignas(64) LockSlot {
+  std::atomic<std::uint64_t> writer;
+  std::atomic<std::uint64_t> version;
+  // Bit g is set if group g of the reader records may cover this slot. Readers set bits, and only
+  // the owner of the writer word clears them.
+  std::atomic<std::uint64_t> reader_groups;
+  std::atomic<std::uint32_t> signal;   // A futex for releases. Odd if someone may be asleep.
+  std::atomic<std::uint32_t> seat;     // A futex: the ticket of the first in line, or 0.
+  std::atomic<std::uint32_t> tickets;  // The last ticket drawn.
+  std::atomic<std::uint32_t> since;    // When the writer came, as in ReadRange.
+};
+
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+inline constexpr std::uint64_t kReadersOffset = sizeof(Header);
+inline constexpr std::uint64_t kSlotsOffset =
+    kReadersOffset + kReaderRecords * sizeof(ReaderRecord);
+
+}  // namespace tensord::shm

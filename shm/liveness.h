@@ -1,0 +1,46 @@
+// Sessions: how a process proves that it lives, and learns that another has died, with no daemon
+// and no shared pid namespace.
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "core/file.h"
+#include "core/fork.h"
+#include "shm/format.h"
+#include "shm/mapping.h"
+
+namespace tensord::shm {
+
+// One process's view of a store's liveness file. A session is alive while the byte at its id is
+// locked. Thread-safe, and usable after fork(). It must outlive every lock taken in its name.
+class Liveness {
+ public:
+  // `file` must hold no lock of its own: it is the descriptor that probes.
+  explicit Liveness(Fd file) noexcept : file_(std::move(file)) {}
+  Liveness(const Liveness&) = delete;
+  Liveness& operator=(const Liveness&) = delete;
+  ~Liveness();
+
+  // This process's session, which begins on first use, and again in a forked child.
+  SessionId self() {
+    if (generation_.load(std::memory_order_acquire) != fork_generation()) begin_session();
+    return self_;
+  }
+
+  // False is proof of death, and final. A stopped process is alive.
+  bool is_alive(SessionId session) const noexcept;
+
+  // For people: "pid 4711 (trainer)". The pid is the one that the process itself sees.
+  std::string describe(SessionId session) const;
+
+ private:
+  void begin_session();
+
+  Fd file_;
+  std::atomic<std::uint32_t> generation_{0};  // The fork generation of the two below.
+  SessionId self_ = 0;
+  Mapping anchor_;  // The only reference to the description that holds our byte.
+};
+
+}  // namespace tensord::shm

@@ -1,0 +1,65 @@
+// Taking one lock or several, as a thread: ordered, re-entrant, and with errors that explain.
+#pragma once
+
+#include <tensord/timeout.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "shm/hold.h"
+
+namespace tensord::shm {
+
+struct LockRequest {
+  const Lockable* target = nullptr;
+  Mode mode = Mode::kRead;
+  bool allow_torn = false;
+};
+
+// How long a thread waits for a lock that comes before one that it holds. Two threads that nest
+// locks in opposite orders would otherwise wait for ever.
+void set_nested_lock_timeout(Timeout timeout) noexcept;
+
+// Locks held together. Write locks start out pending: see begin_writing().
+class LockSet {
+ public:
+  LockSet() = default;
+
+  // Takes all the locks or none. Sorts `requests`, which may name a storage more than once.
+  LockSet(std::span<LockRequest> requests, Timeout timeout) : LockSet() { take(requests, timeout); }
+
+  LockSet(LockSet&& other) noexcept
+      : first_(std::exchange(other.first_, nullptr)), rest_(std::move(other.rest_)) {}
+  LockSet& operator=(LockSet other) noexcept {
+    std::swap(first_, other.first_);
+    std::swap(rest_, other.rest_);
+    return *this;
+  }
+  ~LockSet() {
+    if (first_ != nullptr) release();
+  }
+
+  // The same for an empty set. If it throws, the set holds what it had taken until it is released.
+  void take(std::span<LockRequest> requests, Timeout timeout);
+
+  void release() noexcept;
+
+  // False once released, and in a forked child.
+  bool is_held() const noexcept { return first_ != nullptr && !first_->is_inherited(); }
+
+ private:
+  void add(Hold* hold);
+
+  Hold* first_ = nullptr;  // Apart, so that a single lock allocates nothing.
+  std::vector<Hold*> rest_;
+};
+
+// Call with the write lock held, before the first byte changes. Until then, the holder's death
+// does not tear the storage and its release is not a new version.
+void begin_writing(const Lockable& target) noexcept;
+
+// Waits for a version above `newer_than`, and returns it. Throws Torn or Timeout.
+std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout);
+
+}  // namespace tensord::shm

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+namespace tensord::shm {
+
+enum class Access { kReadOnly, kReadWrite };
+
+std::uint64_t page_bytes() noexcept;
+
+// Owns a shared mapping of part of a file. It keeps the open file description alive, and with it
+// any OFD lock, after the descriptor is closed.
+class Mapping {
+ public:
+  Mapping() = default;
+  // A large mapping is placed so that the file's huge pages can be mapped as such.
+  Mapping(int fd, std::uint64_t offset, std::uint64_t size, Access access);
+  Mapping(Mapping&& other) noexcept
+      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+  Mapping& operator=(Mapping other) noexcept {
+    std::swap(data_, other.data_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+  ~Mapping();
+
+  std::byte* data() const noexcept { return data_; }
+  std::size_t size() const noexcept { return size_; }
+
+  // For a mapping that a forked child did not inherit: the address may be someone else's by now.
+  void forget() noexcept { data_ = nullptr; }
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace tensord::shm

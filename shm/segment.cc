@@ -1,0 +1,54 @@
+#include "shm/segment.h"
+
+#include "core/fail.h"
+#include "core/layout.h"
+
+namespace tensord::shm {
+
+Header make_header(SegmentId id, std::uint32_t slot_count, std::uint64_t data_bytes) {
+  Header header;
+  header.id = id;
+  header.slot_count = slot_count;
+  header.data_offset = round_up(kSlotsOffset + slot_count * sizeof(LockSlot), page_bytes());
+  header.data_bytes = round_up(std::max<std::uint64_t>(data_bytes, 1), page_bytes());
+  return header;
+}
+
+Header read_header(int fd, SegmentId id) {
+  const auto damaged = [id](const std::string& how) {
+    fail(ErrorCode::kUnavailable, "segment ", format_hex(id), " is damaged: ", how);
+  };
+  Header header;
+  if (read_at(fd, writable_bytes_of(header), 0) != sizeof header || header.magic != kMagic) {
+    damaged("its header is gone");
+  }
+  if (header.format_version > kFormatVersion) {
+    fail(ErrorCode::kUnsupported, "segment ", format_hex(id), " has format ", header.format_version,
+         " but this release reads up to ", kFormatVersion, "; upgrade tensord");
+  }
+  const Header expected = make_header(id, header.slot_count, header.data_bytes);
+  if (header.format_version == 0 || header.id != id || header.slot_count > kMaxSlots ||
+      header.data_bytes > kMaxBytes || header.data_offset != expected.data_offset ||
+      header.data_bytes != expected.data_bytes) {
+    damaged("its header was overwritten");
+  }
+  const auto size = static_cast<std::uint64_t>(stat_file(fd).st_size);
+  if (size < file_bytes(header)) {
+    damaged(str_cat("it was truncated from ", file_bytes(header), " to ", size, " bytes"));
+  }
+  return header;
+}
+
+Segment::Segment(int fd, SegmentId id, Access access, std::shared_ptr<Liveness> liveness)
+    : header_(read_header(fd, id)),
+      access_(access),
+      liveness_(std::move(liveness)),
+      control_(fd, 0, header_.data_offset, Access::kReadWrite),
+      data_(fd, header_.data_offset, header_.data_bytes, access) {}
+
+bool Segment::retired() const noexcept {
+  auto* const shared = reinterpret_cast<Header*>(control_.data());
+  return std::atomic_ref(shared->retired).load(std::memory_order_acquire) != 0;
+}
+
+}  // namespace tensord::shm

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "shm/format.h"
+#include "shm/liveness.h"
+#include "shm/mapping.h"
+
+namespace tensord::shm {
+
+// The byte of a segment's file on which every description handed to a client has a shared lock.
+inline constexpr std::uint64_t kInUseByte = 0;
+
+// The header of a segment with room for that many locks and bytes.
+Header make_header(SegmentId id, std::uint32_t slot_count, std::uint64_t data_bytes);
+
+inline std::uint64_t file_bytes(const Header& header) noexcept {
+  return header.data_offset + header.data_bytes;
+}
+
+// Reads the header, and refuses a file that is not the whole segment `id` in a format that we know.
+Header read_header(int fd, SegmentId id);
+
+// A segment mapped into this process. The control area is always writable, since readers lock too.
+// Thread-safe. The daemon counts the memory as in use for as long as this object lives, here or in
+// a forked child.
+class Segment {
+ public:
+  // The caller may close `fd` afterwards.
+  Segment(int fd, SegmentId id, Access access, std::shared_ptr<Liveness> liveness);
+
+  SegmentId id() const noexcept { return header_.id; }
+  Access access() const noexcept { return access_; }
+  Liveness& liveness() const noexcept { return *liveness_; }
+  std::span<std::byte> data() const noexcept { return {data_.data(), data_.size()}; }
+
+  std::uint32_t slot_count() const noexcept { return header_.slot_count; }
+  LockSlot& slot(std::uint32_t index) const noexcept {
+    return reinterpret_cast<LockSlot*>(control_.data() + kSlotsOffset)[index];
+  }
+  std::span<ReaderRecord> readers() const noexcept {
+    return {reinterpret_cast<ReaderRecord*>(control_.data() + kReadersOffset), kReaderRecords};
+  }
+
+  bool retired() const noexcept;
+
+ private:
+  Header header_;  // A checked copy: anyone can write to the shared one.
+  Access access_;
+  std::shared_ptr<Liveness> liveness_;
+  Mapping control_;
+  Mapping data_;
+};
+
+}  // namespace tensord::shm

@@ -1,0 +1,37 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include(GoogleTest)
+
+add_library(tensord_test_support STATIC support/expect.cc)
+target_link_libraries(tensord_test_support PUBLIC tensord_test_processes GTest::gmock GTest::gtest_main)
+# Tests compare with plain literals, and gain nothing from the time that optimising them takes.
+target_compile_options(tensord_test_support PUBLIC -Wno-sign-compare -O1)
+
+function(tensord_add_tests target)
+  add_executable(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE tensord_test_support)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+endfunction()
+
+# Through the public interface alone.
+tensord_add_tests(client_tests
+  client/bundle_test.cc client/crash_test.cc client/daemon_test.cc client/files_test.cc
+  client/lock_test.cc client/memory_test.cc client/store_test.cc client/tensor_test.cc
+  client/tensorctl_test.cc)
+target_link_libraries(client_tests PRIVATE nlohmann_json::nlohmann_json)
+add_dependencies(client_tests tensorctl make_checkpoint update_weights)
+
+tensord_add_tests(unit_tests
+  unit/arrays.cc unit/budget_test.cc unit/core_test.cc unit/ops_test.cc unit/reference.cc
+  unit/stored_formats_test.cc)
+target_link_libraries(unit_tests PRIVATE tensord_core tensord_server hwy::hwy rapidcheck)
+target_compile_options(unit_tests PRIVATE -ffp-contract=off)
+
+tensord_add_tests(protocol_tests
+  protocol/stock_client_test.cc protocol/transport_test.cc ../client/grpc_connection.cc)
+target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
+
+if(NOT TENSORD_SANITIZE)
+  add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND
+    ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
+endif()

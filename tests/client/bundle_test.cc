@@ -1,0 +1,83 @@
+#include "tests/support/store_test.h"
+
+namespace tensord::test {
+namespace {
+
+class Bundles : public StoreTest {
+ protected:
+  std::uint64_t publish(int value, std::optional<std::uint64_t> if_version = std::nullopt) const {
+    StagedBundle staged =
+        store.stage("model", {{"z", {2}}, {"a:b", {3}, DType::kInt8}}, {.if_version = if_version});
+    for (const auto& [key, tensor] : staged.members()) tensor.fill_(value);
+    return staged.commit();
+  }
+};
+
+TEST_F(Bundles, KeepOrderAndMembersAreOrdinaryTensors) {
+  publish(1);
+  const Bundle bundle = store.bundle("model");
+  EXPECT_EQ(bundle.begin()->first, "z");
+  EXPECT_TRUE(bundle.size() == 2 && bundle.contains("a:b") && !bundle.contains("a"));
+  store.open("model:a:b").add_(1);
+  EXPECT_THAT(bundle["a:b"].tolist<int>(), ElementsAre(2, 2, 2));
+  EXPECT_EQ(store.bundle("model").version(), bundle.version());
+  EXPECT_ERROR(kPermissionDenied, "\"model:z\" was opened read-only", bundle["z"].zero_());
+  EXPECT_ERROR(kNotFound, "no member \"q\"", bundle["q"]);
+  EXPECT_ERROR(kNotFound, "no member \"q\"", store.open("model:q"));
+  EXPECT_ERROR(kInvalidArgument, "model:KEY", store.open("model"));
+}
+
+TEST_F(Bundles, AReaderKeepsItsVersionAndVersionsRiseAcrossDeletion) {
+  const std::uint64_t first = publish(1);
+  const Bundle old = store.bundle("model");
+  EXPECT_FALSE(old.stale());
+  EXPECT_ERROR(kTimeout, "still at version", store.bundle("model", {.newer_than = first}));
+  const std::uint64_t second = publish(2);
+  EXPECT_TRUE(old.stale());
+  EXPECT_EQ(old["z"][0].item<int>(), 1);
+  EXPECT_EQ(store.bundle("model", {.newer_than = first})["z"][0].item<int>(), 2);
+  store.remove("model");
+  daemon.kill();
+  daemon.start();
+  EXPECT_GT(second, first);
+  EXPECT_GT(publish(3), second);
+}
+
+TEST_F(Bundles, ACommitCanBeConditionalAndHappensOnce) {
+  const std::uint64_t first = publish(1, 0);
+  EXPECT_ERROR(kConflict, "version 0 was expected", publish(2, 0));
+  publish(3, first);
+  EXPECT_ERROR(kConflict, "expected", publish(4, first));
+  EXPECT_EQ(store.open("model:z")[0].item<int>(), 3);
+  StagedBundle empty = store.stage("empty", {});
+  empty.commit();
+  EXPECT_ERROR(kInvalidArgument, "already", empty.commit());
+}
+
+TEST_F(Bundles, NeverReplaceATensorAndRefuseBadMembers) {
+  store.create("model", {});
+  EXPECT_ERROR(kAlreadyExists, "float32 tensor", publish(1));
+  EXPECT_ERROR(kInvalidArgument, "not a bundle", store.bundle("model"));
+  EXPECT_ERROR(kInvalidArgument, "repeated", store.stage("b", {{"k", {1}}, {"k", {1}}}));
+  EXPECT_ERROR(kInvalidArgument, "member \"k\"", store.stage("b", {{"k", {-1}}}));
+  EXPECT_ERROR(kInvalidArgument, "overflows",
+               store.stage("b", {{"j", {1LL << 58}}, {"k", {1LL << 58}}}));
+}
+
+TEST_F(Bundles, LockAsAWholeHoweverManyMembers) {
+  std::vector<MemberSpec> members;
+  members.reserve(50'000);
+  for (int i = 0; i < 50'000; ++i)
+    members.push_back({"layers.attention.weight." + std::to_string(i), {2}});
+  store.stage("wide", members).commit();
+  const Bundle bundle = store.bundle("wide", {.readonly = false});
+  const Tensor last = bundle[members.back().key];
+  Child reader = holder([&] { return bundle.read(); });
+  EXPECT_ERROR(kTimeout, "for reading", last.write(kNoWait));
+  reader.kill();
+  bundle.write().release();
+  EXPECT_EQ(last.version(), 1);
+}
+
+}  // namespace
+}  // namespace tensord::test

@@ -1,0 +1,138 @@
+#include <nlohmann/json.hpp>
+
+#include "tests/support/store_test.h"
+
+namespace tensord::test {
+namespace {
+
+using Json = nlohmann::json;
+using Words = std::vector<std::string>;
+
+class Tensorctl : public StoreTest {
+ protected:
+  Output attempt(Words words) const {
+    words.insert(words.begin(), {program("tensorctl"), "--socket", daemon.socket()});
+    return run(words);
+  }
+
+  std::string text(const Words& words) const {
+    const Output output = attempt(words);
+    EXPECT_EQ(output.status, 0);
+    EXPECT_EQ(output.err, "");
+    return output.out;
+  }
+
+  Json json(Words words) const {
+    words.emplace_back("--json");
+    return Json::parse(text(words));
+  }
+
+  void expect_failure(const Words& words, int status, const std::string& cause) const {
+    const Output output = attempt(words);
+    EXPECT_EQ(output.status, status) << output.err;
+    EXPECT_EQ(output.out, "");
+    EXPECT_THAT(output.err, HasSubstr(cause));
+    EXPECT_EQ(output.err.find('\n'), output.err.size() - 1) << output.err;
+  }
+};
+
+TEST_F(Tensorctl, CreatesChangesAndPrints) {
+  EXPECT_EQ(text({"create", "w", "--shape", "2,3", "--fill", "-1"}), "");
+  text({"create", "row", "--shape", "[3]", "--dtype", "half", "--fill", "2"});
+  text({"op", "w", "add_", "-1.5"});
+  text({"op", "w", "add_", "@row", "alpha=2", "--slice", "1"});
+  text({"op", "w", "clamp_", "max=0.1"});
+  text({"op", "w", "fill_", "value=-inf", "--slice", "0,::2"});
+  EXPECT_EQ(text({"cat", "w"}), "[[-inf, -2.5, -inf],\n [0.1, 0.1, 0.1]]\n");
+  const Json printed = json({"cat", "w", "--slice", ":,0"});
+  EXPECT_EQ(printed["data"], Json({"-Infinity", 0.1F}));
+  EXPECT_EQ(printed["version"], 4);
+  EXPECT_EQ(text({"ls"}),
+            "NAME  KIND    SIZE  DTYPE    SHAPE   MEMBER COUNT\n"
+            "row   tensor  6 B   float16  [3]     -\n"
+            "w     tensor  24 B  float32  [2, 3]  -\n");
+  EXPECT_EQ(json({"ls", "r"}).size(), 1);
+  EXPECT_EQ(json({"info", "w"})["strides"], Json({3, 1}));
+  EXPECT_EQ(json({"status"})["tensor_count"], 2);
+  text({"rm", "w", "row"});
+  EXPECT_EQ(json({"ls"}), Json::array());
+}
+
+TEST_F(Tensorctl, PrintsEveryKindOfValueExactly) {
+  const auto shown = [&](const std::string& dtype, const std::string& value) {
+    text({"create", dtype, "--shape", "[]", "--dtype", dtype, "--fill=" + value});
+    return text({"cat", dtype}) + json({"cat", dtype})["data"].dump();
+  };
+  EXPECT_EQ(shown("uint64", "18446744073709551615"), "18446744073709551615\n18446744073709551615");
+  EXPECT_EQ(shown("int8", "-128"), "-128\n-128");
+  EXPECT_EQ(shown("bool", "true"), "true\ntrue");
+  EXPECT_EQ(shown("complex64", "1e-1-2j"), "0.1-2.0j\n[0.10000000149011612,-2.0]");
+  EXPECT_EQ(shown("bfloat16", "nan"), "nan\n\"NaN\"");
+}
+
+TEST_F(Tensorctl, TakesNamesVerbatim) {
+  for (const char* name : {"[a,b]", "a", "ls", "x=1"}) store.create(name, {}).fill_(2);
+  text({"op", "ls", "mul_", "@x=1"});
+  EXPECT_EQ(text({"cat", "ls"}), "4.0\n");
+  text({"rm", "[a,b]", "ls", "x=1"});
+  EXPECT_EQ(store.list().size(), 1);
+}
+
+TEST_F(Tensorctl, FailsWithOneLineAndTheRightStatus) {
+  const Tensor w = store.create("w", {2}, DType::kInt32);
+  expect_failure({}, 2, "a command is needed");
+  expect_failure({"frobnicate"}, 2, "frobnicate");
+  expect_failure({"create", "x"}, 2, "--shape");
+  expect_failure({"create", "x", "--shape", "2,,3"}, 2, "not a shape");
+  expect_failure({"create", "x", "--shape", "2", "--dtype", "float33"}, 2, "unknown dtype");
+  expect_failure({"op", "w", "frob_"}, 2, "no op");
+  expect_failure({"op", "w", "add_"}, 2, "other is missing");
+  expect_failure({"op", "w", "add_", "one"}, 2, "not a number");
+  expect_failure({"op", "w", "add_", "1", "beta=2"}, 2, "no parameter");
+  expect_failure({"op", "w", "add_", "0.5"}, 1, "cannot be stored");
+  expect_failure({"--json", "info", "a\nb"}, 1, "control character");
+  expect_failure({"cat", "w", "--slice", "2"}, 1, "out of range");
+  tear(w);
+  expect_failure({"cat", "w"}, 1, "torn");
+  EXPECT_EQ(text({"cat", "w", "--allow-torn"}), "[0, 0]\n");
+  text({"op", "w", "clear_torn"});
+  expect_failure({"rm", "p", "w", "q"}, 1, "\"q\"");
+  EXPECT_TRUE(store.list().empty());
+  text({"shutdown"});
+  EXPECT_EQ(daemon.process().wait(), 0);
+  expect_failure({"status"}, 1, "no daemon answers");
+}
+
+TEST_F(Tensorctl, EveryCommandHasHelp) {
+  for (const char* command :
+       {"ls", "info", "cat", "create", "op", "load", "save", "rm", "status", "shutdown"}) {
+    EXPECT_THAT(text({"--help"}), HasSubstr(std::string("\n  ") + command + " "));
+    EXPECT_THAT(text({command, "--help"}), HasSubstr(std::string("Usage: tensorctl ") + command));
+  }
+}
+
+TEST_F(Tensorctl, TwoUnrelatedProgramsUpdateALoadedCheckpoint) {
+  const TemporaryFolder folder;
+  ASSERT_EQ(run({program("make_checkpoint"), folder / "in"}).status, 0);
+  EXPECT_THAT(text({"load", "model", folder / "in"}), HasSubstr("4 tensors"));
+  std::vector<float> expected = store.open("model:hidden.bias").tolist<float>();
+  for (float& value : expected) {
+    for (int step = 0; step < 2000; ++step) value += 0.125F;
+  }
+  const auto update = [&] {
+    require(run({"env", "TENSORD_SOCKET=" + daemon.socket(), program("update_weights"),
+                 "model:hidden.bias", "1000", "0.125"})
+                .status == 0);
+  };
+  Child a(update);
+  Child b(update);
+  EXPECT_EQ(a.wait() | b.wait(), 0);
+  EXPECT_EQ(json({"cat", "model:hidden.bias"})["data"], Json(expected));
+  EXPECT_EQ(json({"info", "model"})["members"][0]["version"], 2000);
+  text({"save", "model", folder / "out"});
+  EXPECT_EQ(json({"load", "copy", folder / "out"})["member_count"], 4);
+  EXPECT_EQ(store.open("copy:hidden.bias").tolist<float>(), expected);
+}
+
+}  // namespace
+}  // namespace tensord::test

@@ -1,0 +1,107 @@
+#include <cmath>
+
+#include "core/cast.h"
+#include "core/contents.h"
+#include "core/text.h"
+#include "tests/support/expect.h"
+
+namespace tensord {
+namespace {
+
+// From the definition of the format, with none of SmallFloat's bit tricks.
+double value_by_definition(unsigned bits, int exponent_bits, int mantissa_bits) {
+  const int exponent = static_cast<int>(bits >> mantissa_bits);
+  const double fraction = std::ldexp(bits & ((1U << mantissa_bits) - 1), -mantissa_bits);
+  const int bias = (1 << (exponent_bits - 1)) - 1;
+  return exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
+}
+
+template <typename T>
+void check_every_value(int exponent_bits, int mantissa_bits, float largest) {
+  using Bits = decltype(T().bits());
+  EXPECT_EQ(T::max(), largest);
+  for (unsigned bits = 0; bits < T::max().bits(); ++bits) {
+    const double low = value_by_definition(bits, exponent_bits, mantissa_bits);
+    const double high = value_by_definition(bits + 1, exponent_bits, mantissa_bits);
+    const auto middle = static_cast<float>((low + high) / 2);
+    ASSERT_EQ(static_cast<float>(T::from_bits(static_cast<Bits>(bits))), low);
+    ASSERT_EQ(static_cast<float>(T(static_cast<float>(-low))), -low);
+    ASSERT_EQ(T(std::nextafter(middle, 0.0F)).bits(), bits);
+    ASSERT_EQ(T(middle).bits(), bits + bits % 2);
+    ASSERT_EQ(T(std::nextafter(middle, INFINITY)).bits(), bits + 1);
+  }
+  EXPECT_TRUE(std::isnan(static_cast<float>(T(NAN))));
+  EXPECT_TRUE(std::isnan(static_cast<float>(T(std::bit_cast<float>(0x7F800001)))));
+  EXPECT_TRUE(std::signbit(static_cast<float>(T(-0.0F))));
+}
+
+TEST(SmallFloats, RoundToNearestEven) {
+  check_every_value<Float16>(5, 10, 65504);
+  check_every_value<BFloat16>(8, 7, 0x1.FEp127F);
+  check_every_value<Float8E4M3FN>(4, 3, 448);
+  check_every_value<Float8E5M2>(5, 2, 57344);
+  EXPECT_EQ(Float16(65519.0F), 65504);
+  EXPECT_EQ(Float16(65520.0F), INFINITY);
+  EXPECT_EQ(Float8E4M3FN(-1e9F), -448);
+}
+
+TEST(Casts, TruncateAndStayDefined) {
+  EXPECT_EQ(cast<std::int8_t>(-2.9F), -2);
+  EXPECT_EQ(cast<std::uint8_t>(-1.0), 255);
+  EXPECT_EQ(cast<std::uint32_t>(4e9), 4'000'000'000U);
+  EXPECT_EQ(cast<std::uint64_t>(0x1p63), 1ULL << 63);
+  EXPECT_EQ(cast<std::int64_t>(NAN), INT64_MIN);
+  EXPECT_EQ(cast<std::int32_t>(1e30), INT32_MIN);
+  EXPECT_TRUE(cast<bool>(std::complex(0.0, 1.0)));
+}
+
+TEST(Text, SizesAreReadAsPeopleWriteThem) {
+  for (const char* text : {"1536MiB", "1.5GiB", "1.5 G", "1.5gi", "1610612736", "1610612736 B"}) {
+    EXPECT_EQ(parse_bytes(text), 1536ULL << 20) << text;
+  }
+  EXPECT_EQ(parse_bytes("2MB"), 2'000'000);
+  for (const char* text :
+       {"", "GiB", "0", "-1G", "1X", "1,5G", "inf", "nan", "1e3", "99999999TiB"}) {
+    EXPECT_ERROR(kInvalidArgument, "is not a size", parse_bytes(text)) << text;
+  }
+  EXPECT_EQ(format_bytes(1536ULL << 20), "1.5 GiB");
+}
+
+TEST(Text, QuotingLeavesOnlyPlainText) {
+  EXPECT_EQ(quote("a\"é\n\x1b\xff\xc2\x9b"), R"("a\"é\x0a\x1b\xff\xc2\x9b")");
+  for (const char* text : {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe2\x82", "\x80"})
+    EXPECT_FALSE(is_utf8(text));
+  EXPECT_TRUE(is_utf8("\xf0\x9f\x98\x80"));
+}
+
+TEST(Layouts, AreCheckedWithoutOverflow) {
+  const auto check = [](Shape shape, Strides strides, std::int64_t offset) {
+    check_layout({DType::kFloat32, std::move(shape), std::move(strides), offset}, 24);
+  };
+  check({2, 3}, {3, 1}, 0);
+  check({0}, {1}, 100);
+  EXPECT_ERROR(kInvalidArgument, "outside", check({2, 3}, {3, 1}, 1));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({2}, {-1}, 1));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({}, {}, -1));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({}, {}, INT64_MAX));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({(1LL << 32) + 1}, {1LL << 32}, 0));
+  EXPECT_ERROR(kInvalidArgument, "overflows", check({0, 1LL << 40, 1LL << 40}, {0, 0, 0}, 0));
+  EXPECT_ERROR(kInvalidArgument, "rank", check({2}, {}, 0));
+}
+
+TEST(Placement, AllowsTiesButNoOtherSharing) {
+  const auto check = [](Storage second) {
+    const Layout layout = contiguous_layout({1}, DType::kUInt8);
+    check_placement({{{"a", {0, 0, 100}, layout}, {"b", second, layout}}, {}}, 2, 4096);
+  };
+  check({0, 0, 100});
+  check({1, 128, 1});
+  EXPECT_ERROR(kInvalidArgument, "overlap", check({1, 64, 1}));
+  EXPECT_ERROR(kInvalidArgument, "overlap", check({0, 128, 1}));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({2, 128, 1}));
+  EXPECT_ERROR(kInvalidArgument, "misaligned", check({1, 129, 1}));
+  EXPECT_ERROR(kInvalidArgument, "outside", check({1, 128, UINT64_MAX - 100}));
+}
+
+}  // namespace
+}  // namespace tensord
