@@ -3,8 +3,6 @@
 
 namespace tensord {
 
-using internal::Access;
-
 namespace {
 
 std::vector<Tensor> tensors_of(const Bundle& bundle) {

@@ -28,7 +28,7 @@ class TemporaryStore final : public internal::StoreImpl {
         start();
         shutdown(true);
       }
-    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): nobody is left to tell
+    } catch (const std::exception&) {  // Nobody is left to tell.
     }
     std::error_code ignored;
     std::filesystem::remove_all(std::filesystem::path(socket()).parent_path(), ignored);

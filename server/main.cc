@@ -24,8 +24,8 @@ struct Arguments {
 };
 
 gid_t parse_group(const std::string& name) {
-  if (const group* const known = getgrnam(name.c_str()))
-    return known->gr_gid;  // NOLINT(concurrency-mt-unsafe): no threads yet
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there are no threads yet
+  if (const group* const known = getgrnam(name.c_str())) return known->gr_gid;
   gid_t number = 0;
   const auto [end, error] = std::from_chars(name.data(), name.data() + name.size(), number);
   if (error != std::errc() || end != name.data() + name.size())

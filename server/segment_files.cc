@@ -118,7 +118,7 @@ void SegmentFiles::set_retired(shm::SegmentId id, bool retired) const noexcept {
   try {
     write_at(open_existing(id).get(), bytes_of(std::uint32_t{retired}),
              offsetof(shm::Header, retired));
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const std::exception&) {  // Clients are told when they open it.
   }
 }
 
