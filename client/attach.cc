@@ -44,15 +44,22 @@ constinit WeakCache<std::uint64_t, shm::Liveness> liveness_files;  // By store.
 
 }  // namespace
 
+void encode(const shm::SegmentKey& key, v1::Segment& out) {
+  out.set_id(key.id);
+  out.set_ticket(proto::encode_ticket(key.ticket));
+  out.set_store_id(key.store_id);
+}
+
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
                                            shm::Access access) {
   if (auto mapped = segments.find({segment.id(), access})) return mapped;
-  std::shared_ptr<shm::Liveness> liveness = liveness_files.find(segment.store_id());
+  const shm::SegmentKey key{segment.id(), proto::decode_ticket(segment.ticket()),
+                            segment.store_id()};
+  std::shared_ptr<shm::Liveness> liveness = liveness_files.find(key.store_id);
   std::array<Fd, 2> fds;
   try {
-    fds = link.fetch_descriptors({.want_liveness = liveness ? 0U : 1U,
-                                  .segment = segment.id(),
-                                  .ticket = proto::decode_ticket(segment.ticket())});
+    fds = link.fetch_descriptors(
+        {.want_liveness = liveness ? 0U : 1U, .segment = key.id, .ticket = key.ticket});
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kNotFound) return nullptr;
     throw;
@@ -60,11 +67,9 @@ std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& 
   if (!fds[0] || (!liveness && !fds[1]))
     fail(ErrorCode::kUnavailable, "the daemon sent no descriptor");
   if (!liveness)
-    liveness =
-        liveness_files.add(segment.store_id(), std::make_shared<shm::Liveness>(std::move(fds[1])));
-  return segments.add({segment.id(), access},
-                      std::make_shared<const shm::Segment>(fds[0].get(), segment.id(), access,
-                                                           std::move(liveness)));
+    liveness = liveness_files.add(key.store_id, std::make_shared<shm::Liveness>(std::move(fds[1])));
+  return segments.add({key.id, access}, std::make_shared<const shm::Segment>(
+                                            fds[0].get(), key, access, std::move(liveness)));
 }
 
 }  // namespace tensord::client

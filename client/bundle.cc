@@ -38,25 +38,42 @@ Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::strin
 }
 
 StagedBundle internal::make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
-                                   const std::vector<MemberSpec>& members,
+                                   std::span<const std::uint64_t> sizes,
+                                   const std::vector<PlacedMember>& members,
                                    const StageOptions& options, Initial initial) {
   check_name(name);
   Contents contents{{}, options.metadata};
-  std::vector<std::uint64_t> sizes;
-  for (const MemberSpec& spec : members) {
-    Layout layout = with_context([&] { return "member " + quote(spec.key); },
-                                 [&] { return contiguous_layout(spec.shape, spec.dtype); });
-    sizes.push_back(nbytes(layout));
-    contents.members.push_back({spec.key, {}, std::move(layout)});
+  for (const PlacedMember& member : members) {
+    contents.members.push_back({member.key, {}, layout_of(member.placement)});
+    with_context([&] { return "member " + quote(member.key); },
+                 [&] {
+                   if (member.storage >= sizes.size())
+                     fail_invalid("there is no storage ", member.storage);
+                   check_layout(contents.members.back().layout, sizes[member.storage]);
+                 });
   }
   check_keys(contents);
   Allocated allocated = store->allocate(EntryKind::kBundle, sizes, options.device, initial);
-  for (std::size_t i = 0; i < sizes.size(); ++i)
-    contents.members[i].storage = allocated.storages.at(i);
+  for (std::size_t i = 0; i < members.size(); ++i)
+    contents.members[i].storage = allocated.storages.at(members[i].storage);
   const Bundle bundle =
       make_bundle(store, name, {EntryKind::kBundle, 0, allocated.segment, contents});
   return Access::staged(std::make_unique<Staging>(
       Staging{store, std::move(allocated), std::move(contents), options.if_version, bundle}));
+}
+
+StagedBundle internal::make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
+                                   const std::vector<MemberSpec>& members,
+                                   const StageOptions& options, Initial initial) {
+  std::vector<std::uint64_t> sizes;
+  std::vector<PlacedMember> placed;
+  for (const MemberSpec& spec : members) {
+    const Layout layout = with_context([&] { return "member " + quote(spec.key); },
+                                       [&] { return contiguous_layout(spec.shape, spec.dtype); });
+    placed.push_back({spec.key, sizes.size(), {layout.dtype, layout.shape, layout.strides}});
+    sizes.push_back(nbytes(layout));
+  }
+  return make_staged(store, name, sizes, placed, options, initial);
 }
 
 const std::string& Bundle::name() const noexcept { return impl_->name; }

@@ -21,14 +21,18 @@ class TemporaryStore final : public internal::StoreImpl {
   }
 
   ~TemporaryStore() override {
-    if (generation_ != fork_generation()) return;
     try {
-      // A daemon that was killed has left its memory, and its lock file to show it.
-      if (access(shm::lock_file_path(socket()).c_str(), F_OK) == 0) {
-        start();
-        shutdown(true);
-      }
+      close();
     } catch (const std::exception&) {  // Nobody is left to tell.
+    }
+  }
+
+  void close() override {
+    if (generation_ != fork_generation()) return;
+    // A daemon that was killed has left its memory, and its lock file to show it.
+    if (access(shm::lock_file_path(socket()).c_str(), F_OK) == 0) {
+      start();
+      shutdown(true);
     }
     std::error_code ignored;
     std::filesystem::remove_all(std::filesystem::path(socket()).parent_path(), ignored);

@@ -127,6 +127,7 @@ void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
       // A daemon that means to come back leaves its lock file.
       const bool hopeless = !options.patient || deadline.expired() ||
                             access(shm::lock_file_path(socket_).c_str(), F_OK) != 0;
+      if (is_interrupted()) fail(ErrorCode::kTimeout, "the call was interrupted");
       if (pause > 0ms && hopeless) {
         fail(ErrorCode::kUnavailable, "no daemon answers on ", quote(socket_), " (", failure.what(),
              "); start tensord, or check the socket's path");

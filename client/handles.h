@@ -92,6 +92,15 @@ StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_vi
                          const std::vector<MemberSpec>& members, const StageOptions& options,
                          Initial initial);
 
+StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
+                         std::span<const std::uint64_t> sizes,
+                         const std::vector<PlacedMember>& members, const StageOptions& options,
+                         Initial initial);
+
+inline Layout layout_of(const Placement& placement) {
+  return {placement.dtype, placement.shape, placement.strides, placement.offset};
+}
+
 // A contiguous tensor that nobody else can see yet, so it needs no lock.
 Tensor make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout, const Device& device,
                     Initial initial);

@@ -62,6 +62,11 @@ void Guard::release() noexcept {
   held.locks.release();
 }
 
+void Guard::abandon() noexcept {
+  state().repairing = nullptr;
+  release();
+}
+
 Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
   Guard guard;
   Guard::State& state = guard.state();

@@ -28,10 +28,12 @@ Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::strin
                      std::move(attached.contents.members.at(0)));
 }
 
-Layout layout_for_copy_of(const ops::Operand& source) {
+Layout layout_for_copy_of(const ops::Operand& source, std::optional<DType> wanted) {
   if (const auto* view = std::get_if<ops::View>(&source)) {
-    return contiguous_layout({view->shape.begin(), view->shape.end()}, view->dtype);
+    return contiguous_layout({view->shape.begin(), view->shape.end()},
+                             wanted.value_or(view->dtype));
   }
+  if (wanted) return contiguous_layout({}, *wanted);
   const DType dtype = ops::result_type({&source});
   return contiguous_layout(
       {}, std::holds_alternative<std::uint64_t>(std::get<Scalar>(source).value()) ? DType::kUInt64
@@ -63,8 +65,10 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
     if (name) check_name(*name);
     internal::Operands operands;
     const ops::Operand from = operands.add(source);
-    const Layout layout = layout_for_copy_of(from);
+    const Layout layout = layout_for_copy_of(from, options.dtype);
     const std::uint64_t bytes = nbytes(layout);
+    const Layout placed = options.placement ? internal::layout_of(*options.placement) : layout;
+    check_layout(placed, bytes);
     if (name && !options.overwrite && bytes >= kWorthAskingBytes) {
       const std::vector<Entry> first = impl_->list(*name, 1);
       if (!first.empty() && first[0].name == *name)
@@ -74,11 +78,13 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
     const auto kind = name ? std::optional(EntryKind::kTensor) : std::nullopt;
     const internal::Allocated allocated =
         impl_->allocate(kind, std::span(&bytes, 1), options.device, Initial::kAnything);
-    const Member member{"", allocated.storages.at(0), layout};
+    const Member member{"", allocated.storages.at(0), placed};
     Tensor tensor = make_tensor(impl_, allocated.segment, std::string(name.value_or("")), member);
     {
       const shm::LockSet locks = operands.lock();
-      ops::copy({internal::impl_of(tensor).view()}, from);
+      ops::copy(
+          {ops::view_of(allocated.segment->data().data() + member.storage.byte_offset, layout)},
+          from);
     }
     if (name)
       impl_->commit(*name, EntryKind::kTensor, allocated, {{member}, {}}, options.overwrite,
@@ -123,6 +129,19 @@ StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& 
                           const StageOptions& options) const {
   return operation("stage", name,
                    [&] { return make_staged(impl_, name, members, options, Initial::kZeros); });
+}
+
+StagedBundle Store::stage_placed(std::string_view name,
+                                 const std::vector<std::uint64_t>& storage_sizes,
+                                 const std::vector<PlacedMember>& members,
+                                 const StageOptions& options) const {
+  return operation("stage", name, [&] {
+    return make_staged(impl_, name, storage_sizes, members, options, Initial::kZeros);
+  });
+}
+
+void Store::close() const {
+  with_context("close", [&] { impl_->close(); });
 }
 
 Status Store::status() const {

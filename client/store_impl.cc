@@ -84,7 +84,7 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
     link_.call("Allocate", request, response, {time_to_allocate(bytes)});
     allocated.segment = client::attach(link_, response.segment(), shm::Access::kReadWrite);
   }
-  allocated.ticket = proto::decode_ticket(response.segment().ticket());
+
   for (const v1::Storage& storage : response.storages())
     allocated.storages.push_back(proto::decode(storage));
   if (response.is_slab()) {
@@ -106,8 +106,7 @@ std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const All
   v1::CommitRequest request;
   request.set_name(std::string(name));
   request.set_kind(static_cast<v1::Kind>(kind));
-  request.mutable_segment()->set_id(allocated.segment->id());
-  request.mutable_segment()->set_ticket(proto::encode_ticket(allocated.ticket));
+  client::encode(allocated.segment->key(), *request.mutable_segment());
   proto::encode(contents, *request.mutable_contents());
   request.set_overwrite(overwrite);
   if (if_revision) request.set_if_revision(*if_revision);
@@ -183,7 +182,7 @@ void StoreImpl::shutdown(bool purge) {
   link_.call("Shutdown", request, response, {.patient = false});
   for (const Deadline deadline(std::chrono::minutes(5));
        lock && shm::is_byte_locked(lock.get(), 0);) {
-    if (deadline.expired()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");
+    if (deadline.should_give_up()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
 }

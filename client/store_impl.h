@@ -23,7 +23,7 @@ struct Attached {
 // Writable storages without a name, mapped into this process.
 struct Allocated {
   std::shared_ptr<const shm::Segment> segment;
-  shm::Ticket ticket{};
+
   std::vector<Storage> storages;
 };
 
@@ -38,6 +38,11 @@ class StoreImpl {
   virtual ~StoreImpl() = default;
 
   const std::string& socket() const noexcept { return link_.socket(); }
+
+  client::DaemonLink& link() noexcept { return link_; }
+
+  // Ends a daemon that this store owns.
+  virtual void close() {}
 
   void ping(bool patient);
   Attached create(std::string_view name, const Layout& layout, const CreateOptions& options);

@@ -40,6 +40,8 @@ bool Tensor::is_shared() const { return impl_of(*this).lock != nullptr; }
 bool Tensor::readonly() const { return impl_of(*this).readonly(); }
 void* Tensor::data_ptr() const { return impl_of(*this).view().data; }
 
+Store Tensor::store() const { return internal::Access::store(impl_of(*this).store); }
+
 Device Tensor::device() const {
   impl_of(*this);
   return {};

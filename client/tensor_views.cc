@@ -21,6 +21,14 @@ Tensor derive(const Tensor& tensor, std::string_view verb, const Change& change)
   });
 }
 
+// An empty or expanded tensor could be cut into more parts than memory holds handles.
+std::size_t checked_parts(std::int64_t count) {
+  constexpr std::int64_t kMostParts = 100'000'000;
+  if (count > kMostParts)
+    fail_invalid("split: that makes ", count, " parts; the limit is ", kMostParts);
+  return static_cast<std::size_t>(count);
+}
+
 }  // namespace
 
 Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
@@ -44,6 +52,17 @@ Tensor Tensor::view(const Shape& shape) const {
     if (auto result = views::reshape(layout, views::infer_shape(layout, shape))) return *result;
     fail_invalid("the shape ", layout.shape, " with strides ", layout.strides,
                  " cannot be viewed as ", shape, "; use reshape");
+  });
+}
+
+Tensor Tensor::view_dtype(DType dtype) const {
+  return derive(*this, "view",
+                [&](const Layout& layout) { return views::reinterpret(layout, dtype); });
+}
+
+Tensor Tensor::storage() const {
+  return derive(*this, "storage", [&](const Layout& /*layout*/) {
+    return contiguous_layout({static_cast<std::int64_t>(impl_->storage.byte_size)}, DType::kUInt8);
   });
 }
 
@@ -119,7 +138,7 @@ std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
   if (size < (total > 0 ? 1 : 0))
     fail_invalid("split: the size is ", size, " but must be positive");
   if (total == 0) return {*this};
-  std::vector<std::int64_t> sizes(static_cast<std::size_t>(total / size), size);
+  std::vector<std::int64_t> sizes(checked_parts(total / size), size);
   if (total % size != 0) sizes.push_back(total % size);
   return split_with_sizes(sizes, dim);
 }
@@ -127,7 +146,7 @@ std::vector<Tensor> Tensor::split(std::int64_t size, std::int64_t dim) const {
 std::vector<Tensor> Tensor::chunk(std::int64_t chunks, std::int64_t dim) const {
   if (chunks < 1) fail_invalid("chunk: the number of chunks is ", chunks, " but must be positive");
   const std::int64_t total = size(dim);
-  if (total == 0) return std::vector(static_cast<std::size_t>(chunks), *this);
+  if (total == 0) return std::vector(checked_parts(chunks), *this);
   return split((total - 1) / chunks + 1, dim);
 }
 

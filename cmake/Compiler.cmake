@@ -32,5 +32,7 @@ if(TENSORD_WERROR)
 endif()
 if(TENSORD_SANITIZE)
   add_compile_options(-fsanitize=${TENSORD_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # That check needs a pipe, so it reports falsely when a test uses up the descriptors.
+  add_compile_options(-fno-sanitize=vptr)
   add_link_options(-fsanitize=${TENSORD_SANITIZE})
 endif()

@@ -9,6 +9,21 @@ namespace tensord {
 
 using Clock = std::chrono::steady_clock;
 
+// One step of a spin.
+inline void cpu_relax() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Asks this thread's Interrupter, if it has one.
+bool is_interrupted() noexcept;
+
+// The longest that a wait may sleep without asking.
+inline constexpr std::chrono::milliseconds kInterruptInterval{100};
+
 // The moment at which a Timeout that starts now runs out.
 class Deadline {
  public:
@@ -17,6 +32,9 @@ class Deadline {
 
   bool is_never() const noexcept { return at_ == Clock::time_point::max(); }
   bool expired() const noexcept { return !is_never() && Clock::now() >= at_; }
+
+  // What every wait asks before it sleeps.
+  bool should_give_up() const noexcept { return expired() || is_interrupted(); }
 
   // Never negative, and at most `cap`.
   std::chrono::nanoseconds remaining(

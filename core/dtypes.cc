@@ -35,8 +35,15 @@ constexpr std::array<Description, kDTypeCount> kDescriptions = {{
     {"complex128", "cdouble", 16, Kind::kComplex},
 }};
 
+[[noreturn, gnu::noinline]] void refuse_number(int number) {
+  fail_invalid("no dtype has the number ", number);
+}
+
 const Description& describe(DType dtype) {
-  return kDescriptions[static_cast<std::size_t>(dtype_from_number(static_cast<int>(dtype))) - 1];
+  const std::size_t index = static_cast<std::size_t>(dtype) - 1;
+  if (index >= kDescriptions.size()) [[unlikely]]
+    refuse_number(static_cast<int>(dtype));
+  return kDescriptions[index];
 }
 
 bool is_unsigned(DType dtype) { return dtype >= DType::kUInt8 && dtype <= DType::kUInt64; }
@@ -44,7 +51,7 @@ bool is_unsigned(DType dtype) { return dtype >= DType::kUInt8 && dtype <= DType:
 }  // namespace
 
 DType dtype_from_number(int number) {
-  if (number < 1 || number > kDTypeCount) fail_invalid("no dtype has the number ", number);
+  if (number < 1 || number > kDTypeCount) refuse_number(number);
   return static_cast<DType>(number);
 }
 

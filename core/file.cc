@@ -47,15 +47,16 @@ void write_at(int fd, std::span<const std::byte> bytes, std::uint64_t offset) {
 }
 
 bool wait_for_events(int fd, short events, const Deadline& deadline) {
-  while (true) {
-    const auto wait = deadline.remaining(std::chrono::hours(1));
+  while (!is_interrupted()) {
+    const auto wait = deadline.remaining(kInterruptInterval);
     pollfd watched{fd, events, 0};
     const int ready = poll(
         &watched, 1, static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(wait).count()));
     if (ready > 0) return true;
     if (ready < 0 && errno != EINTR) fail_os("cannot wait for a descriptor");
-    if (deadline.expired()) return false;
+    if (deadline.expired()) break;
   }
+  return false;
 }
 
 }  // namespace tensord

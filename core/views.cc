@@ -126,6 +126,29 @@ Layout unsqueeze(Layout layout, std::int64_t dim) {
   return layout;
 }
 
+Layout reinterpret(Layout layout, DType dtype) {
+  const auto from = static_cast<std::int64_t>(element_size(layout.dtype));
+  const auto to = static_cast<std::int64_t>(element_size(dtype));
+  const Layout old = layout;
+  layout.dtype = dtype;
+  if (from == to) return layout;
+  bool whole = !layout.shape.empty() && layout.strides.back() == 1;
+  const auto rescale = [&](std::int64_t& count) {
+    whole = whole && count * from % to == 0;
+    count = count * from / to;
+  };
+  rescale(layout.offset);
+  for (std::size_t d = 0; d < layout.shape.size(); ++d) {
+    rescale(d + 1 < layout.shape.size() ? layout.strides[d] : layout.shape[d]);
+  }
+  if (!whole) {
+    fail_invalid("the shape ", old.shape, " of ", old.dtype, " with strides ", old.strides,
+                 " and offset ", old.offset, " does not make whole elements of ", dtype,
+                 " along a contiguous last dimension");
+  }
+  return layout;
+}
+
 Shape infer_shape(const Layout& layout, Shape shape) {
   const Shape asked = shape;
   const std::int64_t count = numel(layout.shape);

@@ -18,6 +18,7 @@ Layout permute(const Layout& layout, Dims order);
 Layout expand(const Layout& layout, Dims shape);
 Layout squeeze(const Layout& layout, std::optional<std::int64_t> dim);
 Layout unsqueeze(Layout layout, std::int64_t dim);
+Layout reinterpret(Layout layout, DType dtype);
 
 // `shape` with its -1, if any, resolved so that it has as many elements as `layout`.
 Shape infer_shape(const Layout& layout, Shape shape);

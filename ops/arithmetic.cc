@@ -80,14 +80,12 @@ void divide(const Destination& out, const Operand& a, const Operand& b, Rounding
   }
   const DType dtype =
       storable(out, rounding == Rounding::kNone ? at_least_real(promoted(a, b)) : promoted(a, b));
-  const Kernel kernel = kernel_for(rounding == Rounding::kNone    ? Formula::kDiv
-                                   : rounding == Rounding::kTrunc ? Formula::kDivTrunc
-                                                                  : Formula::kDivFloor,
-                                   dtype);
   Call call(out, dtype);
   call.input(a).precise_input(b);
   if (is_integral(dtype) && numel(out.view.shape) > 0) check_no_zero(b, dtype);
-  call.run(kernel);
+  call.run(rounding == Rounding::kNone    ? Formula::kDiv
+           : rounding == Rounding::kTrunc ? Formula::kDivTrunc
+                                          : Formula::kDivFloor);
 }
 
 void unary(const Destination& out, Formula formula, DType dtype) {
@@ -165,6 +163,14 @@ void relu(const Destination& out) {
 void clamp(const Destination& out, const std::optional<Operand>& min,
            const std::optional<Operand>& max) {
   if (!min && !max) fail_invalid("at least one of min and max is needed");
+  if (min && max && min->index() != max->index()) {
+    // Beside a number, PyTorch takes a tensor without dimensions for a number too.
+    const bool min_is_view = std::holds_alternative<View>(*min);
+    if (const View& view = std::get<View>(min_is_view ? *min : *max); view.shape.empty()) {
+      const Operand number = load_scalar(view.data, view.dtype);
+      return clamp(out, min_is_view ? number : *min, min_is_view ? *max : number);
+    }
+  }
   const Operand self = out.view;
   const DType dtype = storable(out, promoted(self, min.value_or(self), max.value_or(self)));
   Call call(out, dtype);

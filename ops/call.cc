@@ -114,11 +114,24 @@ Call& Call::without_widening() {
   return *this;
 }
 
+void Call::run(Formula formula) {
+  const Kernel general = kernel_for(formula, dtype_);
+  if (!is_half(dtype_)) return run(general);
+  const std::span inputs(work_.inputs.data(), work_.input_count);
+  const Kernel fused = find_half_kernel(formula, dtype_, inputs.back().rounded_to != dtype_);
+  if (fused == nullptr) return run(general);
+  work_.result = dtype_;
+  for (Input& input : inputs) input.given_as = input.rounded_to;
+  run(fused);
+}
+
 void Call::run(Kernel kernel) {
   work_.kernel = kernel;
-  const Driver driver(work_);
+  const std::optional<Block> block = as_single_block(work_);
+  std::optional<Driver> driver;
+  if (!block) driver.emplace(work_);
   if (out_.before_writing) out_.before_writing();
-  driver.run();
+  block ? kernel(*block) : driver->run();
 }
 
 }  // namespace tensord::ops

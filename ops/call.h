@@ -57,7 +57,7 @@ class Call {
   // For kernels that move elements without computing on them.
   Call& without_widening();
 
-  void run(Formula formula) { run(kernel_for(formula, dtype_)); }
+  void run(Formula formula);
   void run(Kernel kernel);
 
  private:

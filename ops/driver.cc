@@ -1,7 +1,6 @@
 #include "ops/driver.h"
 
 #include <algorithm>
-#include <atomic>
 
 #include "ops/thread_pool.h"
 #include "ops/tile_copy.h"
@@ -160,6 +159,25 @@ class Worker {
 
 }  // namespace
 
+std::optional<Block> as_single_block(const Elementwise& work) {
+  const std::int64_t count = numel(work.out.shape);
+  const auto is_ready = [count](const View& view, DType dtype) {
+    return view.dtype == dtype && numel(view.shape) == count &&
+           is_contiguous(view.shape, view.strides);
+  };
+  if (work.kernel == nullptr || count == 0 || count > kBlockBytes ||
+      !is_ready(work.out, work.result))
+    return std::nullopt;
+  Block block{work.out.data, {}, static_cast<std::size_t>(count), 0, &work.parameters};
+  for (std::size_t i = 0; i < work.input_count; ++i) {
+    const Input& input = work.inputs[i];
+    if (!is_ready(input.view, input.rounded_to) || input.given_as != input.rounded_to)
+      return std::nullopt;
+    block.in[i] = input.view.data;
+  }
+  return block;
+}
+
 Driver::Driver(const Elementwise& work)
     : plan_(work),
       threads_(plan_.elements * plan_.widest < kParallelBytes
@@ -188,15 +206,14 @@ void Driver::run(const Addresses& addresses) const noexcept {
   // Small tiles are claimed several at a time.
   const std::int64_t batch =
       ceil_div(kTileBytes / plan_.widest, plan_.tile_rows * plan_.tile_columns);
-  std::atomic<std::int64_t> next{0};
-  const auto share = [&](std::int64_t thread) {
-    Worker worker(plan_, addresses, staging + staging_bytes_ * static_cast<std::size_t>(thread));
-    for (std::int64_t tile = 0; (tile = next.fetch_add(batch)) < plan_.tile_count;) {
-      const std::int64_t end = std::min(tile + batch, plan_.tile_count);
-      while (tile < end) worker.run_tile(tile++);
+  const auto work = [&](Tasks& tasks) {
+    Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread());
+    while (const std::optional<std::int64_t> task = tasks.next()) {
+      const std::int64_t end = std::min((*task + 1) * batch, plan_.tile_count);
+      for (std::int64_t tile = *task * batch; tile < end; ++tile) worker.run_tile(tile);
     }
   };
-  parallel_for(threads_, std::cref(share));
+  parallel_for(ceil_div(plan_.tile_count, batch), static_cast<int>(threads_), std::cref(work));
 }
 
 }  // namespace tensord::ops

@@ -7,10 +7,15 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 
 #include "ops/tile_plan.h"
 
 namespace tensord::ops {
+
+// The driver's common case without its planning, which costs more than a small op itself: if the
+// kernel can take every operand as it lies in memory, in one call, this is that call's argument.
+std::optional<Block> as_single_block(const Elementwise& work);
 
 class Driver {
  public:

@@ -1,4 +1,4 @@
-// Kernels for float32 and float64.
+// Kernels for the real types. float16 and bfloat16 are widened to float32 in registers.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -15,15 +15,15 @@
 #include <hwy/highway.h>
 #include <hwy/contrib/math/math-inl.h>
 #include "ops/element_loop-inl.h"
+#include "ops/half_vectors-inl.h"
 // clang-format on
 
 HWY_BEFORE_NAMESPACE();
 namespace tensord::ops::HWY_NAMESPACE {
 namespace {
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-template <typename T>
+// For elements stored as S, and computed as T.
+template <typename S, typename T = std::conditional_t<kIsSmallFloat<S>, float, S>>
 struct Kernels {
   using D = hn::ScalableTag<T>;
   using V = hn::Vec<D>;
@@ -35,39 +35,52 @@ struct Kernels {
     return all(block.parameters->values[index].as<T>());
   }
 
-  // The tail goes through the same vector code, so that a result never depends on its position.
-  template <std::size_t kInputs, V (*kFunction)(V, V, V, V)>
+  // With kUnrounded, the last input is one value of type T, repeated. The tail goes through the
+  // same vector code, so that a result never depends on its position.
+  template <std::size_t kInputs, V (*kFunction)(V, V, V, V), bool kUnrounded = false>
   static void loop(const Block& block) noexcept {
-    const D d;
-    const std::size_t lanes = hn::Lanes(d);
+    constexpr std::size_t kArrays = kUnrounded ? kInputs - 1 : kInputs;
+    const std::size_t lanes = hn::Lanes(D{});
     const std::size_t count = block.count;
     const V p = parameter(block, 0);
-    auto* const out = static_cast<T*>(block.out);
-    const auto* const a = static_cast<const T*>(block.in[0]);
-    const auto* const b = kInputs > 1 ? static_cast<const T*>(block.in[1]) : a;
-    const auto* const c = kInputs > 2 ? static_cast<const T*>(block.in[2]) : a;
+    const V last = kUnrounded ? all(*static_cast<const T*>(block.in[kArrays])) : p;
+    const auto apply = [p, last](V x, V y, V z) HWY_ATTR {
+      return kFunction(x, kArrays > 1 ? y : last, kArrays > 2 ? z : last, p);
+    };
+    auto* const out = static_cast<S*>(block.out);
+    const auto* const a = static_cast<const S*>(block.in[0]);
+    const auto* const b = kArrays > 1 ? static_cast<const S*>(block.in[1]) : a;
+    const auto* const c = kArrays > 2 ? static_cast<const S*>(block.in[2]) : a;
     std::size_t i = 0;
-    for (; i + lanes <= count; i += lanes) {
-      hn::StoreU(kFunction(hn::LoadU(d, a + i), hn::LoadU(d, b + i), hn::LoadU(d, c + i), p), d,
-                 out + i);
+#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
+    if constexpr (std::is_same_v<S, BFloat16>) {
+      for (; i + 2 * lanes <= count; i += 2 * lanes) {
+        const Pair x = load_pair(a + i);
+        const Pair y = load_pair(b + i);
+        const Pair z = load_pair(c + i);
+        store_pair({apply(x.even, y.even, z.even), apply(x.odd, y.odd, z.odd)}, out + i);
+      }
     }
+#endif
+    for (; i + lanes <= count; i += lanes)
+      store(apply(load(a + i), load(b + i), load(c + i)), out + i);
     if (i == count) return;
     const std::size_t left = count - i;
-    store_some(kFunction(load_some(a + i, left), load_some(b + i, left), load_some(c + i, left), p),
+    store_some(apply(load_some(a + i, left), load_some(b + i, left), load_some(c + i, left)),
                out + i, left);
   }
 
-  static V load_some(const T* from, std::size_t count) {
-    LaneArray lanes;
-    lanes.fill(1);
-    std::memcpy(lanes.data(), from, count * sizeof(T));
-    return hn::LoadU(D{}, lanes.data());
+  static V load_some(const S* from, std::size_t count) {
+    std::array<S, kMaxLanes> lanes;
+    lanes.fill(S(1));
+    std::memcpy(lanes.data(), from, count * sizeof(S));
+    return load(lanes.data());
   }
 
-  static void store_some(V vector, T* to, std::size_t count) {
-    LaneArray lanes;
-    hn::StoreU(vector, D{}, lanes.data());
-    std::memcpy(to, lanes.data(), count * sizeof(T));
+  static void store_some(V vector, S* to, std::size_t count) {
+    std::array<S, kMaxLanes> lanes;
+    store(vector, lanes.data());
+    std::memcpy(to, lanes.data(), count * sizeof(S));
   }
 
   // Highway's exp and log hold on a range only. Lanes outside it, NaN included, go to libm.
@@ -185,14 +198,27 @@ struct Kernels {
       case Formula::kLerp: return loop<3, lerp>;
       case Formula::kAddcmul: return loop<3, addcmul>;
       case Formula::kAddcdiv: return loop<3, addcdiv>;
-      case Formula::kUniform: return random_loop<1, uniform>;
-      case Formula::kNormal: return random_loop<2, normal>;
-      case Formula::kDivTrunc: return per_element<T, 2>([](T a, T b) { return std::trunc(a / b); });
+      case Formula::kDivTrunc:  // PyTorch rounds the quotient first.
+        return per_element<S, 2>([](S a, S b) { return std::trunc(static_cast<T>(S(a / b))); });
       case Formula::kDivFloor:
-        return per_element<T, 2>([](T a, T b) { return math::div_floor(a, b); });
-      case Formula::kPow: return per_element<T, 2>([](T a, T b) { return std::pow(a, b); });
+        return per_element<S, 2>([](T a, T b) { return math::div_floor(a, b); });
+      case Formula::kPow: return per_element<S, 2>([](T a, T b) { return std::pow(a, b); });
+      default: break;
+    }
+    if constexpr (std::is_same_v<S, T>) {
+      if (formula == Formula::kUniform) return random_loop<1, uniform>;
+      if (formula == Formula::kNormal) return random_loop<2, normal>;
     }
     return nullptr;
+  }
+
+  static Kernel find_unrounded(Formula formula) {
+    switch (formula) {
+      case Formula::kMul: return loop<2, mul, true>;
+      case Formula::kDiv: return loop<2, div, true>;
+      case Formula::kLerp: return loop<3, lerp, true>;
+      default: return nullptr;
+    }
   }
 };
 
@@ -203,6 +229,15 @@ Kernel float_kernel(Formula formula, DType dtype) {
   return dtype == DType::kFloat64 ? Kernels<double>::find(formula) : nullptr;
 }
 
+Kernel half_kernel(Formula formula, DType dtype, bool last_is_unrounded) {
+  if (dtype == DType::kFloat16) {
+    return last_is_unrounded ? Kernels<Float16>::find_unrounded(formula)
+                             : Kernels<Float16>::find(formula);
+  }
+  return last_is_unrounded ? Kernels<BFloat16>::find_unrounded(formula)
+                           : Kernels<BFloat16>::find(formula);
+}
+
 }  // namespace tensord::ops::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
@@ -210,6 +245,11 @@ HWY_AFTER_NAMESPACE();
 namespace tensord::ops {
 
 HWY_EXPORT(float_kernel);
+HWY_EXPORT(half_kernel);
+
+Kernel find_half_kernel(Formula formula, DType dtype, bool last_is_unrounded) {
+  return HWY_DYNAMIC_DISPATCH(half_kernel)(formula, dtype, last_is_unrounded);
+}
 
 Kernel find_float_kernel(Formula formula, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(float_kernel)(formula, dtype);

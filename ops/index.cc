@@ -84,7 +84,8 @@ void index_add(const Destination& out, std::int64_t dim, const View& index, cons
   check_multiplier(alpha, dtype);
   check_fits(alpha, dtype);
   Elementwise work;
-  work.kernel = kernel_for(Formula::kAddScaled, dtype);
+  work.kernel = kernel_for(
+      cast<std::complex<double>>(alpha) == 1.0 ? Formula::kAdd : Formula::kAddScaled, dtype);
   work.result = compute_dtype(dtype);
   work.parameters.values[0] =
       to_element(load_scalar(to_element(alpha, dtype).bytes.data(), dtype), work.result);

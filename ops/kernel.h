@@ -58,11 +58,14 @@ struct Block {
 
 using Kernel = void (*)(const Block&) noexcept;
 
-// The best kernel for this CPU, or null if the formula has no meaning for the dtype. The types
-// narrower than float32 have none: they are computed in float32.
+// The best kernel for this CPU, or null if the formula has no meaning for the dtype.
 Kernel find_float_kernel(Formula formula, DType dtype);
 Kernel find_integer_kernel(Formula formula, DType dtype);
 Kernel find_complex_kernel(Formula formula, DType dtype);
+
+// For float16 and bfloat16, with parameters of float32. The last input may be one float32 value
+// instead. Where this is null, the float32 kernel is used on converted blocks.
+Kernel find_half_kernel(Formula formula, DType dtype, bool last_is_unrounded);
 
 // Writes parameter p where the bool input b is set, and a elsewhere.
 Kernel find_masked_fill_kernel(std::size_t element_bytes);

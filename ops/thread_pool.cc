@@ -4,13 +4,14 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <atomic>
+#include <array>
 #include <charconv>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 #include <string_view>
 
+#include "core/deadline.h"
 #include "core/fail.h"
 #include "core/fork.h"
 
@@ -34,20 +35,23 @@ int default_threads() noexcept {
   return std::clamp(CPU_COUNT(&cpus), 1, kMostDefaultThreads);
 }
 
-class Job {
- public:
-  Job(std::int64_t count, const std::function<void(std::int64_t)>& task)
-      : count_(count), task_(task) {}
-
-  void work() {
-    for (std::int64_t i = next_++; i < count_; i = next_++) task_(i);
+struct Job {
+  void run(std::size_t thread) const {
+    Tasks tasks(ranges, thread);
+    work(tasks);
   }
 
- private:
-  std::int64_t count_;
-  const std::function<void(std::int64_t)>& task_;
-  std::atomic<std::int64_t> next_{0};
+  std::span<Tasks::Range> ranges;  // One for each thread.
+  const std::function<void(Tasks&)>& work;
 };
+
+// Waking a thread takes about as long as an op on a few MiB, and ops come in runs. So both sides
+// watch for that long before they sleep.
+template <typename Condition>
+void spin_briefly(const Condition& condition) {
+  for (const Deadline deadline(std::chrono::microseconds(50)); !condition() && !deadline.expired();)
+    cpu_relax();
+}
 
 // Never destroyed: its threads sleep until the process exits. A forked child has none of them, and
 // may have inherited the mutex locked, so it abandons the pool for a new one.
@@ -62,25 +66,33 @@ class Pool {
     return current;
   }
 
-  void run(Job& job, int helpers) {
+  void run(const Job& job) {
     std::unique_lock lock(mutex_);
-    const bool ours = job_ == nullptr;
-    if (ours) {
-      while (threads_ < helpers && start_thread()) ++threads_;
-      job_ = &job;
-      vacancies_ = helpers;
+    if (busy_) {
+      lock.unlock();
+      return job.run(0);
     }
+    busy_ = true;
+    job_ = &job;
+    while (started_ + 1 < job.ranges.size() && start_thread()) ++started_;
+    ++posts_;
     lock.unlock();
-    if (ours) posted_.notify_all();
-    job.work();
-    if (!ours) return;
-    lock.lock();
-    vacancies_ = 0;
-    finished_.wait(lock, [this] { return working_ == 0; });
+    posted_.notify_all();
+    job.run(0);
+    spin_briefly([this] { return working_ == 0; });
+    lock_briefly_held(lock);
     job_ = nullptr;
+    finished_.wait(lock, [this] { return working_ == 0; });
+    busy_ = false;
   }
 
  private:
+  // Sleeping on the mutex would undo the spinning.
+  static void lock_briefly_held(std::unique_lock<std::mutex>& lock) {
+    spin_briefly([&lock] { return lock.try_lock(); });
+    if (!lock.owns_lock()) lock.lock();
+  }
+
   // The thread blocks every signal but faults, so that the program's handlers run on its own.
   bool start_thread() {
     sigset_t blocked;
@@ -99,26 +111,33 @@ class Pool {
   [[noreturn]] void serve() {
     pthread_setname_np(pthread_self(), "tensord-ops");
     std::unique_lock lock(mutex_);
-    while (true) {
-      posted_.wait(lock, [this] { return vacancies_ > 0; });
-      --vacancies_;
+    const std::size_t thread = ++numbered_;
+    for (std::uint64_t seen = 0;;) {
+      posted_.wait(lock, [&] { return posts_ != seen; });
+      seen = posts_;
+      if (job_ == nullptr || thread >= job_->ranges.size()) continue;
+      const Job& job = *job_;
       ++working_;
-      Job& job = *job_;
       lock.unlock();
-      job.work();
-      lock.lock();
+      job.run(thread);
+      lock_briefly_held(lock);
       if (--working_ == 0) finished_.notify_one();
+      lock.unlock();
+      spin_briefly([&] { return posts_ != seen; });
+      lock_briefly_held(lock);
     }
   }
 
   const std::uint32_t generation_ = fork_generation();
-  std::mutex mutex_;
+  std::mutex mutex_;  // Everything below changes under it.
   std::condition_variable posted_;
   std::condition_variable finished_;
-  Job* job_ = nullptr;
-  int threads_ = 0;
-  int vacancies_ = 0;
-  int working_ = 0;
+  bool busy_ = false;
+  const Job* job_ = nullptr;  // While threads may join it.
+  std::size_t started_ = 0;
+  std::size_t numbered_ = 0;
+  std::atomic<std::uint64_t> posts_{0};
+  std::atomic<int> working_{0};
 };
 
 }  // namespace
@@ -136,14 +155,25 @@ void set_num_threads(int count) {
   thread_limit.store(count);
 }
 
-void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task) noexcept {
-  Job job(count, task);
-  const auto helpers = static_cast<int>(std::min<std::int64_t>(num_threads(), count) - 1);
-  if (Pool* const pool = helpers > 0 ? Pool::of_this_process() : nullptr) {
-    pool->run(job, helpers);
-  } else {
-    job.work();
+std::optional<std::int64_t> Tasks::next() noexcept {
+  for (; exhausted_ < ranges_.size(); ++exhausted_) {
+    Range& range = ranges_[(thread_ + exhausted_) % ranges_.size()];
+    if (const std::int64_t task = range.next++; task < range.end) return task;
   }
+  return std::nullopt;
+}
+
+void parallel_for(std::int64_t count, int threads,
+                  const std::function<void(Tasks&)>& work) noexcept {
+  const auto shares = std::clamp<std::int64_t>(count, 1, std::min(threads, kMostThreads));
+  std::array<Tasks::Range, kMostThreads> ranges;
+  for (std::int64_t i = 0; i < shares; ++i) {
+    ranges[i].next.store(count * i / shares, std::memory_order_relaxed);
+    ranges[i].end = count * (i + 1) / shares;
+  }
+  const Job job{std::span(ranges).first(shares), work};
+  Pool* const pool = shares > 1 ? Pool::of_this_process() : nullptr;
+  pool != nullptr ? pool->run(job) : job.run(0);
 }
 
 }  // namespace tensord::ops

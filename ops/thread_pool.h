@@ -1,8 +1,11 @@
 // The threads that share large ops.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
+#include <optional>
+#include <span>
 
 namespace tensord::ops {
 
@@ -11,9 +14,33 @@ namespace tensord::ops {
 int num_threads() noexcept;
 void set_num_threads(int count);
 
-// Calls task(i) once for each i in [0, count), on any thread, and returns when all have finished.
-// Tasks must not throw. Threads start on first use, and afresh in a forked child. If they are busy
-// with another caller's work, or cannot be started, the caller does everything itself.
-void parallel_for(std::int64_t count, const std::function<void(std::int64_t)>& task) noexcept;
+// One thread's way through the numbered tasks of a parallel_for.
+class Tasks {
+ public:
+  struct alignas(64) Range {
+    std::atomic<std::int64_t> next;
+    std::int64_t end;
+  };
+
+  Tasks(std::span<Range> ranges, std::size_t thread) : ranges_(ranges), thread_(thread) {}
+
+  // Below the number of threads asked for, and unlike that of any other that runs.
+  std::size_t thread() const noexcept { return thread_; }
+
+  // First the thread's own range, which is the same in every op and so stays in its cache. Then
+  // whatever the others have left.
+  std::optional<std::int64_t> next() noexcept;
+
+ private:
+  std::span<Range> ranges_;
+  std::size_t thread_;
+  std::size_t exhausted_ = 0;
+};
+
+// Runs `work`, which must not throw, on up to `threads` threads, until the tasks from 0 to `count`
+// have each been taken once. Threads start on first use, and afresh in a forked child. If they are
+// busy with another caller's work, or cannot be started, the caller does everything itself.
+void parallel_for(std::int64_t count, int threads,
+                  const std::function<void(Tasks&)>& work) noexcept;
 
 }  // namespace tensord::ops

@@ -68,22 +68,23 @@ void encode(const Contents& contents, v1::Contents& out) {
   for (const auto& [key, value] : contents.metadata) (*out.mutable_metadata())[key] = value;
 }
 
+Member decode(const v1::Member& member) {
+  const DType dtype = dtype_from_number(member.dtype());
+  if (member.byte_offset() % element_size(dtype) != 0) {
+    fail_invalid("the offset of ", member.byte_offset(), " bytes is misaligned for ", dtype);
+  }
+  return {member.key(),
+          decode(member.storage()),
+          {dtype,
+           {member.shape().begin(), member.shape().end()},
+           {member.strides().begin(), member.strides().end()},
+           static_cast<std::int64_t>(member.byte_offset() / element_size(dtype))}};
+}
+
 Contents decode(const v1::Contents& contents) {
   Contents out;
   out.members.reserve(static_cast<std::size_t>(contents.members_size()));
-  for (const v1::Member& member : contents.members()) {
-    const DType dtype = dtype_from_number(member.dtype());
-    if (member.byte_offset() % element_size(dtype) != 0) {
-      fail_invalid("the offset of ", member.byte_offset(), " bytes is misaligned for ", dtype);
-    }
-    out.members.push_back(
-        {member.key(),
-         decode(member.storage()),
-         {dtype,
-          {member.shape().begin(), member.shape().end()},
-          {member.strides().begin(), member.strides().end()},
-          static_cast<std::int64_t>(member.byte_offset() / element_size(dtype))}});
-  }
+  for (const v1::Member& member : contents.members()) out.members.push_back(decode(member));
   for (const auto& item : contents.metadata()) out.metadata.emplace(item.first, item.second);
   return out;
 }

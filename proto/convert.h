@@ -23,9 +23,12 @@ Scalar decode(const v1::Scalar& scalar);
 void encode(const Storage& storage, v1::Storage& out);
 Storage decode(const v1::Storage& storage);
 
+// The decoders check only what the conversion needs. See core/contents.h for the rest.
 void encode(const Member& member, v1::Member& out);
+Member decode(const v1::Member& member);
+
 void encode(const Contents& contents, v1::Contents& out);
-// Checks only what the conversion needs. See core/contents.h for the rest.
+
 Contents decode(const v1::Contents& contents);
 
 std::string encode_ticket(const std::array<std::uint64_t, 2>& ticket);

@@ -31,6 +31,8 @@ constexpr const char* kSchema = R"(
                         segment INTEGER NOT NULL, contents BLOB);
   CREATE TABLE changes (position INTEGER PRIMARY KEY, revision INTEGER NOT NULL,
                         request_id INTEGER NOT NULL);
+  CREATE TABLE pins (id INTEGER PRIMARY KEY, segment INTEGER NOT NULL,
+                     expiry_unix_micros INTEGER NOT NULL);
   PRAGMA user_version = 1;
 )";
 
@@ -89,6 +91,28 @@ void Catalog::add_segment(const SegmentRecord& segment) {
 void Catalog::remove_segment(shm::SegmentId id) {
   const std::lock_guard lock(mutex_);
   delete_segment_.run(id);
+}
+
+std::vector<PinRecord> Catalog::pins() {
+  const std::lock_guard lock(mutex_);
+  std::vector<PinRecord> pins;
+  sqlite::Statement rows(database_, "SELECT id, segment, expiry_unix_micros FROM pins");
+  while (rows.next_row()) {
+    pins.push_back({rows.integer(0), rows.integer(1),
+                    WallClock::time_point(std::chrono::microseconds(rows.integer(2)))});
+  }
+  return pins;
+}
+
+void Catalog::add_pin(const PinRecord& pin) {
+  const auto expiry = std::chrono::ceil<std::chrono::microseconds>(pin.expiry.time_since_epoch());
+  const std::lock_guard lock(mutex_);
+  insert_pin_.run(pin.id, pin.segment, static_cast<std::uint64_t>(expiry.count()));
+}
+
+void Catalog::remove_pin(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  delete_pin_.run(id);
 }
 
 void Catalog::for_each_entry(const std::function<void(std::string, EntryRecord)>& visit) {

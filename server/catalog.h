@@ -28,6 +28,10 @@ class Catalog {
   void add_segment(const SegmentRecord& segment);
   void remove_segment(shm::SegmentId id);
 
+  std::vector<PinRecord> pins();
+  void add_pin(const PinRecord& pin);
+  void remove_pin(std::uint64_t id);
+
   // Logs and skips an entry that cannot be read.
   void for_each_entry(const std::function<void(std::string, EntryRecord)>& visit);
 
@@ -54,6 +58,8 @@ class Catalog {
   sqlite::Statement rollback_{database_, "ROLLBACK"};
   sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?)"};
   sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
+  sqlite::Statement insert_pin_{database_, "REPLACE INTO pins VALUES (?, ?, ?)"};
+  sqlite::Statement delete_pin_{database_, "DELETE FROM pins WHERE id = ?"};
   sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
   sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
   sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};

@@ -85,7 +85,7 @@ void handle(const CallContext& call, const v1::AllocateRequest& request,
   const Allocation allocation = allocate(call.store.allocator(), request);
   const SegmentRecord& segment = allocation.lease.record();
   // A client that named the slab maps it already, and would never come for a descriptor.
-  if (segment.header.id != request.slab_id()) call.store.segments().pin(allocation.lease);
+  if (segment.header.id != request.slab_id()) call.store.segments().await_client(allocation.lease);
   encode(call.store, allocation.lease, *response.mutable_segment());
   for (const Storage& storage : allocation.storages)
     proto::encode(storage, *response.add_storages());
@@ -135,6 +135,18 @@ void handle(const CallContext& call, const v1::ListRequest& request, v1::ListRes
 void handle(const CallContext& call, const v1::DeleteRequest& request,
             v1::DeleteResponse& /*response*/) {
   call.store.registry().remove(request.name(), if_revision(request), request.request_id());
+}
+
+void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& /*response*/) {
+  constexpr std::uint64_t kYearMicros = std::chrono::microseconds(std::chrono::years(1)).count();
+  const std::chrono::microseconds lifetime(std::min(request.lifetime_micros(), kYearMicros));
+  call.store.pins().add(request.pin_id(), request.segment().id(),
+                        proto::decode_ticket(request.segment().ticket()), lifetime);
+}
+
+void handle(const CallContext& call, const v1::UnpinRequest& request,
+            v1::UnpinResponse& /*response*/) {
+  call.store.pins().remove(request.pin_id());
 }
 
 void handle(const CallContext& call, const v1::StatusRequest& /*request*/,

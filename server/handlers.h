@@ -21,6 +21,8 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response);
 void handle(const CallContext& call, const v1::DeleteRequest& request,
             v1::DeleteResponse& response);
+void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& response);
+void handle(const CallContext& call, const v1::UnpinRequest& request, v1::UnpinResponse& response);
 void handle(const CallContext& call, const v1::StatusRequest& request,
             v1::StatusResponse& response);
 

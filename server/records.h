@@ -1,6 +1,7 @@
 // What the catalog stores. The numbers of both enums are part of its format.
 #pragma once
 
+#include <chrono>
 #include <string>
 
 #include "core/contents.h"
@@ -23,6 +24,15 @@ struct EntryRecord {
   std::uint64_t revision = 0;
   shm::SegmentId segment = 0;
   Contents contents;
+};
+
+// Unlike the steady clock, it means the same to the next daemon in any namespace.
+using WallClock = std::chrono::system_clock;
+
+struct PinRecord {
+  std::uint64_t id = 0;
+  shm::SegmentId segment = 0;
+  WallClock::time_point expiry;
 };
 
 using RequestId = std::uint64_t;  // 0 if the client gave none.

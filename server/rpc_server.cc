@@ -67,6 +67,13 @@ class Service final : public v1::TensorService::Service {
                       v1::DeleteResponse* out) override {
     return run(*context, *in, *out);
   }
+  grpc::Status Pin(Context* context, const v1::PinRequest* in, v1::PinResponse* out) override {
+    return run(*context, *in, *out);
+  }
+  grpc::Status Unpin(Context* context, const v1::UnpinRequest* in,
+                     v1::UnpinResponse* out) override {
+    return run(*context, *in, *out);
+  }
   grpc::Status Status(Context* context, const v1::StatusRequest* in,
                       v1::StatusResponse* out) override {
     return run(*context, *in, *out);

@@ -26,15 +26,14 @@ void try_huge_pages(int fd, std::uint64_t size) {
   const auto pages = static_cast<std::int64_t>(size / shm::kHugePageBytes);
   if (pages == 0) return;
   const shm::Mapping mapping(fd, 0, size, shm::Access::kReadWrite);
-  std::atomic<bool> granted{true};
-  ops::parallel_for(pages, [&](std::int64_t page) {
-    if (!granted) return;
-    // The kernel collapses only a range that has a page already.
-    const std::uint64_t offset = static_cast<std::uint64_t>(page) * shm::kHugePageBytes;
-    if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1 ||
-        (madvise(mapping.data() + offset, shm::kHugePageBytes, kMadviseCollapse) != 0 &&
-         errno != EAGAIN)) {
-      granted = false;
+  ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
+    while (const std::optional<std::int64_t> page = tasks.next()) {
+      // The kernel collapses only a range that has a page already.
+      const std::uint64_t offset = static_cast<std::uint64_t>(*page) * shm::kHugePageBytes;
+      if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1) return;
+      if (madvise(mapping.data() + offset, shm::kHugePageBytes, kMadviseCollapse) != 0 &&
+          errno != EAGAIN)
+        return;
     }
   });
 }

@@ -14,7 +14,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kPinTime = 10s;
+constexpr auto kAttachTime = 10s;
 constexpr auto kWarmTime = 2s;
 constexpr Clock::duration kFirstProbe = 50ms;
 constexpr Clock::duration kSlowestProbe = 2s;
@@ -28,16 +28,22 @@ bool is_slab(const SegmentRecord& record) {
 
 }  // namespace
 
-SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment, std::uint64_t bytes)
-    : table_(&table), segment_(&segment), bytes_(round_up(bytes, kStorageAlignment)) {
+SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment,
+                           std::optional<std::uint64_t> bytes)
+    : table_(&table), segment_(&segment), bytes_(bytes) {
   if (segment.leases++ == 0) table.unleased_.erase(segment.place);
-  segment.leased_bytes += bytes_;
+  if (!bytes_) return;
+  ++segment.names;
+  segment.leased_bytes += round_up(*bytes_, kStorageAlignment);
 }
 
 SegmentTable::Lease::~Lease() {
   if (segment_ == nullptr) return;
   const std::lock_guard lock(table_->mutex_);
-  segment_->leased_bytes -= bytes_;
+  if (bytes_) {
+    --segment_->names;
+    segment_->leased_bytes -= round_up(*bytes_, kStorageAlignment);
+  }
   if (--segment_->leases == 0) table_->watch(*segment_);
 }
 
@@ -59,9 +65,9 @@ std::jthread SegmentTable::start_janitor() {
   {
     // The last daemon may have died between unbinding a bundle and marking it.
     const std::lock_guard lock(mutex_);
-    for (const Segment* segment : unleased_) {
-      if (segment->record.kind == SegmentKind::kBundle)
-        files_.set_retired(segment->record.header.id, true);
+    for (const auto& [id, segment] : segments_) {
+      if (segment.record.kind == SegmentKind::kBundle && segment.names == 0)
+        files_.set_retired(id, true);
     }
   }
   return std::jthread([this](const std::stop_token& stop) {
@@ -166,8 +172,13 @@ SegmentTable::Lease SegmentTable::lease(shm::SegmentId id, const shm::Ticket* ti
                                         std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   Segment& segment = find(id, ticket);
-  segment.pinned_until = {};
+  segment.awaited_until = {};
   return {*this, segment, bytes};
+}
+
+SegmentTable::Lease SegmentTable::keep(shm::SegmentId id, const shm::Ticket* ticket) {
+  const std::lock_guard lock(mutex_);
+  return {*this, find(id, ticket), std::nullopt};
 }
 
 Fd SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
@@ -175,13 +186,13 @@ Fd SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
   const std::lock_guard lock(mutex_);
   Segment& segment = find(id, &ticket);
   Fd fd = files_.open_for_client(id);
-  segment.pinned_until = {};
+  segment.awaited_until = {};
   return fd;
 }
 
-void SegmentTable::pin(const Lease& lease) {
+void SegmentTable::await_client(const Lease& lease) {
   const std::lock_guard lock(mutex_);
-  lease.segment_->pinned_until = Clock::now() + kPinTime;
+  lease.segment_->awaited_until = Clock::now() + kAttachTime;
 }
 
 Usage SegmentTable::usage() {
@@ -189,7 +200,7 @@ Usage SegmentTable::usage() {
   const std::lock_guard lock(mutex_);
   Usage usage{limit_bytes_, used_bytes_, 0, 0, pooled_bytes_, segments_.size()};
   for (const auto& [id, segment] : segments_) {
-    if (segment.leases == 0) {
+    if (segment.names == 0) {
       usage.unnamed_bytes += shm::file_bytes(segment.record.header);
     } else if (segment.record.kind == SegmentKind::kNamedSlab) {
       usage.stranded_bytes +=
@@ -213,7 +224,7 @@ void SegmentTable::sweep(Probe probe) {
       segment.probe_interval = std::min(2 * segment.probe_interval, kSlowestProbe);
       segment.next_probe = now + segment.probe_interval;
     }
-    if (segment.pinned_until > now || files_.is_in_use(id)) continue;
+    if (segment.awaited_until > now || files_.is_in_use(id)) continue;
     try {
       catalog_.remove_segment(id);
     } catch (const Error& error) {

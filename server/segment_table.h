@@ -1,7 +1,7 @@
 // The life of segments: the budget, who still needs each one, and the warm pool.
 //
-// A segment lives while the daemon holds a Lease on it (for a name, or a running call), while it is
-// pinned for a client that is about to attach, or while any process maps it. The kernel keeps track
+// A segment lives while the daemon holds a Lease on it (for a name, a pin or a call), while its
+// client is about to attach, or while any process maps it. The kernel keeps track
 // of the last, so that needs nothing from clients and survives the daemon's restart.
 #pragma once
 
@@ -47,11 +47,12 @@ class SegmentTable {
 
    private:
     friend class SegmentTable;
-    Lease(SegmentTable& table, Segment& segment, std::uint64_t bytes);  // With the mutex held.
+    Lease(SegmentTable& table, Segment& segment,
+          std::optional<std::uint64_t> bytes);  // With the mutex held.
 
     SegmentTable* table_;
     Segment* segment_;
-    std::uint64_t bytes_;
+    std::optional<std::uint64_t> bytes_;  // None if it is not for a name.
   };
 
   struct Created {
@@ -80,13 +81,14 @@ class SegmentTable {
   // The size of the data area, or 0 if the segment is gone.
   std::uint64_t data_bytes(shm::SegmentId id);
 
-  // Both throw NotFound if the segment is gone or the ticket is wrong. Only the daemon itself may
-  // go without a ticket. Both end the segment's pin.
+  // These throw NotFound if the segment is gone or the ticket is wrong. Only the daemon itself may
+  // go without a ticket. lease() is for a name, and keep() is not.
   Lease lease(shm::SegmentId id, const shm::Ticket* ticket, std::uint64_t bytes);
+  Lease keep(shm::SegmentId id, const shm::Ticket* ticket);
   Fd open_for_client(shm::SegmentId id, const shm::Ticket& ticket);
 
-  // Keeps the segment for a while, or until someone attaches.
-  void pin(const Lease& lease);
+  // Keeps a new allocation for a while, or until someone attaches to it or names it.
+  void await_client(const Lease& lease);
 
   // Exact: frees whatever is no longer needed first.
   Usage usage();
@@ -95,10 +97,11 @@ class SegmentTable {
   struct Segment {
     SegmentRecord record;
     std::uint32_t leases = 0;
+    std::uint32_t names = 0;
     std::uint64_t leased_bytes = 0;
     std::uint32_t carved_slots = 0;
     std::uint64_t carved_bytes = 0;
-    Clock::time_point pinned_until{};
+    Clock::time_point awaited_until{};
     // While it has no lease:
     std::list<Segment*>::iterator place{};  // In unleased_.
     Clock::time_point next_probe{};

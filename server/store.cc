@@ -32,6 +32,7 @@ Store::Store(const Instance& instance, std::uint64_t limit_bytes)
       segments_(catalog_, files_, limit_bytes),
       allocator_(segments_, files_),
       registry_(catalog_, segments_, allocator_, files_),
+      pins_(catalog_, segments_),
       janitor_(segments_.start_janitor()) {}
 
 }  // namespace tensord::server

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "server/pins.h"
 #include "server/registry.h"
 
 namespace tensord::server {
@@ -12,6 +13,7 @@ class Store {
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
   Allocator& allocator() noexcept { return allocator_; }
+  Pins& pins() noexcept { return pins_; }
   Registry& registry() noexcept { return registry_; }
 
   // It holds no lock, so all clients can share its description.
@@ -24,6 +26,7 @@ class Store {
   SegmentTable segments_;
   Allocator allocator_;
   Registry registry_;
+  Pins pins_;
   std::jthread janitor_;  // Last, so that it stops before the names let go of their segments.
 };
 

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <cstdint>
 
+#include "core/deadline.h"
+
 namespace tensord::shm {
 
 // Sleeps if `word` is `expected`, for at most `longest`. May return early for no reason.
@@ -12,15 +14,6 @@ void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected,
                 std::chrono::nanoseconds longest) noexcept;
 
 void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept;
-
-// One step of a spin.
-inline void cpu_relax() noexcept {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
 
 // A signal is a futex that is odd while someone may be asleep on it, so that notifying costs no
 // system call otherwise. To wait: arm(), check the condition again, then futex_wait() on what

@@ -40,7 +40,8 @@ bool extend(Hold& hold, const Lockable& target, LazyDeadline& deadline) noexcept
 }
 
 [[noreturn, gnu::noinline]] void fail_timeout(const Lockable& target, Timeout waited) {
-  fail(ErrorCode::kTimeout, "timed out after ", format_duration(waited.duration()),
+  fail(ErrorCode::kTimeout,
+       is_interrupted() ? "interrupted" : "timed out after " + format_duration(waited.duration()),
        " waiting for the lock on ", target.label(), ": ", describe_holders(target));
 }
 
@@ -61,6 +62,7 @@ std::string label_of_held(LockKey key) {
   }
   LazyDeadline bounded(bound);
   if (extend(hold, target, bounded)) return;
+  if (is_interrupted()) fail_timeout(target, timeout);
   fail(ErrorCode::kTimeout, "waited ", format_duration(bound.duration()), " for the lock on ",
        target.label(), " while holding the lock on ", label_of_held(later),
        ", which may be a deadlock: ", describe_holders(target),
@@ -112,21 +114,18 @@ void set_nested_lock_timeout(Timeout timeout) noexcept { nested_lock_timeout.sto
 }
 
 void LockSet::add(Hold* hold) {
-  if (first_ == nullptr) {
-    first_ = hold;
-    return;
-  }
   try {
-    rest_.push_back(hold);
+    (count_ < few_.size() ? few_[count_] : rest_.emplace_back()) = hold;
   } catch (...) {
     hold->leave();
     throw;
   }
+  ++count_;
 }
 
 [[gnu::flatten]] void LockSet::release() noexcept {
-  for (; !rest_.empty(); rest_.pop_back()) rest_.back()->leave();
-  if (first_ != nullptr) std::exchange(first_, nullptr)->leave();
+  while (count_ > 0) (--count_ < few_.size() ? few_[count_] : rest_[count_ - few_.size()])->leave();
+  rest_.clear();
 }
 
 void begin_writing(const Lockable& target) noexcept {
@@ -141,8 +140,8 @@ std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than,
     if (lock.is_marked_torn()) fail_torn(target);
     if (version > newer_than) return version;
   }
-  fail(ErrorCode::kTimeout, target.label(), " is still at version ", lock.version(), " after ",
-       format_duration(timeout.duration()));
+  fail(ErrorCode::kTimeout, target.label(), " is still at version ", lock.version(),
+       is_interrupted() ? "" : " after " + format_duration(timeout.duration()));
 }
 
 }  // namespace tensord::shm

@@ -3,6 +3,7 @@
 
 #include <tensord/timeout.h>
 
+#include <array>
 #include <memory>
 #include <span>
 #include <vector>
@@ -30,14 +31,15 @@ class LockSet {
   LockSet(std::span<LockRequest> requests, Timeout timeout) : LockSet() { take(requests, timeout); }
 
   LockSet(LockSet&& other) noexcept
-      : first_(std::exchange(other.first_, nullptr)), rest_(std::move(other.rest_)) {}
+      : count_(std::exchange(other.count_, 0)), few_(other.few_), rest_(std::move(other.rest_)) {}
   LockSet& operator=(LockSet other) noexcept {
-    std::swap(first_, other.first_);
+    std::swap(count_, other.count_);
+    std::swap(few_, other.few_);
     std::swap(rest_, other.rest_);
     return *this;
   }
   ~LockSet() {
-    if (first_ != nullptr) release();
+    if (count_ > 0) release();
   }
 
   // The same for an empty set. If it throws, the set holds what it had taken until it is released.
@@ -46,12 +48,13 @@ class LockSet {
   void release() noexcept;
 
   // False once released, and in a forked child.
-  bool is_held() const noexcept { return first_ != nullptr && !first_->is_inherited(); }
+  bool is_held() const noexcept { return count_ > 0 && !few_[0]->is_inherited(); }
 
  private:
   void add(Hold* hold);
 
-  Hold* first_ = nullptr;  // Apart, so that a single lock allocates nothing.
+  std::size_t count_ = 0;
+  std::array<Hold*, 3> few_{};  // Apart, so that an op allocates nothing.
   std::vector<Hold*> rest_;
 };
 

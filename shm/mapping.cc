@@ -28,9 +28,10 @@ std::uint64_t page_bytes() noexcept { return static_cast<std::uint64_t>(getpages
 Mapping::Mapping(int fd, std::uint64_t offset, std::uint64_t size, Access access) : size_(size) {
   std::byte* const place =
       offset + size >= kHugePageBytes ? reserve_congruent(offset, size) : nullptr;
+  const int sharing = access == Access::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
   void* const address =
-      mmap(place, size, access == Access::kReadWrite ? PROT_READ | PROT_WRITE : PROT_READ,
-           place != nullptr ? MAP_SHARED | MAP_FIXED : MAP_SHARED, fd, static_cast<off_t>(offset));
+      mmap(place, size, access == Access::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE,
+           place != nullptr ? sharing | MAP_FIXED : sharing, fd, static_cast<off_t>(offset));
   if (address == MAP_FAILED) {
     const int number = errno;
     if (place != nullptr) munmap(place, size);

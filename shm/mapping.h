@@ -6,11 +6,11 @@
 
 namespace tensord::shm {
 
-enum class Access { kReadOnly, kReadWrite };
+enum class Access { kReadOnly, kReadWrite, kCopyOnWrite };
 
 std::uint64_t page_bytes() noexcept;
 
-// Owns a shared mapping of part of a file. It keeps the open file description alive, and with it
+// Owns a mapping of part of a file. It keeps the open file description alive, and with it
 // any OFD lock, after the descriptor is closed.
 class Mapping {
  public:

@@ -39,8 +39,9 @@ Header read_header(int fd, SegmentId id) {
   return header;
 }
 
-Segment::Segment(int fd, SegmentId id, Access access, std::shared_ptr<Liveness> liveness)
-    : header_(read_header(fd, id)),
+Segment::Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness)
+    : header_(read_header(fd, key.id)),
+      key_(key),
       access_(access),
       liveness_(std::move(liveness)),
       control_(fd, 0, header_.data_offset, Access::kReadWrite),

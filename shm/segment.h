@@ -3,7 +3,7 @@
 #include <memory>
 #include <span>
 
-#include "shm/format.h"
+#include "shm/fd_protocol.h"
 #include "shm/liveness.h"
 #include "shm/mapping.h"
 
@@ -22,15 +22,24 @@ inline std::uint64_t file_bytes(const Header& header) noexcept {
 // Reads the header, and refuses a file that is not the whole segment `id` in a format that we know.
 Header read_header(int fd, SegmentId id);
 
+// What the daemon knows a segment by.
+struct SegmentKey {
+  SegmentId id = 0;
+  Ticket ticket{};
+  std::uint64_t store_id = 0;
+};
+
 // A segment mapped into this process. The control area is always writable, since readers lock too.
 // Thread-safe. The daemon counts the memory as in use for as long as this object lives, here or in
 // a forked child.
 class Segment {
  public:
   // The caller may close `fd` afterwards.
-  Segment(int fd, SegmentId id, Access access, std::shared_ptr<Liveness> liveness);
+  Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness);
 
   SegmentId id() const noexcept { return header_.id; }
+  const SegmentKey& key() const noexcept { return key_; }
+  std::uint64_t data_offset() const noexcept { return header_.data_offset; }
   Access access() const noexcept { return access_; }
   Liveness& liveness() const noexcept { return *liveness_; }
   std::span<std::byte> data() const noexcept { return {data_.data(), data_.size()}; }
@@ -47,6 +56,7 @@ class Segment {
 
  private:
   Header header_;  // A checked copy: anyone can write to the shared one.
+  SegmentKey key_;
   Access access_;
   std::shared_ptr<Liveness> liveness_;
   Mapping control_;

@@ -21,7 +21,7 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 constexpr int kSpins = 100;
 
 // Nobody wakes wait() when a writer comes and dies, so it looks this often.
-constexpr std::chrono::milliseconds kIdleProbeInterval{100};
+constexpr std::chrono::milliseconds kIdleProbeInterval = kInterruptInterval;
 
 SessionId owner_of(std::uint64_t word) noexcept { return word >> kOwnerShift; }
 
@@ -138,7 +138,7 @@ bool SlotLock::is_torn() noexcept {
 bool SlotLock::wait(std::uint64_t newer_than, const Deadline& deadline) noexcept {
   for (int spin = 0; spin < kSpins && version() <= newer_than; ++spin) cpu_relax();
   while (!is_torn() && version() <= newer_than) {
-    if (deadline.expired()) return false;
+    if (deadline.should_give_up()) return false;
     const std::uint32_t armed = arm(slot_.signal);
     const std::uint64_t word = slot_.writer.load();
     if ((word & kTorn) != 0 || version() > newer_than) break;
@@ -210,7 +210,7 @@ template <typename Attempt>
   WaitLine line(slot_);
   for (Deadline next_probe(kNoWait);;) {
     // The last attempt jumps the line: nobody times out on a free lock.
-    const bool last = deadline.expired();
+    const bool last = deadline.should_give_up();
     if (last || next_probe.expired()) {
       reap_dead_writer();
       next_probe = Deadline(kProbeInterval / 2);
@@ -227,7 +227,7 @@ template <typename Attempt>
     if (!has_readers(false)) return true;
   }
   while (true) {
-    const bool last = deadline.expired();
+    const bool last = deadline.should_give_up();
     const std::uint32_t armed = arm(slot_.signal);
     if (!has_readers(true)) return true;
     if (last) return false;

@@ -110,7 +110,8 @@ Fd connect_to(const std::string& path, int type, const Deadline& deadline) {
     if (errno == ENOENT || errno == ECONNREFUSED) return {};
     if (errno != EAGAIN && errno != EINTR) fail_os("cannot connect to ", quote(path));
     // The listener's backlog is full, and a Unix socket cannot be polled for room in it.
-    if (deadline.expired()) fail(ErrorCode::kTimeout, quote(path), " accepts no connections");
+    if (deadline.should_give_up())
+      fail(ErrorCode::kTimeout, quote(path), " accepts no connections");
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
   return fd;

@@ -35,3 +35,7 @@ if(NOT TENSORD_SANITIZE)
   add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND
     ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
 endif()
+
+if(TENSORD_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -64,6 +64,19 @@ TEST_F(Bundles, NeverReplaceATensorAndRefuseBadMembers) {
                store.stage("b", {{"j", {1LL << 58}}, {"k", {1LL << 58}}}));
 }
 
+TEST_F(Bundles, TiedMembersShareOneStorageAndLock) {
+  const Placement matrix{DType::kInt16, {2, 2}, {2, 1}};
+  const Placement column{DType::kInt16, {2}, {2}, 1};
+  store.stage_placed("tied", {8}, {{"matrix", 0, matrix}, {"column", 0, column}}).commit();
+  store.open("tied:column").fill_(7);
+  EXPECT_THAT(store.open("tied:matrix").tolist<int>(), ElementsAre(0, 7, 0, 7));
+  EXPECT_EQ(store.open("tied:matrix").version(), 1);
+  EXPECT_EQ(store.list().at(0).nbytes, 8);
+  EXPECT_ERROR(kInvalidArgument, "outside its storage",
+               store.stage_placed("b", {7}, {{"k", 0, matrix}}));
+  EXPECT_ERROR(kInvalidArgument, "no storage 1", store.stage_placed("b", {8}, {{"k", 1, matrix}}));
+}
+
 TEST_F(Bundles, LockAsAWholeHoweverManyMembers) {
   std::vector<MemberSpec> members;
   members.reserve(50'000);

@@ -209,6 +209,25 @@ TEST_F(Locks, WaitReturnsTheNewVersion) {
   EXPECT_EQ(x.wait(0, kNoWait), 1);
 }
 
+TEST_F(Locks, AnInterrupterEndsEveryKindOfWait) {
+  struct OnThirdCall : Interrupter {
+    bool should_stop() noexcept override { return ++calls >= 3; }
+    int calls = 0;
+  };
+  const Tensor x = store.create("x", {});
+  const Tensor free = store.create("free", {});
+  const Child reader = holder([&] { return x.read(); });
+  for (const auto& wait :
+       std::vector<std::function<void()>>{[&] { x.add_(1); }, [&] { x.wait(0); },
+                                          [&] { store.open("y", {.timeout = kForever}); }}) {
+    OnThirdCall interrupter;
+    free.add_(1);
+    EXPECT_EQ(interrupter.calls, 0);
+    EXPECT_ERROR(kTimeout, "", wait());
+  }
+  EXPECT_TRUE(can_read(x));
+}
+
 TEST_F(Locks, AFullReaderTableIsAnErrorAndTheDeadMakeRoom) {
   const Tensor x = store.create("x", {});
   Child crowd = holder([&] {

@@ -116,6 +116,26 @@ TEST_F(Memory, AnUnnamedTensorLivesAsLongAsAnyHolder) {
   EXPECT_TRUE(all_returns());
 }
 
+TEST_F(Memory, AReferenceKeepsItUntilClaimedEvenAcrossARestart) {
+  const std::string reference = mebibytes(kUnnamed, 8, 3).narrow(0, 5, 10).make_reference();
+  daemon.kill();
+  daemon.start();
+  EXPECT_EQ(store.status().unnamed_bytes / kMiB, 8);
+  {
+    const Tensor claimed = store.claim(reference);
+    EXPECT_TRUE(claimed.numel() == 10 && claimed.storage_offset() == 5 && holds_only(claimed, 3));
+    EXPECT_TRUE(store.claim(reference).shares_storage(claimed));
+  }
+  EXPECT_TRUE(all_returns());
+  EXPECT_ERROR(kNotFound, "has been freed", store.claim(reference));
+  EXPECT_ERROR(kInvalidArgument, "not a reference", store.claim("junk"));
+}
+
+TEST_F(Memory, AnUnclaimedReferenceExpires) {
+  mebibytes(kUnnamed, 1).make_reference(100ms);
+  EXPECT_TRUE(all_returns());
+}
+
 TEST_F(Memory, AClientThatDiesBeforeCommitLeavesNothing) {
   const Signal staged;
   Child publisher([&] {
@@ -185,8 +205,6 @@ TEST_F(Memory, NoDescriptorLeftIsAnErrorThatNamesTheLimit) {
               rlimit limit{};
               getrlimit(RLIMIT_NOFILE, &limit);
               const rlimit none{3, limit.rlim_max};
-              // A sanitizer needs descriptors to check a type for the first time.
-              require(throws([&] { store.open("b"); }, ErrorCode::kNotFound, ""));
               setrlimit(RLIMIT_NOFILE, &none);
               require(throws([&] { store.open("a"); }, ErrorCode::kOutOfMemory, "ulimit -n"));
               setrlimit(RLIMIT_NOFILE, &limit);

@@ -168,10 +168,11 @@ void check_formula(Random& random, const Formula& formula, const Shape& shape) {
     const DType other = pick(random, 0, 1) == 0
                             ? dtype
                             : arithmetic_dtype(random, std::min(kind, Kind::kInteger), kind);
-    if (pick(random, 0, 4) == 0) return random_value(random, other, Values::kTame);
-    return arrays
-        .emplace_back(random, random_operand_shape(random, shape), other,
-                      divides_integers ? Values::kTame : values)
+    const Shape own_shape = random_operand_shape(random, shape);
+    // clamp may take a tensor without dimensions for a number, which the conformance tests cover.
+    if (pick(random, 0, 4) == 0 || (formula.name == "clamp" && own_shape.empty()))
+      return random_value(random, other, Values::kTame);
+    return arrays.emplace_back(random, own_shape, other, divides_integers ? Values::kTame : values)
         .view();
   };
   const Operand a = out.view();
@@ -188,6 +189,11 @@ void check_formula(Random& random, const Formula& formula, const Shape& shape) {
   const bool c_exact =
       is_half(promoted) && formula.name == "lerp" && std::holds_alternative<Scalar>(c);
   const auto expected = [&](Dims index) {
+    if (formula.name == "div_trunc" && is_half(promoted) &&
+        !b_exact) {  // The quotient is rounded too.
+      return Scalar(std::trunc(cast<double>(reference(
+          "div", promoted, value_at(a, index), round_to(value_at(b, index), promoted), 0, 1))));
+    }
     return reference(formula.name, promoted, round_to(value_at(a, index), promoted),
                      round_to(value_at(b, index), b_exact ? DType::kFloat32 : promoted),
                      round_to(value_at(c, index), c_exact ? DType::kFloat32 : promoted), p);

@@ -64,6 +64,8 @@ TEST(CatalogFormat, Version1Opens) {
       || x'12060a016b120176');
     CREATE TABLE changes (position INTEGER PRIMARY KEY, revision, request_id);
     INSERT INTO changes VALUES (10, 10, 77);
+    CREATE TABLE pins (id INTEGER PRIMARY KEY, segment, expiry_unix_micros);
+    INSERT INTO pins VALUES (8, 5, 2000000);
     PRAGMA user_version = 1;)");
   Catalog catalog(folder / "db");
   EXPECT_EQ(catalog.store_id(), UINT64_MAX - 1);
@@ -81,6 +83,7 @@ TEST(CatalogFormat, Version1Opens) {
   EXPECT_EQ(std::tuple(member.key, member.storage, member.layout),
             std::tuple("w", Storage{1, 64, 24}, contiguous_layout({2, 3}, DType::kFloat32)));
   EXPECT_EQ(entry.contents.metadata.at("k"), "v");
+  EXPECT_EQ(catalog.pins().at(0).expiry.time_since_epoch(), std::chrono::seconds(2));
   EXPECT_EQ(catalog.revision_made_by(77), 10);
   EXPECT_EQ(catalog.change("m", 9, nullptr, 0), 11);
 }

@@ -38,6 +38,9 @@ class TENSORD_API Guard {
 
   void release() noexcept;
 
+  // Releases as an exception would: a tensor that was locked for repair stays torn.
+  void abandon() noexcept;
+
  private:
   friend struct internal::Access;
   struct State;

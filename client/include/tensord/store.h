@@ -24,8 +24,19 @@ struct CreateOptions {
   bool exist_ok = false;  // Open a tensor of that name, dtype and shape if there is one.
 };
 
+// Where a tensor's elements are in a storage. Strides and the offset count elements.
+struct Placement {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Strides strides;
+  std::int64_t offset = 0;
+};
+
 struct PutOptions {
   Device device{};
+  std::optional<DType> dtype{};  // Converts as copy_ does.
+  // Makes the tensor this view of the copied bytes, and not the contiguous copy itself.
+  std::optional<Placement> placement{};
   bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
 };
 
@@ -44,6 +55,14 @@ struct MemberSpec {
   std::string key;
   Shape shape;
   DType dtype = DType::kFloat32;
+};
+
+// A member that is any view of one of its bundle's storages. Members of one storage are tied: they
+// share its bytes, lock and version.
+struct PlacedMember {
+  std::string key;
+  std::size_t storage = 0;  // An index.
+  Placement placement;
 };
 
 struct StageOptions {
@@ -101,6 +120,9 @@ class TENSORD_API Store {
   // Takes "NAME", or "NAME:KEY" for a bundle's member. Throws NotFound, or Timeout after a wait.
   Tensor open(std::string_view name, const OpenOptions& options = {}) const;
 
+  // The tensor behind Tensor::make_reference(). Later claims work while anything else keeps it.
+  Tensor claim(const std::string& reference) const;
+
   // Deletes a name. Its holders keep the memory until the last of them has gone.
   void remove(std::string_view name) const;
 
@@ -110,6 +132,11 @@ class TENSORD_API Store {
   Bundle bundle(std::string_view name, const BundleOptions& options = {}) const;
   StagedBundle stage(std::string_view name, const std::vector<MemberSpec>& members,
                      const StageOptions& options = {}) const;
+
+  // The same with storages of these sizes in bytes, which Tensor::storage() reaches.
+  StagedBundle stage_placed(std::string_view name, const std::vector<std::uint64_t>& storage_sizes,
+                            const std::vector<PlacedMember>& members,
+                            const StageOptions& options = {}) const;
 
   // Creates or replaces a bundle from a safetensors file, atomically. Returns its version.
   std::uint64_t load(std::string_view name, const std::string& path,
@@ -127,6 +154,9 @@ class TENSORD_API Store {
   // Returns once the daemon has stopped. Without `purge`, the next daemon on this socket serves the
   // tensors again.
   void shutdown(bool purge = false) const;
+
+  // Stops and purges a temporary store now, if this process made it. Otherwise does nothing.
+  void close() const;
 
  private:
   friend struct internal::Access;

@@ -14,6 +14,8 @@
 
 namespace tensord {
 
+class Store;
+
 // A dtype, shape and strides over shared storage, which has one lock and one version.
 //
 // A handle: copies and views refer to the same storage, and `const` protects the handle, not the
@@ -42,6 +44,7 @@ class TENSORD_API Tensor {
   bool is_shared() const;  // Always.
   bool readonly() const;
   bool shares_storage(const Tensor& other) const;
+  Store store() const;
 
   // --- Direct access. It takes no lock, and changes the version only under write(). T must be the
   // dtype's element type, and const if the tensor is read-only.
@@ -63,6 +66,16 @@ class TENSORD_API Tensor {
   T& at(const std::vector<std::int64_t>& index) const {
     return data<T>()[element_offset(index)];
   }
+
+  // The start of a new, writable mapping of the storage, for code that cannot be told that memory
+  // is read-only. A write stays private, and its page stops following the store. Calls the daemon.
+  std::shared_ptr<void> map_copy_on_write() const;
+
+  // --- Passing it on
+
+  // Bytes from which Store::claim() makes this view again, in any process. Until the first claim,
+  // or for `lifetime` at most, they keep the memory even if every holder has gone.
+  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
 
   // --- Reading a copy, under the read lock. These convert as copy_ does.
 
@@ -118,6 +131,9 @@ class TENSORD_API Tensor {
   Tensor slice(std::int64_t dim, std::int64_t start, std::int64_t stop = kEnd,
                std::int64_t step = 1) const;
   Tensor view(const Shape& shape) const;
+  // The same bytes as another dtype. If its size differs, the last dimension must be contiguous.
+  Tensor view_dtype(DType dtype) const;
+  Tensor storage() const;  // All the bytes of the storage, as uint8.
   Tensor transpose(std::int64_t dim0, std::int64_t dim1) const;
   Tensor t() const;
   Tensor permute(const std::vector<std::int64_t>& dims) const;

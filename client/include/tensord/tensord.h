@@ -6,6 +6,7 @@
 
 #include <tensord/bundle.h>
 #include <tensord/error.h>
+#include <tensord/interrupt.h>
 #include <tensord/settings.h>
 #include <tensord/store.h>
 #include <tensord/tensor.h>

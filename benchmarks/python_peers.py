@@ -1,0 +1,164 @@
+"""The Python package beside PyTorch and multiprocessing, in one run.
+
+Each pair is timed in alternating rounds, and the ratio is that of the medians. An argument keeps
+only the cases whose title contains it.
+"""
+
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import time
+import timeit
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import tensord
+import torch
+
+ROUNDS = 11
+MI = 2**20
+
+Timer = Callable[[], float]  # Runs a round, and returns the seconds for one operation.
+
+
+@dataclass
+class Case:
+    title: str
+    speedup: float  # The least that meets the target.
+    prepare: Callable[[], tuple[Timer, Timer]]  # Ours, then the peer's.
+
+
+def statement(code: str, repeats: int, **names: object) -> Timer:
+    timer = timeit.Timer(code, globals=names)
+
+    def run() -> float:
+        time.sleep(0.02)  # The other side's threads may still be spinning.
+        timer.timeit(1)
+        return timer.timeit(repeats) / repeats
+
+    return run
+
+
+def small_cases(store: tensord.Store) -> Iterator[Case]:
+    names = {
+        "t": store.create(None, 16),
+        "x": store.create(None, 16),
+        "lock": multiprocessing.Lock(),
+        "theirs": torch.zeros(16),
+        "y": torch.zeros(16),
+    }
+
+    def pair(ours: str, theirs: str) -> Callable[[], tuple[Timer, Timer]]:
+        return lambda: (statement(ours, 50_000, **names), statement(theirs, 50_000, **names))
+
+    yield Case(
+        "`with t.write(): pass` / `multiprocessing.Lock`",
+        1,
+        pair("with t.write(): pass", "with lock: pass"),
+    )
+    yield Case(
+        "`add_`, 16 elements / PyTorch under that lock",
+        3,
+        pair("t.add_(x)", "with lock: theirs.add_(y)"),
+    )
+
+
+def op_case(
+    store: tensord.Store, code: str, dtype: str, count: int, threads: int, speedup: float
+) -> Case:
+    def prepare() -> tuple[Timer, Timer]:
+        torch.set_num_threads(threads)
+        tensord.set_num_threads(threads)
+        side = int((count * MI) ** 0.5)
+        theirs = [torch.ones(side, side, dtype=getattr(torch, dtype)) for _ in range(2)]
+        ours = [store.tensor(tensor) for tensor in theirs]
+        repeats = max(1, 100 // count)
+        return statement(code, repeats, a=ours[0], b=ours[1]), statement(
+            code, repeats, a=theirs[0], b=theirs[1]
+        )
+
+    plural = "s" * (threads > 1)
+    return Case(
+        f"`{code}`, {dtype}, {count} Mi, {threads} thread{plural} / PyTorch", speedup, prepare
+    )
+
+
+def op_cases(store: tensord.Store) -> Iterator[Case]:
+    for dtype, speedup in (("float32", 1.0), ("bfloat16", 1.3)):
+        for code in ("a.add_(b)", "a.mul_(b)", "a.lerp_(b, 0.1)"):
+            for count in (1, 64):
+                for threads in (1, 2):
+                    yield op_case(store, code, dtype, count, threads, speedup)
+    for threads in (1, 2):
+        yield op_case(store, "a.add_(b.t())", "float32", 64, threads, 4)
+
+
+def seconds_of(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    _result = action()  # Freeing it is not timed.
+    return time.perf_counter() - start
+
+
+def put_cases(store: tensord.Store) -> Iterator[Case]:
+    def cold() -> tuple[Timer, Timer]:
+        torch.set_num_threads(2)
+        tensord.set_num_threads(2)
+        source = torch.ones(64 * MI)
+
+        def ours() -> float:
+            with tensord.temporary() as empty:
+                return seconds_of(lambda: empty.put("x", source))
+
+        return ours, lambda: seconds_of(source.clone().share_memory_)
+
+    def warm() -> tuple[Timer, Timer]:
+        tensord.set_num_threads(1)
+        source, target = np.ones(64 * MI, np.float32), np.ones(64 * MI, np.float32)
+
+        def ours() -> float:
+            store.put(None, source)
+            return seconds_of(lambda: store.put(None, source))
+
+        return ours, lambda: seconds_of(lambda: np.copyto(target, source))
+
+    yield Case("cold `put` of 256 MiB, 2 threads / `share_memory_()`", 3.5, cold)
+    yield Case("`put` from the warm pool, 1 thread / `numpy.copyto`", 1 / 1.5, warm)
+
+
+def report_start_up(store: tensord.Store) -> None:
+    code = (
+        "import numpy, time; start = time.perf_counter(); import tensord; "
+        f"tensord.connect({store.socket!r}); print(time.perf_counter() - start)"
+    )
+    seconds = statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(ROUNDS)
+    )
+    print(f"\n`import tensord` and `connect` take {seconds * 1e3:.1f} ms after NumPy (target: 30).")
+
+
+def format_time(seconds: float) -> str:
+    scale, unit = (1e9, "ns") if seconds < 1e-6 else (1e6, "us") if seconds < 1e-3 else (1e3, "ms")
+    return f"{seconds * scale:.1f} {unit}"
+
+
+def main() -> None:
+    wanted = " ".join(sys.argv[1:])
+    print("| Case | tensord | Peer | Speed-up | Target |\n|---|---|---|---|---|")
+    with tensord.temporary() as store:
+        for case in (*small_cases(store), *op_cases(store), *put_cases(store)):
+            if wanted not in case.title:
+                continue
+            timers = case.prepare()
+            rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+            ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
+            verdict = "met" if theirs / ours >= case.speedup else "MISSED"
+            cells = [case.title, format_time(ours), format_time(theirs), f"{theirs / ours:.2f}"]
+            print("| " + " | ".join([*cells, f"{case.speedup:.2f}: {verdict}"]) + " |", flush=True)
+        if not wanted:
+            report_start_up(store)
+
+
+if __name__ == "__main__":
+    main()

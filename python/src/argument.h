@@ -1,0 +1,27 @@
+#pragma once
+
+#include "python/src/bridge.h"
+
+namespace tensord::python {
+
+// A Python object as an operand: a number, one of our tensors, or anything that tensord._arrays can
+// describe. It keeps that memory alive, and must be destroyed with the GIL held.
+class Argument {
+ public:
+  // For an op on `tensor`.
+  Argument(nb::handle value, const Tensor& tensor);
+
+  // From what tensord._arrays.describe() returned.
+  explicit Argument(nb::handle description);
+
+  const Operand& get() const noexcept { return operand_; }
+
+ private:
+  Operand convert(nb::handle value, const Tensor& tensor);
+  ArrayView adopt(nb::handle description);
+
+  nb::object owner_;
+  Operand operand_;
+};
+
+}  // namespace tensord::python

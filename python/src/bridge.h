@@ -1,0 +1,124 @@
+// What every binding needs: Python's values as the library's, errors, and waiting without the GIL.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <tensord/tensord.h>
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tensord::python {
+
+namespace nb = nanobind;
+
+// Arguments arrive as plain objects and are converted here, so that a wrong one raises our errors.
+inline auto any(const char* name) { return nb::arg(name).none(); }
+
+// Raises the class of that name in tensord._errors.
+[[noreturn]] void raise(const char* type, const std::string& message);
+[[noreturn]] void raise_wrong_type(const char* what, const char* expected, nb::handle value);
+void register_error_translator();
+
+// Sets Python's error from the exception that is being handled.
+void set_current_error() noexcept;
+
+// For a function that CPython calls without nanobind in between. Null if `body` throws.
+template <typename Body>
+PyObject* from_cpython(const Body& body) noexcept {
+  try {
+    return body().release().ptr();
+  } catch (const std::exception&) {
+    set_current_error();
+    return nullptr;
+  }
+}
+
+std::int64_t to_integer(nb::handle value, const char* what);
+double to_real(nb::handle value, const char* what);
+bool to_flag(nb::handle value);
+std::string to_text(nb::handle value, const char* what);
+Timeout to_timeout(nb::handle seconds);
+const Tensor& to_tensor(nb::handle value, const char* what);
+std::vector<Tensor> to_tensors(nb::handle values, const char* what);
+
+// A sequence of integers, or a single one.
+std::vector<std::int64_t> to_integers(nb::handle values, const char* what);
+
+// As f(2, 3) or f((2, 3)).
+std::vector<std::int64_t> to_integers(const nb::args& values, const char* what);
+
+// Nothing unless it is one of Python's own numbers.
+std::optional<Scalar> try_scalar(nb::handle value);
+
+// Also takes NumPy's numbers, and tensors of one element.
+Scalar to_scalar(nb::handle value, const char* what);
+
+inline const void* to_address(std::uintptr_t number) {
+  return reinterpret_cast<const void*>(number);  // NOLINT(performance-no-int-to-ptr)
+}
+
+nb::object from_scalar(const Scalar& scalar);
+nb::tuple to_tuple(const std::vector<std::int64_t>& values);
+
+// A function or class of one of the package's Python modules.
+nb::object package_attribute(const char* module, const char* name);
+
+// Gives up the GIL if the library is about to sleep, and lets signal handlers run meanwhile.
+class Waiter final : public Interrupter {
+ public:
+  ~Waiter() override { take_gil(); }
+
+  bool should_stop() noexcept override;
+  void release_gil() noexcept;
+
+  // Raises what a signal handler raised, if one did.
+  void finish();
+
+ private:
+  void take_gil() noexcept;
+
+  PyThreadState* saved_ = nullptr;
+  bool raised_ = false;
+  std::optional<std::chrono::steady_clock::time_point> next_check_;
+};
+
+// Handing the GIL over can cost milliseconds, so short work keeps it unless it has to wait.
+enum class Work { kShort, kLong };
+
+inline Work work_on(const Tensor& tensor) {
+  return tensor.numel() <= 16384 ? Work::kShort : Work::kLong;
+}
+
+// Calls the library. `body` must not touch Python objects, nor handles that Python can reassign.
+template <typename Body>
+auto call(Work work, const Body& body) {
+  if constexpr (std::is_void_v<decltype(body())>) {
+    call(work, [&] { return body(), true; });
+  } else {
+    Waiter waiter;
+    if (work == Work::kLong) waiter.release_gil();
+    std::optional<decltype(body())> result;
+    try {
+      result.emplace(body());
+    } catch (const std::exception&) {
+      waiter.finish();
+      throw;
+    }
+    waiter.finish();
+    return std::move(*result);
+  }
+}
+
+using TensorClass = nb::class_<Tensor>;
+
+void bind_exports(nb::module_& module, TensorClass& tensor);
+void bind_description(TensorClass& tensor);
+void bind_views(TensorClass& tensor);
+void bind_indexing(TensorClass& tensor);
+void bind_ops(nb::module_& module, TensorClass& tensor);
+void bind_locks(nb::module_& module, TensorClass& tensor);
+void bind_store(nb::module_& module, TensorClass& tensor);
+
+}  // namespace tensord::python

@@ -1,0 +1,88 @@
+// What a tensor is, and reading its values.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/src/bridge.h"
+
+namespace tensord::python {
+namespace {
+
+template <typename T>
+float decode(std::uint16_t bits) {
+  return T::from_bits(static_cast<decltype(T().bits())>(bits));
+}
+
+}  // namespace
+
+void bind_description(TensorClass& tensor) {
+  tensor
+      .def_prop_ro(
+          "name",
+          [](const Tensor& self) {
+            return self.name().empty() ? nb::none() : nb::cast(self.name());
+          },
+          "The name that it was opened or created by, or None.")
+      .def_prop_ro(
+          "shape", [](const Tensor& self) { return to_tuple(self.shape()); },
+          "The sizes, as a tuple.")
+      .def_prop_ro(
+          "device", [](const Tensor& self) { return to_string(self.device()); },
+          "Where the bytes are: \"cpu\".")
+      .def_prop_ro("ndim", &Tensor::dim, "The number of dimensions.")
+      .def_prop_ro("nbytes", &Tensor::nbytes, "The size of this view's elements.")
+      .def_prop_ro("readonly", &Tensor::readonly, "Whether it was opened read-only.")
+      .def_prop_ro("_dtype_name", [](const Tensor& self) { return to_string(self.dtype()); })
+      .def(
+          "size",
+          [](const Tensor& self, nb::handle dim) -> nb::object {
+            return dim.is_none() ? nb::object(to_tuple(self.shape()))
+                                 : nb::int_(self.size(to_integer(dim, "dim")));
+          },
+          any("dim") = nb::none(), "The shape, or the size of one dimension.")
+      .def(
+          "stride",
+          [](const Tensor& self, nb::handle dim) -> nb::object {
+            return dim.is_none() ? nb::object(to_tuple(self.stride()))
+                                 : nb::int_(self.stride(to_integer(dim, "dim")));
+          },
+          any("dim") = nb::none(), "The strides in elements, or that of one dimension.")
+      .def("dim", &Tensor::dim, "The number of dimensions.")
+      .def("numel", &Tensor::numel, "The number of elements.")
+      .def(
+          "element_size", [](const Tensor& self) { return element_size(self.dtype()); },
+          "The bytes in one element.")
+      .def("storage_offset", &Tensor::storage_offset,
+           "How many elements of the storage precede the first.")
+      .def(
+          "data_ptr",
+          [](const Tensor& self) { return reinterpret_cast<std::uintptr_t>(self.data_ptr()); },
+          "The address of the first element in this process.")
+      .def("is_contiguous", &Tensor::is_contiguous,
+           "Whether the elements are row-major, without gaps.")
+      .def("is_shared", &Tensor::is_shared, "Always True.")
+      .def(
+          "shares_storage",
+          [](const Tensor& self, nb::handle other) {
+            return self.shares_storage(to_tensor(other, "other"));
+          },
+          any("other"), "Whether both are views of one storage, and so have one lock.")
+      .def(
+          "item",
+          [](const Tensor& self) {
+            return from_scalar(call(Work::kShort, [held = self] { return held.item(); }));
+          },
+          "The one element as a Python number, read under the lock.")
+      // For the dtypes that NumPy lacks.
+      .def("_floats",
+           [](const Tensor& self) {
+             return call(work_on(self), [held = self] { return held.tolist<float>(); });
+           })
+      .def("_decode", [](const Tensor& self, std::uint16_t bits) {
+        if (self.dtype() == DType::kBFloat16) return decode<BFloat16>(bits);
+        return self.dtype() == DType::kFloat8E5M2 ? decode<Float8E5M2>(bits)
+                                                  : decode<Float8E4M3FN>(bits);
+      });
+}
+
+}  // namespace tensord::python

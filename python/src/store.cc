@@ -1,0 +1,150 @@
+// The connection behind tensord.Store, which documents it and converts dtypes and arrays.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "python/src/argument.h"
+
+namespace tensord::python {
+namespace {
+
+using Handle = nb::handle;
+
+std::optional<std::string> to_name(Handle name) {
+  return name.is_none() ? std::nullopt : std::optional(to_text(name, "the name"));
+}
+
+DType to_dtype(Handle name) { return parse_dtype(to_text(name, "the dtype")); }
+
+// From (dtype, shape, strides, offset).
+Placement to_placement(Handle fields) {
+  return {to_dtype(fields[0]), to_integers(Handle(fields[1]), "each size"),
+          to_integers(Handle(fields[2]), "each stride"), to_integer(fields[3], "the offset")};
+}
+
+std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+nb::bytes from_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handle device,
+              Handle fill, Handle exist_ok) {
+  const CreateOptions options{to_text(device, "the device"), to_scalar(fill, "fill"),
+                              to_flag(exist_ok)};
+  return call(Work::kLong,
+              [&, text = to_name(name), sizes = to_integers(shape, "the shape"),
+               type = to_dtype(dtype)] { return store.create(text, sizes, type, options); });
+}
+
+Tensor put(const Store& store, Handle name, Handle description, Handle device, Handle dtype,
+           Handle placement, Handle overwrite) {
+  const Argument source(description);
+  PutOptions options{.device = to_text(device, "the device"), .overwrite = to_flag(overwrite)};
+  if (!dtype.is_none()) options.dtype = to_dtype(dtype);
+  if (!placement.is_none()) options.placement = to_placement(placement);
+  return call(Work::kLong,
+              [&, text = to_name(name)] { return store.put(text, source.get(), options); });
+}
+
+// Makes a new bundle from copies of storages, given as arrays of bytes, and from members, given as
+// (key, storage, placement). Returns the members.
+nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
+                    const nb::list& members) {
+  std::vector<Argument> sources;
+  std::vector<std::uint64_t> sizes;
+  for (const Handle description : storages) {
+    sources.emplace_back(description);
+    sizes.push_back(nb::cast<std::uint64_t>(description[3][0]));
+  }
+  std::vector<PlacedMember> placed;
+  for (const Handle member : members) {
+    placed.push_back({to_text(member[0], "each key"), nb::cast<std::size_t>(member[1]),
+                      to_placement(member[2])});
+  }
+  const Bundle bundle = call(Work::kLong, [&, text = to_text(name, "the name")] {
+    StagedBundle staged = store.stage_placed(text, sizes, placed, {.if_version = 0});
+    std::vector<bool> filled(sizes.size());
+    for (const PlacedMember& member : placed) {
+      if (!filled[member.storage])
+        staged[member.key].storage().copy_(sources[member.storage].get());
+      filled[member.storage] = true;
+    }
+    staged.commit();
+    return staged.members();
+  });
+  nb::list tensors;
+  for (const Bundle::Item& item : bundle) tensors.append(item.second);
+  return tensors;
+}
+
+nb::list list(const Store& store, Handle prefix) {
+  nb::list rows;
+  for (const Entry& entry :
+       call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
+    rows.append(nb::make_tuple(entry.name, entry.kind == EntryKind::kTensor, entry.nbytes,
+                               to_string(entry.dtype), to_tuple(entry.shape)));
+  }
+  return rows;
+}
+
+nb::tuple status(const Store& store) {
+  const Status s = call(Work::kLong, [&] { return store.status(); });
+  return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
+                        s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
+                        s.segment_count);
+}
+
+}  // namespace
+
+void bind_store(nb::module_& module, TensorClass& tensor) {
+  const auto value = nb::arg().none();
+  nb::class_<Store>(module, "Connection")
+      .def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
+      .def("create", create, value, value, value, value, value, value)
+      .def("put", put, value, value, value, value, value, value)
+      .def("put_bundle", put_bundle, value, nb::arg(), nb::arg())
+      .def(
+          "open",
+          [](const Store& self, Handle name, Handle readonly, Handle timeout) {
+            const OpenOptions options{to_flag(readonly), to_timeout(timeout)};
+            return call(Work::kLong,
+                        [&, text = to_text(name, "the name")] { return self.open(text, options); });
+          },
+          value, value, value)
+      .def("claim",
+           [](const Store& self, const nb::bytes& reference) {
+             return call(Work::kLong,
+                         [&, bytes = to_bytes(reference)] { return self.claim(bytes); });
+           })
+      .def(
+          "delete",
+          [](const Store& self, Handle name) {
+            call(Work::kLong, [&, text = to_text(name, "the name")] { self.remove(text); });
+          },
+          value)
+      .def("list", list, value)
+      .def("status", status)
+      .def("shutdown",
+           [](const Store& self, bool purge) { call(Work::kLong, [&] { self.shutdown(purge); }); })
+      .def("close", [](const Store& self) { call(Work::kLong, [&] { self.close(); }); });
+
+  module.def(
+      "connect",
+      [](const nb::bytes& socket, Handle timeout) {
+        return call(Work::kLong, [path = to_bytes(socket), limit = to_timeout(timeout)] {
+          return connect(path, {.timeout = limit});
+        });
+      },
+      nb::arg(), value);
+  module.def("temporary", [](Handle limit) {
+    return call(Work::kLong, [text = to_text(limit, "memory_limit")] { return temporary({text}); });
+  });
+  tensor.def_prop_ro("_connection", &Tensor::store)
+      .def(
+          "_reference",
+          [](const Tensor& self, Handle lifetime) {
+            return from_bytes(call(Work::kLong, [held = self, limit = to_timeout(lifetime)] {
+              return held.make_reference(limit);
+            }));
+          },
+          value);
+}
+
+}  // namespace tensord::python

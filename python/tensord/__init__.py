@@ -1,0 +1,77 @@
+"""Tensors in shared memory that survive kill -9.
+
+    store = tensord.connect()
+    weights = store.create("weights", (1024, 1024))
+    weights.add_(1)                  # each op takes the tensor's lock
+    with weights.write():
+        weights.numpy()[0] = 42      # no copy
+
+Importing this package imports neither PyTorch nor gRPC.
+"""
+
+from tensord import _native, _tensor  # noqa: F401  (_tensor completes the class Tensor)
+from tensord._dtypes import DType
+from tensord._errors import (
+    AlreadyExists,
+    Closed,
+    Conflict,
+    Error,
+    InvalidArgument,
+    NotFound,
+    OutOfMemory,
+    PermissionDenied,
+    Timeout,
+    Torn,
+    Unavailable,
+    Unsupported,
+)
+from tensord._native import (
+    Tensor,
+    cat,
+    get_num_threads,
+    lock,
+    set_nested_lock_timeout,
+    set_num_threads,
+)
+from tensord._pickling import set_pickle_lifetime
+from tensord._sharing import share_memory_
+from tensord._store import Entry, Status, Store, connect, temporary
+from tensord._views import handle
+
+__version__: str = _native.version
+
+__all__ = [
+    "AlreadyExists",
+    "Closed",
+    "Conflict",
+    "DType",
+    "Entry",
+    "Error",
+    "InvalidArgument",
+    "NotFound",
+    "OutOfMemory",
+    "PermissionDenied",
+    "Status",
+    "Store",
+    "Tensor",
+    "Timeout",
+    "Torn",
+    "Unavailable",
+    "Unsupported",
+    "cat",
+    "connect",
+    "get_num_threads",
+    "handle",
+    "lock",
+    "set_nested_lock_timeout",
+    "set_num_threads",
+    "set_pickle_lifetime",
+    "share_memory_",
+    "temporary",
+]
+
+# Tracebacks and pickles then use the public names.
+for _name in __all__:
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__
+del _name

@@ -1,0 +1,75 @@
+"""Dtypes, and their counterparts in NumPy and PyTorch."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import TYPE_CHECKING, Any, cast
+
+import numpy as np
+
+from tensord import _native
+from tensord._errors import Error, Unsupported, WrongType
+
+if TYPE_CHECKING:
+    from collections.abc import Hashable
+    from typing import TypeAlias
+
+    import torch
+
+    DTypeLike: TypeAlias = str | type | np.dtype[Any] | torch.dtype
+
+# NumPy has these only through ml_dtypes. The values are integers of the same size.
+NOT_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+
+_BUILT_IN = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+class DType(str):
+    """A dtype's name, such as "float32". It equals PyTorch's and NumPy's dtype too."""
+
+    __slots__ = ()
+
+    def __eq__(self, other: object) -> bool:
+        try:
+            return str.__eq__(self, name_of(other))
+        except Error:
+            return False
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+def name_of(dtype: object) -> str:
+    """The canonical name of a dtype that is given in any of the usual ways."""
+    if isinstance(dtype, str):
+        return _native.canonical_dtype(dtype)
+    if isinstance(dtype, type) and dtype in _BUILT_IN:
+        return _BUILT_IN[dtype]
+    if isinstance(dtype, np.dtype) or (isinstance(dtype, type) and issubclass(dtype, np.generic)):
+        return _name_of_numpy(cast("Hashable", dtype))
+    if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())):
+        return _native.canonical_dtype(str(dtype))
+    raise WrongType(f"a dtype must be a name, or NumPy's or PyTorch's dtype, not {dtype!r}")
+
+
+@functools.lru_cache(maxsize=64)
+def _name_of_numpy(dtype: Any) -> str:
+    try:
+        return _native.canonical_dtype(np.dtype(dtype).name)
+    except TypeError:
+        raise WrongType(f"{dtype!r} is not a concrete dtype") from None
+
+
+def from_ml_dtypes(name: str) -> np.dtype[Any]:
+    """NumPy's dtype for one of NOT_IN_NUMPY."""
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise Unsupported(
+            f"NumPy has no {name}; install ml_dtypes, use .torch(), or convert with .float()"
+        ) from None
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype

@@ -1,0 +1,171 @@
+"""share_memory_: moving torch tensors into a store, in place."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
+
+from tensord import _native
+from tensord._arrays import Description, check_plain, is_torch
+from tensord._dtypes import name_of
+from tensord._errors import AlreadyExists, Conflict, NotFound, Unsupported, WrongType
+from tensord._native import Tensor
+from tensord._store import Store, connect
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+
+
+def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> T:
+    """Moves a torch tensor, a module, or a list or dict of those into a store. Returns `x`.
+
+    Each whole storage is copied once, and the tensors in `x` are rebound to the copy. They keep
+    their identity, their ties and `requires_grad`. Other aliases of the old storage stay valid and
+    private. Tensors that are in the store already stay where they are, unless they need the name.
+
+    With a name, any process can open a tensor as NAME, and those of anything else as NAME:KEY. The
+    name must be free. `store=None` means `connect()`. If this raises, nothing has moved.
+    """
+    if store is not None and not isinstance(store, Store):
+        raise WrongType(f"store must be a tensord.Store, not {type(store).__name__}")
+    if isinstance(x, Tensor) and name is None:
+        return x
+    tensors = list(_find_tensors(x, "", ()))
+    for _, tensor in tensors:
+        check_plain(tensor)
+        name_of(tensor.dtype)
+        if not tensor.is_cpu:
+            raise Unsupported(f"the tensor is on {tensor.device}, but tensord has only the CPU")
+
+    if name is None:
+        moving = [tensor for _, tensor in tensors if not _is_in(tensor, store)]
+        copies = _copy_unnamed(moving, store or connect()) if moving else []
+    else:
+        store = store or connect()
+        addresses = [name if is_torch(x) else f"{name}:{key}" for key, _ in tensors]
+        moving = [tensor for _, tensor in tensors]
+        if moving and all(_is_named(t, a, store) for t, a in zip(moving, addresses, strict=True)):
+            return x
+        copies = (
+            [_copy_named(x, name, store)] if is_torch(x) else _copy_bundle(tensors, name, store)
+        )
+    _rebind(moving, copies)
+    return x
+
+
+def _is_module(x: object) -> TypeGuard[torch.nn.Module]:
+    return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def _find_tensors(
+    x: object, key: str, parents: tuple[int, ...]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    if is_torch(x):
+        yield key, x
+        return
+    items: list[tuple[object, object]]
+    if _is_module(x):
+        items = [
+            *x.named_parameters(remove_duplicate=False),
+            *x.named_buffers(remove_duplicate=False),
+        ]
+    elif isinstance(x, Mapping):
+        items = list(x.items())
+    elif isinstance(x, list | tuple):
+        items = list(enumerate(x))
+    elif parents and (x is None or isinstance(x, int | float | complex | str)):
+        return  # Such as the epoch in a checkpoint.
+    else:
+        raise WrongType(
+            f"share_memory_ cannot move a {type(x).__name__} in place: it takes torch tensors, "
+            "modules, and lists and dicts of those; use Store.put for a copy"
+        )
+    if id(x) not in parents:
+        for part, item in items:
+            yield from _find_tensors(item, f"{key}.{part}" if key else str(part), (*parents, id(x)))
+
+
+def _storage_behind(tensor: torch.Tensor) -> Tensor | None:
+    export = _native.find_export(tensor.untyped_storage().data_ptr())
+    return None if export is None else export.storage
+
+
+def _is_in(tensor: torch.Tensor, store: Store | None) -> bool:
+    if tensor.untyped_storage().nbytes() == 0:
+        return True  # There is nothing to move.
+    storage = _storage_behind(tensor)
+    return storage is not None and (store is None or store._holds(storage))
+
+
+def _is_named(tensor: torch.Tensor, address: str, store: Store) -> bool:
+    storage = _storage_behind(tensor)
+    if storage is None and tensor.untyped_storage().nbytes() > 0:
+        return False
+    try:
+        named = store.open(address)
+    except NotFound:
+        return False
+    return named.shape == tensor.shape and (storage is None or named.shares_storage(storage))
+
+
+def _bytes_of(tensor: torch.Tensor) -> Description:
+    storage = tensor.untyped_storage()
+    return Description(storage, storage.data_ptr(), "uint8", (storage.nbytes(),), (1,))
+
+
+def _placement(tensor: torch.Tensor) -> _native.Placement:
+    return name_of(tensor.dtype), tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _storage_key(tensor: torch.Tensor) -> tuple[int, int]:
+    """Equal for tied tensors. Empty storages all have the address 0, but are not tied."""
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() or id(tensor), storage.nbytes()
+
+
+def _copy_unnamed(tensors: list[torch.Tensor], store: Store) -> list[Tensor]:
+    copies: dict[tuple[int, int], Tensor] = {}
+    for tensor in tensors:
+        if _storage_key(tensor) not in copies:
+            copy = store._connection.put(None, _bytes_of(tensor), "cpu", None, None, False)
+            copies[_storage_key(tensor)] = copy
+    return [copies[_storage_key(tensor)] for tensor in tensors]
+
+
+def _check_resolved(tensor: torch.Tensor) -> None:
+    if tensor.is_conj() or tensor.is_neg():
+        raise Unsupported("a lazily conjugated or negated view cannot be named; resolve it first")
+
+
+def _copy_named(tensor: torch.Tensor, name: str, store: Store) -> Tensor:
+    _check_resolved(tensor)
+    return store._connection.put(name, _bytes_of(tensor), "cpu", None, _placement(tensor), False)
+
+
+def _copy_bundle(tensors: list[tuple[str, torch.Tensor]], name: str, store: Store) -> list[Tensor]:
+    positions: dict[tuple[int, int], int] = {}
+    storages: list[Description] = []
+    members = []
+    for key, tensor in tensors:
+        _check_resolved(tensor)
+        position = positions.setdefault(_storage_key(tensor), len(storages))
+        if position == len(storages):
+            storages.append(_bytes_of(tensor))
+        members.append((key, position, _placement(tensor)))
+    try:
+        return store._connection.put_bundle(name, storages, members)
+    except Conflict:
+        raise AlreadyExists(f"share_memory_ {name!r}: the name is taken") from None
+
+
+def _rebind(tensors: list[torch.Tensor], copies: list[Tensor]) -> None:
+    if not tensors:
+        return
+    from tensord import _torch
+
+    views = [_torch.like(tensor, copy) for tensor, copy in zip(tensors, copies, strict=True)]
+    for tensor, view in zip(tensors, views, strict=True):
+        tensor.data = view

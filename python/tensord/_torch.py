@@ -1,0 +1,91 @@
+"""PyTorch tensors over our memory. Importing this teaches PyTorch that they are shared already.
+
+Left alone, `module.share_memory()` and every multiprocessing queue would copy such a storage into
+PyTorch's own shared memory, and silently move the sender's tensors there. Storages that are not
+ours are passed on to PyTorch untouched.
+"""
+
+from __future__ import annotations
+
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.multiprocessing import reductions
+
+from tensord import _native, _pickling
+from tensord._native import Export, Tensor
+
+Storage = torch.UntypedStorage
+
+
+def view(tensor: Tensor) -> torch.Tensor:
+    """The same elements, with no copy."""
+    dtype = getattr(torch, tensor._dtype_name)
+    storage = _storage_of(tensor._writable_export())
+    empty = torch.empty(0, dtype=dtype, device="cpu")
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:
+    """What `tensor` is to its storage, over the storage of `copy`."""
+    with torch.inference_mode(tensor.is_inference()):
+        result = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        storage = _storage_of(copy._writable_export())
+        result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        result = result.conj() if tensor.is_conj() else result
+        return torch._neg_view(result) if tensor.is_neg() else result
+
+
+def _export_behind(storage: Storage) -> Export | None:
+    """Our storage that holds this one's bytes, if there is one."""
+    return _native.find_export(storage.data_ptr()) if storage.device.type == "cpu" else None
+
+
+def _storage_of(export: Export) -> Storage:
+    """One torch storage for each of ours, so that ties survive and torch.save writes no more."""
+    if export.torch_storage is not None:
+        cached: Storage | None = Storage._new_with_weak_ptr(export.torch_storage.cdata)
+        if cached is not None:
+            return cached
+    storage = _part_of(export, 0, export.storage.numel())
+    export.torch_storage = reductions.StorageWeakRef(storage)  # type: ignore[no-untyped-call]
+    return storage
+
+
+def _part_of(export: Export, start: int, size: int) -> Storage:
+    if size == 0:
+        return torch.empty(0, device="cpu").untyped_storage()
+    return torch.frombuffer(export, dtype=torch.uint8, offset=start, count=size).untyped_storage()
+
+
+def rebuild_storage(socket: bytes, reference: bytes, start: int, size: int) -> Storage:
+    """Unpickles. Its name is in the pickles."""
+    export = _pickling.claim(socket, reference)._writable_export()
+    return _storage_of(export) if size == export.storage.numel() else _part_of(export, start, size)
+
+
+def _teach_pytorch() -> None:
+    reduce_theirs = ForkingPickler._extra_reducers[Storage]  # type: ignore[attr-defined]
+    share_theirs: Any = Storage.share_memory_
+    is_theirs_shared = Storage.is_shared
+
+    def reduce(storage: Storage) -> Any:
+        export = _export_behind(storage)
+        if export is None:
+            return reduce_theirs(storage)
+        part = (storage.data_ptr() - export.address, storage.nbytes())
+        return rebuild_storage, (*_pickling.reference_to(export.storage), *part)
+
+    def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
+        return self if _export_behind(self) is not None else share_theirs(self, *args, **kwargs)
+
+    def is_shared(self: Storage) -> bool:
+        return _export_behind(self) is not None or is_theirs_shared(self)
+
+    ForkingPickler.register(Storage, reduce)
+    Storage.share_memory_ = share_memory_  # type: ignore[method-assign]
+    Storage.is_shared = is_shared  # type: ignore[method-assign, assignment]
+
+
+_teach_pytorch()

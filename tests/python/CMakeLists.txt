@@ -1,0 +1,23 @@
+set(environment
+  PYTHONPATH=${PROJECT_BINARY_DIR}/python
+  PYTHONDONTWRITEBYTECODE=1
+  TENSORD_TEST_PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+
+function(tensord_add_python_test name)
+  add_test(NAME Python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(Python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
+endfunction()
+
+foreach(suite conformance locks multiprocessing share_memory tensors)
+  tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/test_${suite}.py)
+endforeach()
+
+foreach(example hogwild parameter_server shared_dataset)
+  tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
+endforeach()
+
+# Each compiles the project, so they run alone.
+foreach(way source git wheel)
+  tensord_add_python_test(install.${way} tests/python/install_test.sh ${way})
+  set_tests_properties(Python.install.${way} PROPERTIES RUN_SERIAL ON)
+endforeach()

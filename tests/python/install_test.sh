@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Installs the package into a clean environment outside the checkout, and runs the README's Python
+# example and both programs there.
+#   install_test.sh source|git|wheel
+set -euo pipefail
+source=$(realpath "$(dirname "$0")/../..")
+work=$(mktemp -d /tmp/tensord-install-XXXXXX)
+cd "$work"
+unset PYTHONPATH TENSORD_DAEMON
+export TENSORD_SOCKET=$work/tensord.sock
+trap 'if [[ -S $TENSORD_SOCKET ]]; then venv/bin/tensorctl shutdown --purge; fi; rm -rf "$work"' EXIT
+
+python3 -m venv venv
+install=(venv/bin/pip install --quiet --disable-pip-version-check)
+case $1 in
+  source) "${install[@]}" "$source" ;;
+  git) "${install[@]}" "git+file://$source" ;;
+  wheel)
+    "$source/scripts/build-wheel" wheels 2>repair.log || { cat repair.log; exit 1; }
+    "${install[@]}" wheels/*.whl "numpy==1.26.*"  # The oldest that we support.
+    package=$(echo venv/lib/python*/site-packages/tensord)
+    ldd "$package"/bin/* "$package"/lib/* "$package"/*.so >libraries
+    if grep '=>' libraries | grep -v "$work" | grep -vE '\b(libc|libm|libz|libgcc_s|libstdc\+\+)\.so'; then
+      echo "the wheel needs those libraries from the system" >&2
+      exit 1
+    fi
+    ;;
+esac
+[[ $(venv/bin/pip freeze --disable-pip-version-check | grep -cvE '^(numpy|tensord)\b') == 0 ]]
+ls venv/lib/python*/site-packages/tensord/{py.typed,_native.pyi}
+
+venv/bin/tensord 2>daemon.log &
+until venv/bin/tensorctl status >/dev/null 2>&1; do
+  kill -0 $!
+  sleep 0.05
+done
+# shellcheck disable=SC2016  # The backticks are Markdown's.
+sed -n '/^```python$/,/^```$/{/^```/!p}' "$source/README.md" >example.py
+venv/bin/python example.py
+[[ $(venv/bin/tensorctl cat weights --slice 0,:2) == "[42.0, 1.0]" ]]
+
+# The library finds the daemon in the package, and NumPy gets writable views either way.
+venv/bin/python -c '
+import numpy, tensord
+with tensord.temporary() as store:
+    tensor = store.create("x", 3)
+    tensor.numpy()[0] = 1
+    numpy.asarray(tensor)[1] = 2
+    assert numpy.from_dlpack(tensor).tolist() == tensor.tolist() == [1, 2, 0]
+    assert store.put("y", numpy.arange(3, dtype=">i2")).add_(numpy.int8(1)).tolist() == [1, 2, 3]
+    assert tensor.dtype == numpy.dtype("f4") and tensor.view(numpy.dtype("i4")).dtype == "int32"
+'

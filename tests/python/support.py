@@ -1,0 +1,61 @@
+import multiprocessing
+import subprocess
+import sys
+import textwrap
+import time
+
+DTYPES = [
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
+    *("complex64", "complex128"),
+]
+PATIENCE = 120  # Seconds. It only ends a test that has failed.
+fork = multiprocessing.get_context("fork")
+
+
+def eventually(condition):
+    limit = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.005)
+
+
+def run_python(code):
+    """Runs it in a new interpreter, which must exit cleanly and silently. Returns its output."""
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    return result.stdout.strip()
+
+
+def finish(process):
+    process.join(PATIENCE)
+    assert process.exitcode == 0
+
+
+class Holder:
+    """A process that has entered `lock()`, and is killed on leaving the block."""
+
+    def __init__(self, lock):
+        held = fork.Semaphore(0)
+
+        def hold():
+            with lock():
+                held.release()
+                time.sleep(PATIENCE)
+
+        self.process = fork.Process(target=hold, daemon=True)
+        self.process.start()
+        assert held.acquire(timeout=PATIENCE)
+
+    def __enter__(self):
+        return self.process
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.join()
+
+
+def tear(tensor):
+    with Holder(tensor.write):
+        pass

@@ -1,0 +1,302 @@
+"""Every op, view and dtype pair against PyTorch and NumPy: bit for bit, but for TOLERANT."""
+
+import itertools
+import operator
+import warnings
+
+import numpy as np
+import pytest
+import tensord
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+from support import DTYPES
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+ALL = [getattr(torch, name) for name in DTYPES]
+WIDE_UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]  # PyTorch has few ops for these.
+ARITHMETIC = [d for d in ALL if d not in WIDE_UNSIGNED and "float8" not in str(d)]
+SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 6e-8, 88.5, 465.0, 65520.0, 3e38]
+
+# name: (the number of operands, how to call it)
+OPS = {
+    "add_": (1, lambda t, x: t.add_(x)),
+    "sub_": (1, lambda t, x: t.sub_(x)),
+    "add_ alpha": (1, lambda t, x: t.add_(x, alpha=3)),
+    "sub_ alpha": (1, lambda t, x: t.sub_(x, alpha=0.3)),
+    "mul_": (1, lambda t, x: t.mul_(x)),
+    "div_": (1, lambda t, x: t.div_(x)),
+    "div_ trunc": (1, lambda t, x: t.div_(x, rounding_mode="trunc")),
+    "div_ floor": (1, lambda t, x: t.div_(x, rounding_mode="floor")),
+    "pow_": (1, lambda t, x: t.pow_(x)),
+    "copy_": (1, lambda t, x: t.copy_(x)),
+    "clamp_ min": (1, lambda t, x: t.clamp_(min=x)),
+    "clamp_ max": (1, lambda t, x: t.clamp_(max=x)),
+    "clamp_": (2, lambda t, x, y: t.clamp_(x, y)),
+    "lerp_": (2, lambda t, x, y: t.lerp_(x, y)),
+    "addcmul_": (2, lambda t, x, y: t.addcmul_(x, y, value=3)),
+    "addcdiv_": (2, lambda t, x, y: t.addcdiv_(x, y, value=0.3)),
+    **{
+        name: (0, operator.methodcaller(name))
+        for name in ("zero_", "neg_", "abs_", "sqrt_", "exp_", "log_", "relu_")
+    },
+    "+": (1, operator.add),
+    "-": (1, operator.sub),
+    "*": (1, operator.mul),
+    "/": (1, operator.truediv),
+}
+
+# These, and all complex arithmetic, may differ by 4 units in the last place of the result, or where
+# a fused multiply-add may be used, of the largest term. They get values of moderate size.
+FUSED = {"add_ alpha", "sub_ alpha", "lerp_", "addcmul_"}
+TOLERANT = FUSED | {"pow_", "exp_", "log_", "sqrt_"}  # Our sqrt_ is exact, and PyTorch's is not.
+
+# Where PyTorch refuses and tensord does not, by PyTorch's words. docs/ops.md lists them.
+EXTENSIONS = (
+    "received an invalid combination of arguments",  # A number for a tensor, or one of each.
+    "must be Tensor, not",
+    "expected dtype",  # lerp_ on mixed dtypes.
+    "Found dtype",
+    "Integer division with addcdiv",
+    "not implemented for 'Bool'",
+    "ComplexHalf",  # We have no complex32, and use complex64.
+    "without overflow",  # A bound that bounds nothing.
+)
+
+
+def values(rng, shape, dtype, tame):
+    if dtype == torch.bool:
+        return torch.as_tensor(rng.integers(0, 2, shape)).bool()
+    if not (dtype.is_floating_point or dtype.is_complex):
+        small = rng.integers(1, 5, shape) * rng.choice([-1, 1] if dtype.is_signed else [1], shape)
+        large = rng.integers(-(2**63), 2**63 - 1, shape)
+        return torch.as_tensor(np.where(tame | (rng.random(shape) < 0.5), small, large)).to(dtype)
+    parts = rng.uniform(0.25, 4, (2, *shape)) * rng.choice([-1, 1], (2, *shape))
+    if dtype.is_complex:
+        return torch.as_tensor(parts[0] + 1j * parts[1]).to(dtype)
+    special = (rng.random(shape) < 0.2) & (not tame)
+    return torch.as_tensor(np.where(special, rng.choice(SPECIAL, shape), parts[0])).to(dtype)
+
+
+def pair(store, rng, shape, dtype, tame=False):
+    """Equal tensors of PyTorch's and ours, with random gaps and order of dimensions."""
+    order = [int(d) for d in rng.permutation(len(shape))]
+    step = int(rng.choice([1, 1, 2]))
+    base = values(rng, [shape[d] * step for d in order], dtype, tame)
+    back = [order.index(d) for d in range(len(shape))]
+    thin = (slice(None, None, step),) * len(shape)
+    return base[thin].permute(back), store.tensor(base)[thin].permute(back)
+
+
+def assert_same(ours, theirs, tolerance=0, scale=0):
+    assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+    got = ours.torch()
+    if got.is_floating_point():
+        got, theirs = got.double(), theirs.double()
+    if tolerance:
+        bound = {"rtol": tolerance, "atol": tolerance * scale, "equal_nan": True}
+        return torch.testing.assert_close(got, theirs, **bound)
+    np.testing.assert_array_equal(got.numpy(), theirs.numpy())
+    if got.is_floating_point():
+        assert torch.equal(got.signbit() | got.isnan(), theirs.signbit() | theirs.isnan())
+
+
+def check_op(store, rng, name, dtype, shape, others):
+    """`others` has a number, or a dtype and a shape, for each operand."""
+    call = OPS[name][1]
+    dtypes = [dtype, *(other[0] for other in others if isinstance(other, tuple))]
+    is_complex = any(d.is_complex for d in dtypes) or any(isinstance(o, complex) for o in others)
+    inexact = name in TOLERANT or (is_complex and name != "copy_")
+    # Floats beyond an integer's range convert to no particular value.
+    tame = inexact or (name == "copy_" and not dtype.is_floating_point)
+    theirs, ours = pair(store, rng, shape, dtype, tame)
+    operands = [
+        pair(store, rng, o[1], o[0], tame) if isinstance(o, tuple) else (o, o) for o in others
+    ]
+    before = theirs.clone()
+    try:
+        expected = call(theirs, *(operand[0] for operand in operands))
+    except (RuntimeError, TypeError) as error:
+        if any(words in str(error) for words in EXTENSIONS):
+            return
+        with pytest.raises(tensord.InvalidArgument):
+            call(ours, *(operand[1] for operand in operands))
+        assert ours.version == 0
+        return assert_same(ours, before)
+    if expected.dtype == torch.complex32:
+        assert call(ours, *(operand[1] for operand in operands)).dtype == "complex64"
+        return
+    got = call(ours, *(operand[1] for operand in operands))
+    if name.startswith(("clamp_", "relu_")) and dtype.is_floating_point:
+        got, expected = got.add_(0), expected + 0  # Which of two zeros wins varies within PyTorch.
+    floats = [d for d in [*dtypes, expected.dtype] if d.is_floating_point or d.is_complex]
+    inexact = inexact and expected.dtype in floats
+    tolerance = 4 * max(torch.finfo(d).eps for d in floats) if inexact else 0
+    scale = 16 if name in FUSED or is_complex else 0
+    assert_same(got, expected, tolerance * (4 if is_complex else 1), scale)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_every_pair_of_dtypes(scratch, name):
+    rng = np.random.default_rng(0)
+    dtypes = ALL if name in ("copy_", "zero_") else ARITHMETIC
+    for dtype, other in itertools.product(dtypes, dtypes if OPS[name][0] else [None]):
+        check_op(scratch, rng, name, dtype, (5, 37), [(other, (5, 37))] * OPS[name][0])
+
+
+@pytest.mark.parametrize("name", OPS)
+@given(data=st.data())
+def test_broadcasting_and_scalars(scratch, name, data):
+    dtypes = st.sampled_from(ARITHMETIC)
+    dtype = data.draw(dtypes)
+    shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=20))
+    keep = st.lists(st.booleans(), max_size=len(shape))
+    shapes = keep.map(
+        lambda kept: tuple(n if k else 1 for n, k in zip(shape[::-1], kept, strict=False))[::-1]
+    )
+    numbers = st.sampled_from([2, 3, -1, 1, 0, 0.5, -0.5, 0.1, -2.7, True, 1.5 - 2j])
+    operand = numbers | st.tuples(st.just(dtype) | dtypes, shapes)
+    others = [data.draw(operand) for _ in range(OPS[name][0])]
+    rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
+    check_op(scratch, rng, name, dtype, shape, others)
+
+
+@pytest.mark.parametrize("dtype", ALL, ids=DTYPES)
+def test_fill_accepts_what_pytorch_does(scratch, dtype):
+    ours = scratch.create(None, 3, dtype)
+    edges = [
+        sign * 2**bits + by for sign in (1, -1) for bits in (7, 8, 16, 31, 32) for by in (-1, 0)
+    ]
+    for value in [*edges, 2**63, True, 0.1, -1.5, 1e39, np.inf, np.nan, 2 + 0j, 1j]:
+        try:
+            expected = torch.empty(3, dtype=dtype).fill_(value)
+        except RuntimeError:
+            with pytest.raises(tensord.InvalidArgument, match="does not fit"):
+                ours.fill_(value)
+        else:
+            assert_same(ours.fill_(value), expected)
+
+
+@given(st.sampled_from(ARITHMETIC), hnp.array_shapes(max_dims=3, max_side=6), st.integers(0, 2**32))
+def test_masks_and_indices(scratch, dtype, shape, seed):
+    rng = np.random.default_rng(seed)
+    theirs, ours = pair(scratch, rng, shape, dtype)
+    mask = values(rng, shape[int(rng.integers(len(shape))) :], torch.bool, False)
+    assert_same(ours.masked_fill_(mask, 1), theirs.masked_fill_(mask, 1))
+    dim = int(rng.integers(-len(shape), len(shape)))
+    index = torch.as_tensor(rng.integers(0, shape[dim], 5))
+    if dtype in (torch.float16, torch.bfloat16):
+        index = index.unique()  # For some shapes, PyTorch sums repeats in float32.
+    source = values(rng, theirs.index_select(dim, index).shape, dtype, False)
+    assert_same(ours.index_add_(dim, index, source), theirs.index_add_(dim, index, source))
+    assert_same(ours.index_copy_(dim, index, source), theirs.index_copy_(dim, index, source))
+
+
+@pytest.mark.parametrize("name", [n for n in DTYPES if "int" in n])
+def test_integers_against_numpy(scratch, name):
+    rng = np.random.default_rng(0)
+    a, b = (values(rng, [500], getattr(torch, name), False).numpy() for _ in range(2))
+    b[b == 0] = 1
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # NumPy remarks on wrapping.
+        for ours, expected in [
+            (scratch.tensor(a).add_(b, alpha=3), a + b * b.dtype.type(3)),
+            (scratch.tensor(a).sub_(b), a - b),
+            (scratch.tensor(a).addcmul_(a, b), a + a * b),
+            (scratch.tensor(a).div_(b, rounding_mode="floor"), a // b),
+            (scratch.tensor(a).pow_(5), a**5),
+            (scratch.tensor(a).neg_().abs_(), np.abs(-a)),
+            (scratch.tensor(a).clamp_(b, 100), np.minimum(np.maximum(a, b), 100)),
+        ]:
+            np.testing.assert_array_equal(ours.numpy(), expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["float16", "float32", "float64"])
+def test_square_roots_against_numpy(scratch, name):
+    array = values(np.random.default_rng(0), [5000], getattr(torch, name), False).abs().numpy()
+    np.testing.assert_array_equal(
+        scratch.tensor(array).sqrt_().numpy(), np.sqrt(array), strict=True
+    )
+
+
+small = st.integers(-4, 4)
+sizes = st.lists(st.sampled_from([-1, 0, 1, 2, 3, 4, 6, 12]), min_size=1, max_size=4)
+bound = st.none() | st.integers(-7, 7)
+item = small | st.builds(slice, bound, bound, st.none() | st.integers(-1, 3)) | st.none()
+keys = st.tuples(st.lists(item, max_size=2), st.booleans(), st.lists(item, max_size=2))
+view_calls = st.one_of(
+    st.tuples(st.sampled_from(["select", "transpose", "flatten", "chunk", "split"]), small, small),
+    st.tuples(st.just("narrow"), small, small, small),
+    st.tuples(st.sampled_from(["squeeze", "unsqueeze"]), small),
+    st.tuples(st.sampled_from(["squeeze", "t", "contiguous", "flatten"])),
+    st.tuples(st.sampled_from(["view", "reshape", "expand"]), sizes),
+    st.tuples(st.just("view"), st.sampled_from([torch.int16, torch.float32, torch.int64])),
+    st.tuples(st.just("permute"), st.integers(0, 4).flatmap(lambda n: st.permutations(range(n)))),
+    st.tuples(st.just("__getitem__"), keys.map(lambda k: (*k[0], *[...] * k[1], *k[2]))),
+)
+
+
+@pytest.mark.parametrize("shape", [(), (6,), (4, 3), (2, 3, 4), (2, 1, 3, 2), (2, 0, 3)], ids=str)
+@given(st.lists(view_calls, min_size=5, max_size=20))
+def test_chains_of_views(scratch, shape, calls):
+    theirs = torch.arange(int(np.prod(shape)), dtype=torch.int32).reshape(shape)
+    ours = scratch.tensor(theirs)
+    for name, *arguments in calls:
+        try:
+            expected = getattr(theirs, name)(*arguments)
+        except (RuntimeError, IndexError, ValueError):
+            with pytest.raises(tensord.InvalidArgument):
+                getattr(ours, name)(*arguments)
+            continue
+        got = getattr(ours, name)(*arguments)
+        if isinstance(expected, tuple):
+            assert [part.shape for part in got] == [part.shape for part in expected]
+            got, expected = got[-1], expected[-1]
+        assert_same(got, expected)
+        if expected.numel() == 0:
+            continue  # Its strides mean nothing, and PyTorch's are arbitrary.
+        shared = expected.untyped_storage().data_ptr() == theirs.untyped_storage().data_ptr()
+        assert got.shares_storage(ours) == shared
+        assert got.storage_offset() == expected.storage_offset()
+        assert got.is_contiguous() == expected.is_contiguous()
+        for size, stride, their_stride in zip(
+            got.shape, got.stride(), expected.stride(), strict=True
+        ):
+            assert size == 1 or stride == their_stride
+        ours, theirs = got, expected.as_strided(got.shape, got.stride())
+
+
+@given(st.data())
+def test_indexing_and_assignment_against_numpy(scratch, data):
+    expected = np.arange(60).reshape(3, 4, 5)
+    ours = scratch.tensor(expected)
+    key = data.draw(hnp.basic_indices(expected.shape, allow_newaxis=True))
+    if any(isinstance(k, slice) and (k.step or 1) < 0 for k in np.index_exp[key]):
+        with pytest.raises(tensord.InvalidArgument, match="positive"):
+            ours[key]
+        return
+    for array in (expected, ours):
+        array[key] += 100
+        array[key] = array[key] * 2
+        array[0, :, 1] = [9, 8, 7, 6]
+    assert ours[key].tolist() == expected[key].tolist()
+    assert ours.tolist() == expected.tolist()
+
+
+def test_cat_promotes_as_pytorch_does(scratch):
+    rng = np.random.default_rng(0)
+    for first, second in itertools.product(ARITHMETIC, repeat=2):
+        theirs, ours = zip(
+            pair(scratch, rng, (2, 3), first), pair(scratch, rng, (2, 1), second), strict=True
+        )
+        assert_same(tensord.cat(ours, dim=-1), torch.cat(theirs, dim=-1))
+
+
+@pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_every_narrow_float_converts_as_in_pytorch(scratch, name):
+    floats = (torch.arange(2**20) << 12).to(torch.int32).view(torch.float32)
+    narrow = floats.to(getattr(torch, name))
+    assert_same(scratch.tensor(floats).to(name), narrow)
+    assert_same(scratch.tensor(narrow).float(), narrow.float())

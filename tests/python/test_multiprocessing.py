@@ -1,0 +1,152 @@
+"""Tensors cross processes by reference, and their memory lives exactly as long as it should."""
+
+import os
+import pickle
+import signal
+import time
+
+import numpy as np
+import pytest
+import tensord
+import torch
+import torch.multiprocessing as multiprocessing
+from support import PATIENCE, eventually, finish, fork, run_python
+
+start_methods = pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+
+
+def increment(tensor):
+    with torch.no_grad():
+        return tensor.add_(1)
+
+
+def increment_all(store, inbox, outbox):
+    for tensor in iter(inbox.get, None):
+        increment(tensor)
+    outbox.put([store.create(None, 2**18, fill=5), store.create(None, 3, fill=6).torch()])
+
+
+@start_methods
+def test_queues_carry_references_that_survive_their_sender(store, method):
+    context = multiprocessing.get_context(method)
+    inbox, outbox = context.Queue(), context.SimpleQueue()
+    worker = context.Process(target=increment_all, args=(store, inbox, outbox))
+    worker.start()
+    tensor = store.create(None, 5)
+    view = tensor.torch()
+    parameter = tensord.share_memory_(torch.nn.Parameter(torch.zeros(1)))
+    by_numpy, by_dlpack = torch.from_numpy(tensor.numpy()[2:3]), torch.from_dlpack(tensor[3:4])
+    for item in (tensor[:1], view[1:2], by_numpy, by_dlpack, parameter, None):
+        inbox.put(item)
+    finish(worker)
+    assert (tensor.tolist(), parameter.item()) == ([1, 1, 1, 1, 0], 1)
+    assert view.data_ptr() == tensor.data_ptr()
+    large, small = outbox.get()
+    assert (large[-1].item(), small.tolist(), small.is_shared()) == (5, [6, 6, 6], True)
+
+
+@start_methods
+def test_pools_pass_and_return_references(store, method):
+    tensor = store.create("x", 4)
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        returned = pool.map(increment, [*tensor[:2], *tensor.torch()[2:]])
+    assert tensor.tolist() == [1, 1, 1, 1]
+    assert all(tensord.handle(each).shares_storage(tensor) for each in returned)
+
+
+def proportional_kib(pid, address):
+    with open(f"/proc/{pid}/smaps") as smaps:
+        mapping = smaps.read().split(f"\n{address:x}-")[1]
+    return int(mapping.split("\nPss:")[1].split()[0])
+
+
+class Probe(torch.utils.data.Dataset):
+    """Item i reads all the data, and tells its worker's share of the memory, and the parent's."""
+
+    def __init__(self, data, barrier):
+        self.data, self.barrier = data, barrier
+        self.parent = (os.getpid(), data.data_ptr())
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        assert self.data.numpy().min() == 1
+        self.barrier.wait(PATIENCE)
+        own = proportional_kib("self", self.data.data_ptr())
+        share = own + (proportional_kib(*self.parent) if i == 0 else 0)
+        self.barrier.wait(PATIENCE)
+        return share, self.data[i]
+
+
+@start_methods
+def test_data_loader_workers_share_one_copy(store, method):
+    context = multiprocessing.get_context(method)
+    data = store.create(None, (4, 64 * 2**20), "uint8", fill=1).torch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            torch.utils.data.DataLoader, "check_worker_number_rationality", lambda _: None
+        )
+        loader = torch.utils.data.DataLoader(
+            Probe(data, context.Barrier(4)),
+            batch_size=None,
+            num_workers=4,
+            multiprocessing_context=context,
+        )
+        shares, rows = zip(*loader, strict=True)
+    assert sum(shares) / 1024 == pytest.approx(256, rel=0.02)
+    assert [row.data_ptr() for row in rows] == [row.data_ptr() for row in data]
+
+
+def test_a_pickle_keeps_the_view_and_its_access_but_not_the_name(store):
+    store.put("x", np.arange(6).reshape(2, 3))
+    pickled = pickle.dumps(store.open("x", readonly=True).t()[1:])
+    store.put("x", [0], overwrite=True)
+    loaded = pickle.loads(pickled)
+    assert (loaded.tolist(), loaded.readonly, len(pickled) < 500) == ([[1, 4], [2, 5]], True, True)
+    assert tensord.handle(pickle.loads(pickle.dumps(loaded.numpy()))) is None
+
+
+def test_an_unclaimed_pickle_expires(store):
+    tensord.set_pickle_lifetime(0.2)
+    try:
+        pickled = pickle.dumps(store.create(None, 2**20))
+    finally:
+        tensord.set_pickle_lifetime(600)
+    eventually(lambda: store.status().used_bytes == 0)
+    with pytest.raises(tensord.NotFound, match="expired"):
+        pickle.loads(pickled)
+
+
+def test_memory_returns_when_every_holder_is_killed(store):
+    queue, received = fork.SimpleQueue(), fork.Semaphore(0)
+
+    def send():
+        tensor = store.create(None, 2**20)
+        queue.put(tensor.torch())
+        time.sleep(PATIENCE)
+
+    def receive():
+        _held = queue.get()
+        received.release()
+        time.sleep(PATIENCE)
+
+    holders = [fork.Process(target=target, daemon=True) for target in (send, receive)]
+    for holder in holders:
+        holder.start()
+    assert received.acquire(timeout=PATIENCE)
+    for holder in holders:
+        assert store.status().used_bytes > 2**22
+        os.kill(holder.pid, signal.SIGKILL)
+        holder.join()
+    assert store.status().used_bytes == 0
+
+
+def test_handles_need_no_pytorch(store):
+    assert run_python("""
+        import multiprocessing, operator, sys, tensord
+        tensor = tensord.connect().create(None, ())
+        with multiprocessing.get_context("spawn").Pool(2) as pool:
+            pool.map(operator.methodcaller("add_", 1), [tensor] * 50)
+        print(tensor.item(), "torch" in sys.modules)
+    """) == "50.0 False"  # fmt: skip
