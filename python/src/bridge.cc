@@ -89,7 +89,12 @@ double to_real(nb::handle value, const char* what) {
   raise_wrong_type(what, "a real number", value);
 }
 
-bool to_flag(nb::handle value) { return static_cast<bool>(nb::bool_(value)); }
+bool to_flag(nb::handle value) {
+  const int truth = PyObject_IsTrue(value.ptr());
+  if (truth >= 0) return truth != 0;
+  clear_conversion_error();
+  raise_wrong_type("a flag", "True or False", value);
+}
 
 std::string to_text(nb::handle value, const char* what) {
   if (!nb::isinstance<nb::str>(value)) raise_wrong_type(what, "a str", value);

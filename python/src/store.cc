@@ -121,8 +121,12 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
           value)
       .def("list", list, value)
       .def("status", status)
-      .def("shutdown",
-           [](const Store& self, bool purge) { call(Work::kLong, [&] { self.shutdown(purge); }); })
+      .def(
+          "shutdown",
+          [](const Store& self, Handle purge) {
+            call(Work::kLong, [&, all = to_flag(purge)] { self.shutdown(all); });
+          },
+          value)
       .def("close", [](const Store& self) { call(Work::kLong, [&] { self.close(); }); });
 
   module.def(

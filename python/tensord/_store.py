@@ -144,7 +144,7 @@ class Store:
 
     def shutdown(self, purge: bool = False) -> None:
         """Stops the daemon. Without `purge`, the next on this socket serves the tensors again."""
-        self._connection.shutdown(bool(purge))
+        self._connection.shutdown(purge)
 
     def close(self) -> None:
         """Stops and purges a temporary store that this process made. Otherwise does nothing."""
