@@ -117,6 +117,7 @@ int get_export_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
 
 // An object with __dlpack__, which nanobind implements in both its versions.
 nb::object dlpack_exporter(const Tensor& self) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `self` can be resized meanwhile
   const Tensor tensor = self;
   const nb::object memory = Export::of(tensor, true);
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());

@@ -98,6 +98,7 @@ nb::object indexed(Self self, Handle dim, Handle index, Handle source, const Op&
 
 template <Tensor (*kOp)(In, In), bool kReflected>
 Tensor arithmetic(const Tensor& self, Handle other) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `self` can be resized meanwhile
   const Tensor tensor = self;
   const Argument argument(other, tensor);
   return call(Work::kLong, [&] {
