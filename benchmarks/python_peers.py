@@ -11,23 +11,12 @@ import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import tensord
 import torch
-
-ROUNDS = 11
-MI = 2**20
-
-Timer = Callable[[], float]  # Runs a round, and returns the seconds for one operation.
-
-
-@dataclass
-class Case:
-    title: str
-    speedup: float  # The least that meets the target.
-    prepare: Callable[[], tuple[Timer, Timer]]  # Ours, then the peer's.
+from model_cases import model_cases, report_memory
+from timing import MI, ROUNDS, Case, Timer, seconds_of
 
 
 def statement(code: str, repeats: int, **names: object) -> Timer:
@@ -95,12 +84,6 @@ def op_cases(store: tensord.Store) -> Iterator[Case]:
         yield op_case(store, "a.add_(b.t())", "float32", 64, threads, 4)
 
 
-def seconds_of(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    _result = action()  # Freeing it is not timed.
-    return time.perf_counter() - start
-
-
 def put_cases(store: tensord.Store) -> Iterator[Case]:
     def cold() -> tuple[Timer, Timer]:
         torch.set_num_threads(2)
@@ -147,7 +130,7 @@ def main() -> None:
     wanted = " ".join(sys.argv[1:])
     print("| Case | tensord | Peer | Speed-up | Target |\n|---|---|---|---|---|")
     with tensord.temporary() as store:
-        for case in (*small_cases(store), *op_cases(store), *put_cases(store)):
+        for case in (*small_cases(store), *op_cases(store), *put_cases(store), *model_cases(store)):
             if wanted not in case.title:
                 continue
             timers = case.prepare()
@@ -158,6 +141,8 @@ def main() -> None:
             print("| " + " | ".join([*cells, f"{case.speedup:.2f}: {verdict}"]) + " |", flush=True)
         if not wanted:
             report_start_up(store)
+        if wanted in "memory":
+            report_memory(store)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 
 #include "cli/arguments.h"
 #include "cli/op.h"
+#include "cli/python_helper.h"
 #include "cli/report.h"
 #include "cli/values.h"
 
@@ -44,6 +45,28 @@ std::optional<DType> dtype_of(const Invocation& call) {
   if (call.dtype.empty()) return std::nullopt;
   return as_usage([&] { return parse_dtype(call.dtype); });
 }
+
+// One line that is redrawn, if a load is large or slow enough to need it, and erased at the end.
+class ProgressLine {
+ public:
+  ~ProgressLine() {
+    if (shown_) std::cerr << "\r\033[K";
+  }
+
+  void operator()(std::uint64_t done, std::uint64_t total) {
+    const auto now = std::chrono::steady_clock::now();
+    if (now < next_ && (shown_ || total < kSurelyLong)) return;
+    next_ = now + kInterval;
+    shown_ = true;
+    std::cerr << "\rloading: " + format_size(done) + " of " + format_size(total) + "\033[K";
+  }
+
+ private:
+  static constexpr std::uint64_t kSurelyLong = 256 << 20;
+  static constexpr std::chrono::milliseconds kInterval{200};
+  std::chrono::steady_clock::time_point next_ = std::chrono::steady_clock::now() + kInterval;
+  bool shown_ = false;
+};
 
 Json describe_name(const Store& store, const std::string& name) {
   try {
@@ -101,22 +124,53 @@ void run_op(const Invocation& call) {
 }
 
 void run_load(const Invocation& call) {
-  const LoadOptions options{device_of(call), dtype_of(call)};
+  LoadOptions options{device_of(call), dtype_of(call),
+                      [](const std::string& warning) { print_error("warning: " + warning); }};
   const Store store = connect(call.socket);
-  Json report = {{"version", store.load(call.name, call.file, options)}};
+  Json report;
+  if (needs_python_to_load(call.file)) {
+    report["version"] = std::stoull(
+        run_python_helper({"load", store.socket(), call.name, call.file, call.device, call.dtype}));
+  } else {
+    ProgressLine progress;
+    if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
+    report["version"] = store.load(call.name, call.file, options);
+  }
   for (const Entry& entry : store.list(call.name)) {
     if (entry.name != call.name) continue;
     report.update(describe(entry));
     if (call.json) break;
-    std::cout << "loaded " << entry.name << ": " << entry.member_count << " tensors, "
-              << format_size(entry.nbytes) << ", version " << report["version"] << '\n';
+    std::cout << "loaded " << entry.name << ": " << entry.member_count
+              << (entry.member_count == 1 ? " tensor, " : " tensors, ") << format_size(entry.nbytes)
+              << ", version " << report["version"] << '\n';
   }
   acknowledge(call, report);
 }
 
 void run_save(const Invocation& call) {
-  connect(call.socket).save(call.name, call.file);
+  const Store store = connect(call.socket);
+  if (needs_python_to_save(call.file)) {
+    run_python_helper({"save", store.socket(), call.name, call.file});
+  } else {
+    store.save(call.name, call.file);
+  }
   acknowledge(call, {{"name", call.name}, {"file", call.file}});
+}
+
+void run_watch(const Invocation& call) {
+  connect(call.socket).watch(call.name, [&call](const Event& event) {
+    const char* const verb = event.type == EventType::kCreated     ? "created"
+                             : event.type == EventType::kPublished ? "published"
+                                                                   : "deleted";
+    acknowledge(call, {{"event", verb}, {"name", event.name}, {"version", event.revision}});
+    if (!call.json)
+      std::cout << verb << ' ' << event.name
+                << (event.type == EventType::kPublished
+                        ? " version " + std::to_string(event.revision)
+                        : "")
+                << '\n';
+    return static_cast<bool>(std::cout.flush());
+  });
 }
 
 void run_rm(const Invocation& call) {

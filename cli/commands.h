@@ -32,6 +32,7 @@ void run_create(const Invocation& call);
 void run_op(const Invocation& call);
 void run_load(const Invocation& call);
 void run_save(const Invocation& call);
+void run_watch(const Invocation& call);
 void run_rm(const Invocation& call);
 void run_status(const Invocation& call);
 void run_shutdown(const Invocation& call);

@@ -84,10 +84,16 @@ class CommandLine {
     cat->add_flag("--allow-torn", call_.allow_torn, "Print it even if a writer died halfway");
 
     CLI::App* const save =
-        command("save", "Write a bundle or a tensor to a safetensors file", run_save,
+        command("save", "Write a bundle or a tensor to a file", run_save,
+                "The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors.\n"
                 "The file is a consistent snapshot, and is replaced whole or not at all.");
     required(save, "NAME", call_.name, "A name, or BUNDLE:KEY");
     required(save, "FILE", call_.file, "The file to write");
+
+    command("watch", "Report creations, publications and deletions as they happen", run_watch,
+            "With --json, each is one line.")
+        ->add_option("PREFIX", call_.name, "Only the names that start with this")
+        ->type_name("");
 
     command("status", "Show the daemon's memory and counts", run_status);
   }
@@ -119,10 +125,11 @@ class CommandLine {
         ->type_name("");
     op->add_option("--slice", call_.slice, kSliceHelp)->type_name("INDEX");
 
-    CLI::App* const load =
-        command("load", "Load a safetensors file as a bundle", run_load,
-                "An existing bundle is replaced atomically, and its readers keep the old version.");
-    required(load, "NAME", call_.name, "The bundle's name");
+    CLI::App* const load = command(
+        "load", "Load a file or a model's folder", run_load,
+        "safetensors, .npz, HDF5 and PyTorch's checkpoints become a bundle, and .npy a tensor.\n"
+        "An existing one is replaced atomically, and its readers keep the old version.");
+    required(load, "NAME", call_.name, "The name to give it");
     required(load, "FILE", call_.file, "The file to read");
     load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
         ->type_name("DTYPE");

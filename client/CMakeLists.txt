@@ -1,7 +1,7 @@
 add_library(tensord_client SHARED
   attach.cc bundle.cc connect.cc daemon_link.cc grpc_connection.cc launcher.cc locks.cc operands.cc
-  references.cc store.cc store_files.cc store_impl.cc tensor.cc tensor_copies.cc tensor_ops.cc
-  tensor_views.cc)
+  publish.cc references.cc store.cc store_files.cc store_impl.cc tensor.cc tensor_copies.cc
+  tensor_ops.cc tensor_views.cc)
 add_library(tensord::client ALIAS tensord_client)
 set_target_properties(tensord_client PROPERTIES
   OUTPUT_NAME tensord
@@ -22,4 +22,4 @@ target_link_libraries(tensord_client PRIVATE
 # Never unloaded: its threads and its thread-exit handler would outlive the code.
 target_link_options(tensord_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete LINKER:-Bsymbolic-functions)
-add_dependencies(tensord_client tensord)  # connect() may start it.
+add_dependencies(tensord_client tensord tensord_hdf5)  # It starts one, and loads the other.

@@ -21,7 +21,8 @@ internal::Staging& checked(const std::unique_ptr<internal::Staging>& staging) {
 
 Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                              Attached attached) {
-  auto impl = std::make_shared<BundleImpl>(BundleImpl{std::string(name),
+  auto impl = std::make_shared<BundleImpl>(BundleImpl{store,
+                                                      std::string(name),
                                                       attached.revision,
                                                       attached.segment,
                                                       std::move(attached.contents.metadata),
@@ -86,6 +87,7 @@ std::vector<Bundle::Item>::const_iterator Bundle::begin() const noexcept {
 std::vector<Bundle::Item>::const_iterator Bundle::end() const noexcept {
   return impl_->items.end();
 }
+Store Bundle::store() const { return internal::Access::store(impl_->store); }
 std::size_t Bundle::size() const noexcept { return impl_->items.size(); }
 bool Bundle::contains(std::string_view key) const { return impl_->positions.contains(key); }
 Guard Bundle::read(Timeout timeout) const { return lock(tensors_of(*this), {}, timeout); }

@@ -73,11 +73,14 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
       connections.grpc.emplace(dial(socket_, SOCK_STREAM, deadline));
     }
     bool parsed = false;
+    bool ended = false;
     status = connections.grpc->call(
         path, request.SerializeAsString(), deadline, [&](std::string_view reply) {
           parsed = response.ParseFromArray(reply.data(), static_cast<int>(reply.size()));
-          return true;
+          ended = parsed && options.on_response && !options.on_response();
+          return !ended;
         });
+    if (ended) status.code = 0;
     if (status.code == 0 && !parsed)
       fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
     if (status.code != 0 && status.details.empty()) throw_status(status);
@@ -121,7 +124,8 @@ void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
       return give_back(std::move(connections));
     } catch (const Error& error) {
       // Out of descriptors, the connections are sound and could not be replaced.
-      if (error.code() == ErrorCode::kOutOfMemory) give_back(std::move(connections));
+      if (error.code() == ErrorCode::kOutOfMemory && !options.on_response)
+        give_back(std::move(connections));
       throw;
     } catch (const Disconnected& failure) {
       // A daemon that means to come back leaves its lock file.

@@ -23,6 +23,8 @@ struct CallOptions {
   bool patient = true;
   // Runs before each attempt, and may update the request.
   std::function<void()> before_attempt{};
+  // For a stream: runs when the response holds a message. Returning false ends the call.
+  std::function<bool()> on_response{};
 };
 
 // Thread-safe: each running call has a connection of its own. A forked child makes new ones.

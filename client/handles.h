@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "client/store_impl.h"
+#include "core/dtypes.h"
 #include "core/fail.h"
 #include "ops/ops.h"
 #include "shm/lock_set.h"
@@ -40,6 +41,7 @@ using TensorPtr = std::shared_ptr<const TensorImpl>;
 
 // Immutable.
 struct BundleImpl {
+  std::shared_ptr<StoreImpl> store;
   std::string name;
   std::uint64_t version = 0;
   std::shared_ptr<const shm::Segment> segment;
@@ -96,6 +98,11 @@ StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_vi
                          std::span<const std::uint64_t> sizes,
                          const std::vector<PlacedMember>& members, const StageOptions& options,
                          Initial initial);
+
+// What a bundle's member becomes when the caller asks for floats of some dtype.
+inline DType converted_dtype(DType dtype, std::optional<DType> floats) {
+  return kind_of(dtype) == Kind::kReal ? floats.value_or(dtype) : dtype;
+}
 
 inline Layout layout_of(const Placement& placement) {
   return {placement.dtype, placement.shape, placement.strides, placement.offset};

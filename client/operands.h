@@ -17,7 +17,8 @@ class Operands {
   ops::Operand add(const Operand& operand);
   ops::View add_array(const Operand& operand, std::string_view role);  // Refuses a scalar.
 
-  shm::LockSet lock() { return {std::span(requests_).first(request_count_), kForever}; }
+  std::span<shm::LockRequest> requests() { return std::span(requests_).first(request_count_); }
+  shm::LockSet lock() { return {requests(), kForever}; }
 
  private:
   static constexpr std::size_t kMost = 3;

@@ -1,4 +1,4 @@
-// Handing a tensor to another process.
+// Handing a tensor or a bundle to another process, or to code that may write to it.
 #include "client/attach.h"
 #include "client/handles.h"
 #include "core/random.h"
@@ -7,65 +7,117 @@
 
 namespace tensord {
 
-std::string Tensor::make_reference(Timeout lifetime) const {
-  const internal::TensorImpl& impl = internal::impl_of(*this);
-  return internal::operation("make_reference", impl, [&] {
-    wire::Reference reference;
-    client::encode(impl.segment().key(), *reference.mutable_segment());
-    proto::encode(Member{name(), impl.storage, impl.layout}, *reference.mutable_member());
-    reference.set_readonly(readonly());
-    reference.set_pin_id(random_u64());
+using internal::Attached;
+using internal::impl_of;
+using internal::StoreImpl;
+using internal::TensorImpl;
 
-    v1::PinRequest request;
+namespace {
+
+std::string pin(StoreImpl& store, const std::string& name, const Attached& what, Timeout lifetime) {
+  wire::Reference reference;
+  client::encode(what.segment->key(), *reference.mutable_segment());
+  proto::encode(what.contents, *reference.mutable_contents());
+  reference.set_readonly(what.segment->access() == shm::Access::kReadOnly);
+  reference.set_pin_id(random_u64());
+  reference.set_name(name);
+  reference.set_kind(static_cast<v1::Kind>(what.kind));
+  reference.set_version(what.revision);
+
+  v1::PinRequest request;
+  request.set_pin_id(reference.pin_id());
+  *request.mutable_segment() = reference.segment();
+  request.set_lifetime_micros(static_cast<std::uint64_t>(lifetime.duration().count()) / 1000);
+  v1::PinResponse response;
+  with_context("make_reference", [&] { store.link().call("Pin", request, response); });
+  return reference.SerializeAsString();
+}
+
+// Returns the name too.
+std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& bytes,
+                                        EntryKind kind) {
+  return with_context("claim", [&] {
+    wire::Reference reference;
+    if (!reference.ParseFromString(bytes) || reference.kind() != static_cast<v1::Kind>(kind) ||
+        (kind == EntryKind::kTensor && reference.contents().members_size() != 1)) {
+      fail_invalid("the bytes are not a reference to a ",
+                   kind == EntryKind::kTensor ? "tensor" : "bundle");
+    }
+    const auto access = reference.readonly() ? shm::Access::kReadOnly : shm::Access::kReadWrite;
+    Attached attached{kind, reference.version(),
+                      client::attach(store.link(), reference.segment(), access),
+                      proto::decode(reference.contents())};
+    if (!attached.segment) {
+      fail(ErrorCode::kNotFound,
+           "it has been freed: its reference expired or was claimed already, and nobody holds it");
+    }
+    check_placement(attached.contents, attached.segment->slot_count(),
+                    attached.segment->data().size());
+
+    v1::UnpinRequest request;
     request.set_pin_id(reference.pin_id());
-    *request.mutable_segment() = reference.segment();
-    request.set_lifetime_micros(static_cast<std::uint64_t>(lifetime.duration().count()) / 1000);
-    v1::PinResponse response;
-    impl.store->link().call("Pin", request, response);
-    return reference.SerializeAsString();
+    v1::UnpinResponse response;
+    store.link().call("Unpin", request, response);
+    return std::pair(reference.name(), std::move(attached));
   });
+}
+
+// A range of the segment's data area.
+std::shared_ptr<std::byte> map_private(StoreImpl& store, const shm::Segment& segment,
+                                       std::uint64_t offset, std::uint64_t size) {
+  return with_context("map_copy_on_write", [&] {
+    const auto fds =
+        store.link().fetch_descriptors({.segment = segment.id(), .ticket = segment.key().ticket});
+    const std::uint64_t lead = offset % shm::page_bytes();
+    const auto mapping = std::make_shared<shm::Mapping>(
+        fds[0].get(), segment.data_offset() + offset - lead,
+        round_up(lead + std::max<std::uint64_t>(size, 1), shm::page_bytes()),
+        shm::Access::kCopyOnWrite);
+    return std::shared_ptr<std::byte>(mapping, mapping->data() + lead);
+  });
+}
+
+}  // namespace
+
+std::string Tensor::make_reference(Timeout lifetime) const {
+  const TensorImpl& impl = impl_of(*this);
+  return pin(*impl.store, name(),
+             {EntryKind::kTensor, 0, impl.lock->segment, {{{"", impl.storage, impl.layout}}, {}}},
+             lifetime);
+}
+
+std::string Bundle::make_reference(Timeout lifetime) const {
+  Attached whole{EntryKind::kBundle, version(), impl_->segment, {{}, metadata()}};
+  for (const auto& [key, tensor] : *this)
+    whole.contents.members.push_back({key, impl_of(tensor).storage, impl_of(tensor).layout});
+  return pin(*impl_->store, name(), whole, lifetime);
 }
 
 Tensor Store::claim(const std::string& reference) const {
-  return with_context("claim", [&] {
-    wire::Reference parsed;
-    if (!parsed.ParseFromString(reference) || !parsed.has_member())
-      fail_invalid("the bytes are not a reference to a tensor");
-    Contents contents{{proto::decode(parsed.member())}, {}};
-    auto segment =
-        client::attach(impl_->link(), parsed.segment(),
-                       parsed.readonly() ? shm::Access::kReadOnly : shm::Access::kReadWrite);
-    if (!segment) {
-      fail(ErrorCode::kNotFound,
-           "the tensor has been freed: its reference expired or was claimed already, and nobody "
-           "holds it");
-    }
-    check_placement(contents, segment->slot_count(), segment->data().size());
+  auto [name, attached] = redeem(*impl_, reference, EntryKind::kTensor);
+  return make_tensor(impl_, std::move(attached.segment), std::move(name),
+                     std::move(attached.contents.members[0]));
+}
 
-    v1::UnpinRequest request;
-    request.set_pin_id(parsed.pin_id());
-    v1::UnpinResponse response;
-    impl_->link().call("Unpin", request, response);
-    return make_tensor(impl_, std::move(segment), parsed.member().key(),
-                       std::move(contents.members[0]));
-  });
+Bundle Store::claim_bundle(const std::string& reference) const {
+  auto [name, attached] = redeem(*impl_, reference, EntryKind::kBundle);
+  return make_bundle(impl_, name, std::move(attached));
 }
 
 std::shared_ptr<void> Tensor::map_copy_on_write() const {
-  const internal::TensorImpl& impl = internal::impl_of(*this);
-  return internal::operation("map_copy_on_write", impl, [&] {
-    const shm::Segment& segment = impl.segment();
-    const auto fds = impl.store->link().fetch_descriptors(
-        {.segment = segment.id(), .ticket = segment.key().ticket});
-    // Only this storage's pages, so that a write cannot leave a neighbour's view stale.
-    const std::uint64_t start = segment.data_offset() + impl.storage.byte_offset;
-    const std::uint64_t lead = start % shm::page_bytes();
-    const std::uint64_t size =
-        round_up(lead + std::max<std::uint64_t>(impl.storage.byte_size, 1), shm::page_bytes());
-    const auto mapping =
-        std::make_shared<shm::Mapping>(fds[0].get(), start - lead, size, shm::Access::kCopyOnWrite);
-    return std::shared_ptr<void>(mapping, mapping->data() + lead);
-  });
+  // Only this storage's pages, so that a write cannot leave a neighbour's view stale.
+  const TensorImpl& impl = impl_of(*this);
+  return map_private(*impl.store, impl.segment(), impl.storage.byte_offset, impl.storage.byte_size);
+}
+
+std::vector<std::shared_ptr<void>> Bundle::map_copy_on_write() const {
+  const std::shared_ptr<std::byte> data =
+      map_private(*impl_->store, *impl_->segment, 0, impl_->segment->data().size());
+  std::vector<std::shared_ptr<void>> starts;
+  starts.reserve(size());
+  for (const Item& item : *this)
+    starts.emplace_back(data, data.get() + impl_of(item.second).storage.byte_offset);
+  return starts;
 }
 
 }  // namespace tensord

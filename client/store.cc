@@ -14,6 +14,10 @@ namespace {
 // From this size on, one more call to find a name taken is cheap beside the copy that it saves.
 constexpr std::uint64_t kWorthAskingBytes = 1 << 20;
 
+void check_prefix(std::string_view prefix) {
+  if (!is_utf8(prefix)) fail_invalid("the prefix ", quote(prefix), " is not valid UTF-8");
+}
+
 shm::Access access_for(bool readonly) {
   return readonly ? shm::Access::kReadOnly : shm::Access::kReadWrite;
 }
@@ -110,7 +114,7 @@ void Store::remove(std::string_view name) const {
 
 std::vector<Entry> Store::list(std::string_view prefix) const {
   return with_context("list", [&] {
-    if (!is_utf8(prefix)) fail_invalid("the prefix ", quote(prefix), " is not valid UTF-8");
+    check_prefix(prefix);
     return impl_->list(prefix);
   });
 }
@@ -142,6 +146,14 @@ StagedBundle Store::stage_placed(std::string_view name,
 
 void Store::close() const {
   with_context("close", [&] { impl_->close(); });
+}
+
+void Store::watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+                  const std::function<void()>& on_ready) const {
+  with_context("watch", [&] {
+    check_prefix(prefix);
+    impl_->watch(prefix, on_event, on_ready);
+  });
 }
 
 Status Store::status() const {

@@ -164,6 +164,22 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
   return entries;
 }
 
+void StoreImpl::watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+                      const std::function<void()>& on_ready) {
+  v1::WatchRequest request;
+  request.set_prefix(std::string(prefix));
+  v1::WatchResponse response;
+  const auto on_response = [&] {
+    if (!request.has_after_revision() && on_ready) on_ready();
+    request.set_after_revision(response.revision());  // Where to resume after a restart.
+    return std::all_of(
+        response.events().begin(), response.events().end(), [&](const v1::Event& event) {
+          return on_event({static_cast<EventType>(event.type()), event.name(), event.revision()});
+        });
+  };
+  link_.call("Watch", request, response, {.allowance = kForever, .on_response = on_response});
+}
+
 Status StoreImpl::status() {
   v1::StatusResponse response;
   link_.call("Status", v1::StatusRequest(), response);

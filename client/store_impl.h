@@ -62,6 +62,8 @@ class StoreImpl {
   // All of them, or just the first `limit`.
   std::vector<Entry> list(std::string_view prefix, std::uint32_t limit = 0);
 
+  void watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+             const std::function<void()>& on_ready);
   Status status();
   void shutdown(bool purge);
 

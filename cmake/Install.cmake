@@ -3,6 +3,7 @@ include(CMakePackageConfigHelpers)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensord)
 
 install(TARGETS tensord tensorctl)
+install(TARGETS tensord_hdf5 LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 install(TARGETS tensord_client EXPORT tensord)
 install(DIRECTORY core/include/tensord client/include/tensord TYPE INCLUDE)
 install(DIRECTORY proto/tensord DESTINATION ${CMAKE_INSTALL_DATADIR}/tensord/proto)

@@ -30,6 +30,12 @@ void check_name(std::string_view name) {
 
 void check_key(std::string_view key) { check_text("key", key, kMaxKeyBytes); }
 
+std::uint64_t stable_hash(std::string_view text) {
+  std::uint64_t hash = 0xCBF29CE484222325;
+  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3;
+  return hash;
+}
+
 Address parse_address(std::string_view text) {
   const std::size_t colon = text.find(':');
   Address address{text.substr(0, colon), std::nullopt};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string_view>
 
@@ -15,6 +16,9 @@ void check_name(std::string_view name);
 
 // Up to 1024 bytes of UTF-8 without control characters.
 void check_key(std::string_view key);
+
+// FNV-1a. Releases must agree on it: it finds the stored tensors again after an upgrade.
+std::uint64_t stable_hash(std::string_view text);
 
 // "NAME" or "NAME:KEY". Refers to the text that it was parsed from.
 struct Address {

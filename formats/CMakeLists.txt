@@ -1,2 +1,7 @@
-add_library(tensord_formats STATIC atomic_file.cc safetensors.cc tensor_io.cc)
-target_link_libraries(tensord_formats PUBLIC tensord_ops PRIVATE nlohmann_json::nlohmann_json)
+add_library(tensord_formats STATIC
+  atomic_file.cc files.cc npy_header.cc numpy.cc safetensors.cc safetensors_header.cc tensor_io.cc)
+target_link_libraries(tensord_formats PUBLIC tensord_ops PRIVATE nlohmann_json::nlohmann_json PkgConfig::zip)
+
+add_library(tensord_hdf5 MODULE hdf5/library.cc hdf5/reader.cc hdf5/writer.cc)
+target_compile_definitions(tensord_hdf5 PRIVATE H5_USE_110_API)
+target_link_libraries(tensord_hdf5 PRIVATE tensord_core tensord_formats PkgConfig::hdf5)

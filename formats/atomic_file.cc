@@ -10,7 +10,7 @@
 
 namespace tensord::formats {
 
-AtomicFile::AtomicFile(const std::string& path) {
+AtomicFile::AtomicFile(const std::string& path, Written written) {
   std::error_code error;
   const auto target =
       std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
@@ -23,13 +23,15 @@ AtomicFile::AtomicFile(const std::string& path) {
   struct stat old {};
   const bool replaces = stat(path_.c_str(), &old) == 0;
   if (replaces && !S_ISREG(old.st_mode)) fail_invalid(quote(path_), " is not a regular file");
-  fd_ = Fd(open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
+  if (written == Written::kByDescriptor)
+    fd_ = Fd(open(folder_.c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666));
   if (!fd_) {
     fd_ = Fd(open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, 0666));
     if (!fd_) fail_os("cannot create a file in ", quote(folder_));
     temporary_exists_ = true;
   }
-  if (replaces) fchmod(fd_.get(), old.st_mode & 0777);
+  if (replaces) mode_ = old.st_mode & 0777;
+  if (mode_) fchmod(fd_.get(), *mode_ | S_IRUSR | S_IWUSR);
 }
 
 AtomicFile::~AtomicFile() {
@@ -37,6 +39,8 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::commit() {
+  if (temporary_exists_) fd_ = open_file(temporary_, O_RDONLY);  // A library may have replaced it.
+  if (mode_) fchmod(fd_.get(), *mode_);
   if (fsync(fd_.get()) != 0) fail_os("cannot sync the file");
   if (!temporary_exists_) {
     const std::string self = str_cat("/proc/self/fd/", fd_.get());

@@ -1,13 +1,37 @@
-// Moving row-major data between a file and memory, with a few MiB to spare whatever its size.
+// Moving elements between a file and memory, with a few MiB to spare whatever their number.
 #pragma once
 
-#include "ops/view.h"
+#include <span>
+
+#include "core/file.h"
+#include "formats/source.h"
 
 namespace tensord::formats {
 
-// Fills `into`, which is contiguous, from elements of the dtype `stored`.
-void read_row_major(int fd, std::uint64_t offset, DType stored, const ops::View& into);
+// Refuses anything else, without blocking on a pipe.
+Fd open_regular_file(const std::string& path);
+
+// Cuts a view into boxes of a few MiB that follow each other in row-major order. `visit` gets each
+// with the index of its first element.
+void for_each_chunk(const ops::View& view,
+                    const std::function<void(const ops::View&, Dims)>& visit);
+
+// Fills the buffer with the next bytes, or throws.
+using ByteReader = std::function<void(std::span<std::byte>)>;
+
+ByteReader reader_at(int fd, std::uint64_t offset);
+
+struct Encoding {
+  DType dtype = DType::kFloat32;
+  bool big_endian = false;
+  bool column_major = false;
+};
+
+void read_elements(const ByteReader& read, const Encoding& stored, const ops::View& into,
+                   const Progress& progress);
 
 void write_row_major(int fd, std::uint64_t offset, const ops::View& view);
+
+std::size_t bytes_in(const ops::View& view);
 
 }  // namespace tensord::formats

@@ -20,15 +20,6 @@ void check_broadcasts(const View& out, const View& operand) {
   }
 }
 
-// Then each element is read before it is written, and by the same thread.
-bool same_elements(const View& a, const View& b) {
-  const auto equal = [](Dims x, Dims y) {
-    return std::equal(x.begin(), x.end(), y.begin(), y.end());
-  };
-  return a.data == b.data && a.dtype == b.dtype && equal(a.shape, b.shape) &&
-         equal(a.strides, b.strides);
-}
-
 }  // namespace
 
 PrivateCopy::PrivateCopy(const View& source, DType dtype)
@@ -88,6 +79,7 @@ Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
   } else {
     view = std::get<View>(operand);
     check_broadcasts(out_.view, view);
+    // In the same view, each element is read before it is written, and by the same thread.
     if (!same_elements(out_.view, view) && may_overlap(out_.view, view)) {
       copies_[index] = std::make_unique<PrivateCopy>(view, view.dtype);
       view = copies_[index]->view();

@@ -8,16 +8,6 @@
 namespace tensord::ops {
 namespace {
 
-std::pair<std::intptr_t, std::intptr_t> address_range(const View& view) {
-  const auto size = static_cast<std::int64_t>(element_size(view.dtype));
-  auto low = reinterpret_cast<std::intptr_t>(view.data);
-  auto high = low + size;
-  for (std::size_t d = 0; d < view.shape.size(); ++d) {
-    (view.strides[d] < 0 ? low : high) += (view.shape[d] - 1) * view.strides[d] * size;
-  }
-  return {low, high};
-}
-
 using StrideAndSize = std::pair<std::int64_t, std::int64_t>;
 
 // Marks every offset, and reports whether one was marked already.
@@ -35,6 +25,24 @@ bool marks_twice(std::span<const StrideAndSize> dims, std::int64_t offset,
 }
 
 }  // namespace
+
+std::pair<std::intptr_t, std::intptr_t> address_range(const View& view) {
+  const auto size = static_cast<std::int64_t>(element_size(view.dtype));
+  auto low = reinterpret_cast<std::intptr_t>(view.data);
+  auto high = low + size;
+  for (std::size_t d = 0; d < view.shape.size(); ++d) {
+    (view.strides[d] < 0 ? low : high) += (view.shape[d] - 1) * view.strides[d] * size;
+  }
+  return {low, high};
+}
+
+bool same_elements(const View& a, const View& b) {
+  const auto equal = [](Dims x, Dims y) {
+    return std::equal(x.begin(), x.end(), y.begin(), y.end());
+  };
+  return a.data == b.data && a.dtype == b.dtype && equal(a.shape, b.shape) &&
+         equal(a.strides, b.strides);
+}
 
 bool may_overlap(const View& a, const View& b) {
   if (numel(a.shape) == 0 || numel(b.shape) == 0) return false;

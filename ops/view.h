@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstddef>
-#include <vector>
+#include <utility>
 
 #include "core/layout.h"
 
@@ -22,6 +22,11 @@ inline View view_of(std::byte* storage, const Layout& layout) {
   return {storage + offset * static_cast<std::int64_t>(element_size(layout.dtype)), layout.dtype,
           layout.shape, layout.strides};
 }
+
+// From the lowest byte to beyond the highest. The view must not be empty.
+std::pair<std::intptr_t, std::intptr_t> address_range(const View& view);
+
+bool same_elements(const View& a, const View& b);
 
 // Whether the address ranges of the two intersect. Interleaved views do, without sharing a byte.
 bool may_overlap(const View& a, const View& b);

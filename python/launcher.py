@@ -13,6 +13,7 @@ def main() -> None:
     if spec is None or spec.origin is None:
         sys.exit("the package tensord is not installed for this Python")
     name = "@PROGRAM@"
+    os.environ.setdefault("TENSORD_PYTHON", sys.executable)  # For PyTorch's checkpoints.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that is inherited.
     os.execv(os.path.join(os.path.dirname(spec.origin), "bin", name), [name, *sys.argv[1:]])
 

@@ -67,6 +67,11 @@ Catalog::Catalog(const std::string& path)
   while (changes.next_row()) remember(changes.integer(0), changes.integer(1));
 }
 
+std::uint64_t Catalog::revision() {
+  const std::lock_guard lock(mutex_);
+  return revision_;
+}
+
 std::vector<SegmentRecord> Catalog::segments() {
   const std::lock_guard lock(mutex_);
   std::vector<SegmentRecord> segments;

@@ -24,6 +24,8 @@ class Catalog {
 
   std::uint64_t store_id() const noexcept { return store_id_; }
 
+  std::uint64_t revision();
+
   std::vector<SegmentRecord> segments();
   void add_segment(const SegmentRecord& segment);
   void remove_segment(shm::SegmentId id);

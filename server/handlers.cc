@@ -165,4 +165,25 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_segment_count(usage.segment_count);
 }
 
+void watch(const CallContext& call, const v1::WatchRequest& request,
+           const std::function<bool(const v1::WatchResponse&)>& send) {
+  Registry& registry = call.store.registry();
+  v1::WatchResponse response;
+  response.set_revision(request.has_after_revision() ? request.after_revision()
+                                                     : registry.revision());
+  while (send(response)) {
+    response.clear_events();
+    for (const Event& event : registry.events_after(response.revision(), call.cancelled)) {
+      response.set_revision(event.revision);
+      if (!event.name.starts_with(request.prefix())) continue;
+      v1::Event& out = *response.add_events();
+      out.set_type(event.deleted                      ? v1::EVENT_TYPE_DELETED
+                   : event.kind == EntryKind::kBundle ? v1::EVENT_TYPE_PUBLISHED
+                                                      : v1::EVENT_TYPE_CREATED);
+      out.set_name(event.name);
+      out.set_revision(event.revision);
+    }
+  }
+}
+
 }  // namespace tensord::server

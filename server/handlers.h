@@ -26,4 +26,8 @@ void handle(const CallContext& call, const v1::UnpinRequest& request, v1::UnpinR
 void handle(const CallContext& call, const v1::StatusRequest& request,
             v1::StatusResponse& response);
 
+// Runs until `send` returns false.
+void watch(const CallContext& call, const v1::WatchRequest& request,
+           const std::function<bool(const v1::WatchResponse&)>& send);
+
 }  // namespace tensord::server

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "core/names.h"
 #include "shm/file_lock.h"
 #include "shm/socket.h"
 
@@ -14,13 +15,6 @@ namespace tensord::server {
 namespace {
 
 namespace fs = std::filesystem;
-
-// FNV-1a. It finds the stored tensors again after an upgrade, so it must never change.
-std::uint64_t stable_hash(std::string_view text) {
-  std::uint64_t hash = 0xCBF29CE484222325;
-  for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3;
-  return hash;
-}
 
 Fd lock_exclusively(const std::string& path, const std::string& socket) {
   while (true) {

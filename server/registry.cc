@@ -74,7 +74,11 @@ class Registry::Reservation {
 
 Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
                    const SegmentFiles& files)
-    : catalog_(catalog), table_(table), allocator_(allocator), files_(files) {
+    : catalog_(catalog),
+      table_(table),
+      allocator_(allocator),
+      files_(files),
+      log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
   catalog.for_each_entry([&](std::string name, EntryRecord record) {
     const auto [known, is_new] = damage.try_emplace(record.segment);
@@ -187,6 +191,17 @@ std::vector<std::pair<std::string, EntryPtr>> Registry::list(std::string_view pr
   return page;
 }
 
+std::uint64_t Registry::revision() {
+  const std::lock_guard lock(mutex_);
+  return log_.revision();
+}
+
+std::vector<Event> Registry::events_after(std::uint64_t revision, const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  while (log_.revision() == revision) pause(lock, Deadline(kForever), cancelled);
+  return log_.after(revision);
+}
+
 Registry::Counts Registry::counts() {
   const std::lock_guard lock(mutex_);
   return counts_;
@@ -220,6 +235,7 @@ EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
     --count_of(*old);
     if (old->record.kind == EntryKind::kBundle) files_.set_retired(old->record.segment, true);
   }
+  log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
   changed_.notify_all();
   return entry;
 }

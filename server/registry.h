@@ -9,6 +9,7 @@
 #include <set>
 
 #include "server/allocator.h"
+#include "server/event_log.h"
 
 namespace tensord::server {
 
@@ -69,6 +70,11 @@ class Registry {
   std::vector<std::pair<std::string, EntryPtr>> list(std::string_view prefix,
                                                      std::string_view after, std::size_t limit);
 
+  std::uint64_t revision();
+
+  // Waits until there are some.
+  std::vector<Event> events_after(std::uint64_t revision, const Cancelled& cancelled);
+
   Counts counts();
 
   // Ends every wait, now and from now on.
@@ -94,6 +100,7 @@ class Registry {
   std::condition_variable changed_;
   std::map<std::string, EntryPtr, std::less<>> entries_;
   std::set<std::string> creating_;  // So that racing creators do not each allocate.
+  EventLog log_;
   Counts counts_;
   bool interrupted_ = false;
 };

@@ -78,6 +78,14 @@ class Service final : public v1::TensorService::Service {
                       v1::StatusResponse* out) override {
     return run(*context, *in, *out);
   }
+  // Stopping does not wait for it, since a client that does not read can block its writes.
+  grpc::Status Watch(Context* context, const v1::WatchRequest* in,
+                     grpc::ServerWriter<v1::WatchResponse>* out) override {
+    return translate(*context, [&](const CallContext& call) {
+      watch(call, *in, [out](const v1::WatchResponse& response) { return out->Write(response); });
+      throw Interrupted();
+    });
+  }
   grpc::Status Shutdown(Context* /*context*/, const v1::ShutdownRequest* in,
                         v1::ShutdownResponse* /*out*/) override {
     request_stop_(in->purge());
@@ -89,8 +97,13 @@ class Service final : public v1::TensorService::Service {
   grpc::Status run(Context& context, const Request& request, Response& response) {
     if (draining_) return stopping();
     const std::shared_lock running(running_);
+    return translate(context, [&](const CallContext& call) { handle(call, request, response); });
+  }
+
+  template <typename Body>
+  grpc::Status translate(Context& context, const Body& body) {
     try {
-      handle({store_, [&context] { return context.IsCancelled(); }}, request, response);
+      body(CallContext{store_, [&context] { return context.IsCancelled(); }});
       return grpc::Status::OK;
     } catch (const Error& error) {
       return to_status(error.code(), error.what());
@@ -99,7 +112,7 @@ class Service final : public v1::TensorService::Service {
     } catch (const std::bad_alloc&) {
       return to_status(ErrorCode::kOutOfMemory, "the daemon itself is out of memory");
     } catch (const std::exception& error) {
-      spdlog::error("{} failed: {}", request.GetTypeName(), error.what());
+      spdlog::error("a call failed: {}", error.what());
       return {grpc::INTERNAL, error.what()};
     }
   }

@@ -48,37 +48,40 @@ std::string text_of(const std::array<char, kSize>& field) {
 
 }  // namespace
 
-Liveness::~Liveness() {
-  if (generation_.load() != fork_generation()) anchor_.forget();
+std::unique_ptr<Anchor> Anchor::try_lock(int liveness_fd, std::uint64_t byte) {
+  const Fd own = open_file(str_cat("/proc/self/fd/", liveness_fd), O_RDWR);
+  if (!try_lock_byte(own.get(), byte, Sharing::kExclusive)) return nullptr;
+  Mapping mapping(own.get(), 0, page_bytes(), Access::kReadOnly);
+  if (madvise(mapping.data(), mapping.size(), MADV_DONTFORK) != 0)
+    fail_os("cannot keep a lock from children");
+  return std::unique_ptr<Anchor>(new Anchor(std::move(mapping)));
+}
+
+Anchor::~Anchor() {
+  if (generation_ != fork_generation()) mapping_.forget();
 }
 
 void Liveness::begin_session() {
-  // A child forked between open() and close() would keep this session alive after our death.
   const std::lock_guard no_fork(fork_mutex());
   if (generation_.load() == fork_generation()) return;
-  anchor_.forget();
-
-  const Fd own = with_context("cannot begin a session", [&] {
-    return open_file(str_cat("/proc/self/fd/", file_.get()), O_RDWR);
-  });
-  SessionId session = 0;
-  for (int attempt = 0;; ++attempt) {
-    session = random_u64() >> kOwnerShift;
-    const bool card_in_use = attempt < 8 && is_alive(read_card(file_.get(), session).session);
-    if (session != 0 && !card_in_use && try_lock_byte(own.get(), session, Sharing::kExclusive))
-      break;
+  anchor_.reset();
+  for (int attempt = 0; !anchor_; ++attempt) {
     if (attempt == 64) fail(ErrorCode::kUnavailable, "another process locks the liveness file");
+    self_ = random_u64() >> kOwnerShift;
+    if (self_ == 0 || (attempt < 8 && is_alive(read_card(file_.get(), self_).session))) continue;
+    anchor_ = with_context("cannot begin a session",
+                           [&] { return Anchor::try_lock(file_.get(), self_); });
   }
-  Mapping anchor(own.get(), 0, page_bytes(), Access::kReadOnly);
-  if (madvise(anchor.data(), anchor.size(), MADV_DONTFORK) != 0) fail_os("cannot begin a session");
-
-  const Card card = own_card(session);
+  const Card card = own_card(self_);
   [[maybe_unused]] const auto written =
-      pwrite(own.get(), &card, sizeof card, static_cast<off_t>(card_offset(session)));
-
-  anchor_ = std::move(anchor);
-  self_ = session;
+      pwrite(file_.get(), &card, sizeof card, static_cast<off_t>(card_offset(self_)));
   generation_.store(fork_generation(), std::memory_order_release);
+}
+
+std::unique_ptr<Anchor> Liveness::try_claim(std::uint64_t key) const {
+  constexpr std::uint64_t kAboveSessions = std::uint64_t{1} << (64 - kOwnerShift);
+  const std::lock_guard no_fork(fork_mutex());
+  return Anchor::try_lock(file_.get(), kAboveSessions + key % kAboveSessions);
 }
 
 bool Liveness::is_alive(SessionId session) const noexcept {

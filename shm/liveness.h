@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <memory>
 #include <string>
 
 #include "core/file.h"
@@ -12,6 +13,25 @@
 
 namespace tensord::shm {
 
+// A lock on one byte of the liveness file that ends with this object or this process, and that a
+// forked child neither inherits nor prolongs.
+class Anchor {
+ public:
+  // Nothing if the byte is taken. Call it with fork_mutex() held: a child forked halfway would
+  // keep the lock after our death.
+  static std::unique_ptr<Anchor> try_lock(int liveness_fd, std::uint64_t byte);
+
+  Anchor(const Anchor&) = delete;
+  Anchor& operator=(const Anchor&) = delete;
+  ~Anchor();
+
+ private:
+  explicit Anchor(Mapping mapping) : mapping_(std::move(mapping)) {}
+
+  Mapping mapping_;  // The only reference to the description that holds the byte.
+  std::uint32_t generation_ = fork_generation();
+};
+
 // One process's view of a store's liveness file. A session is alive while the byte at its id is
 // locked. Thread-safe, and usable after fork(). It must outlive every lock taken in its name.
 class Liveness {
@@ -20,7 +40,7 @@ class Liveness {
   explicit Liveness(Fd file) noexcept : file_(std::move(file)) {}
   Liveness(const Liveness&) = delete;
   Liveness& operator=(const Liveness&) = delete;
-  ~Liveness();
+  ~Liveness() = default;
 
   // This process's session, which begins on first use, and again in a forked child.
   SessionId self() {
@@ -31,6 +51,9 @@ class Liveness {
   // False is proof of death, and final. A stopped process is alive.
   bool is_alive(SessionId session) const noexcept;
 
+  // A mutex among all the store's processes and threads, for each key. Nothing if it is taken.
+  std::unique_ptr<Anchor> try_claim(std::uint64_t key) const;
+
   // For people: "pid 4711 (trainer)". The pid is the one that the process itself sees.
   std::string describe(SessionId session) const;
 
@@ -40,7 +63,7 @@ class Liveness {
   Fd file_;
   std::atomic<std::uint32_t> generation_{0};  // The fork generation of the two below.
   SessionId self_ = 0;
-  Mapping anchor_;  // The only reference to the description that holds our byte.
+  std::unique_ptr<Anchor> anchor_;
 };
 
 }  // namespace tensord::shm

@@ -41,6 +41,7 @@ class Segment {
   const SegmentKey& key() const noexcept { return key_; }
   std::uint64_t data_offset() const noexcept { return header_.data_offset; }
   Access access() const noexcept { return access_; }
+  const std::shared_ptr<Liveness>& shared_liveness() const noexcept { return liveness_; }
   Liveness& liveness() const noexcept { return *liveness_; }
   std::span<std::byte> data() const noexcept { return {data_.data(), data_.size()}; }
 

@@ -1,7 +1,5 @@
 #include "shm/slot_lock.h"
 
-#include <pthread.h>
-
 #include <bit>
 #include <ctime>
 
@@ -54,7 +52,9 @@ SessionId reader_of(const ReaderRecord& record, std::uint32_t slot) noexcept {
 ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::uint32_t first) {
   const std::uint64_t range = ReadRange{first, 1, now_seconds()}.pack();
   // Threads start at different records, so that readers seldom share a cache line.
-  const std::uint64_t start = (self ^ pthread_self()) * 0x9E3779B97F4A7C15 >> 32;
+  const std::uint64_t start =
+      (self ^ reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer())) * 0x9E3779B97F4A7C15 >>
+      32;
   for (const bool reap_dead : {false, true}) {
     for (std::uint32_t i = 0; i < kReaderRecords; ++i) {
       ReaderRecord& record = segment.readers()[(start + i) % kReaderRecords];

@@ -32,6 +32,8 @@ tensord_add_tests(protocol_tests
 target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
 if(NOT TENSORD_SANITIZE)
+  add_test(NAME Fuzz.Parsers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh ${PROJECT_BINARY_DIR}/fuzz)
+  set_tests_properties(Fuzz.Parsers PROPERTIES TIMEOUT 900)
   add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND
     ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
 endif()

@@ -59,6 +59,13 @@ inline const void* to_address(std::uintptr_t number) {
   return reinterpret_cast<const void*>(number);  // NOLINT(performance-no-int-to-ptr)
 }
 
+inline DType to_dtype(nb::handle name) { return parse_dtype(to_text(name, "the dtype")); }
+
+inline std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+inline nb::bytes from_bytes(const std::string& bytes) {
+  return nb::bytes(bytes.data(), bytes.size());
+}
+
 nb::object from_scalar(const Scalar& scalar);
 nb::tuple to_tuple(const std::vector<std::int64_t>& values);
 
@@ -119,6 +126,7 @@ void bind_views(TensorClass& tensor);
 void bind_indexing(TensorClass& tensor);
 void bind_ops(nb::module_& module, TensorClass& tensor);
 void bind_locks(nb::module_& module, TensorClass& tensor);
+void bind_bundles(nb::module_& module, nb::class_<Store>& connection);
 void bind_store(nb::module_& module, TensorClass& tensor);
 
 }  // namespace tensord::python

@@ -132,24 +132,35 @@ nb::object dlpack_exporter(const Tensor& self) {
 
 }  // namespace
 
+nb::object Export::find(const Tensor& storage, bool is_private) {
+  const Index& index = is_private ? private_by_shared_address : by_address;
+  const auto found = index.find(storage.data_ptr());
+  return found != index.end() && storage.numel() > 0 ? nb::find(found->second) : nb::object();
+}
+
+nb::object Export::find_or_make(const Tensor& storage, std::shared_ptr<void> private_mapping) {
+  // PyTorch may get this memory by way of NumPy or DLPack, and must then know it for ours.
+  if (is_loaded("torch") && !is_loaded("tensord._torch")) nb::module_::import_("tensord._torch");
+  // Another thread may have made one while we were without the GIL.
+  if (nb::object found = find(storage, private_mapping != nullptr)) return found;
+  return nb::cast(new Export(storage, std::move(private_mapping)), nb::rv_policy::take_ownership);
+}
+
 nb::object Export::of(const Tensor& tensor, bool writable) {
   const Tensor storage = tensor.storage();
-  const bool is_private = writable && storage.readonly();
-  const auto existing = [&]() -> nb::object {
-    const Index& index = is_private ? private_by_shared_address : by_address;
-    const auto found = index.find(storage.data_ptr());
-    return found != index.end() && storage.numel() > 0 ? nb::find(found->second) : nb::object();
-  };
-  if (nb::object found = existing()) return found;
-  std::shared_ptr<void> mapping;
-  if (is_private) mapping = call(Work::kLong, [&] { return storage.map_copy_on_write(); });
-  if (nb::object found = existing()) return found;  // Another thread made one meanwhile.
-  if (is_loaded("torch") && !is_loaded("tensord._torch")) {
-    // PyTorch may get this memory by way of NumPy or DLPack, and must then know it for ours.
-    nb::module_::import_("tensord._torch");
-    return of(tensor, writable);
-  }
-  return nb::cast(new Export(storage, std::move(mapping)), nb::rv_policy::take_ownership);
+  if (!writable || !storage.readonly()) return find_or_make(storage, nullptr);
+  if (nb::object found = find(storage, true)) return found;
+  return find_or_make(storage, call(Work::kLong, [&] { return storage.map_copy_on_write(); }));
+}
+
+nb::list Export::of(const Bundle& bundle) {
+  std::vector<std::shared_ptr<void>> mappings(bundle.size());
+  if (bundle.size() > 0 && bundle.begin()->second.readonly())
+    mappings = call(Work::kLong, [&] { return bundle.map_copy_on_write(); });
+  nb::list exports;
+  for (auto mapping = mappings.begin(); const Bundle::Item& item : bundle)
+    exports.append(find_or_make(item.second.storage(), std::move(*mapping++)));
+  return exports;
 }
 
 Export* Export::containing(const void* address) noexcept {

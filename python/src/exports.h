@@ -14,6 +14,9 @@ class Export {
   // With `writable`, a read-only tensor gets a copy-on-write mapping.
   static nb::object of(const Tensor& tensor, bool writable);
 
+  // The writable one of each member, with one mapping for all that need a new one.
+  static nb::list of(const Bundle& bundle);
+
   // The one whose memory contains the address, or null.
   static Export* containing(const void* address) noexcept;
 
@@ -32,6 +35,9 @@ class Export {
   nb::object torch_storage = nb::none();  // A weak reference, for tensord._torch.
 
  private:
+  static nb::object find(const Tensor& storage, bool is_private);
+  static nb::object find_or_make(const Tensor& storage, std::shared_ptr<void> private_mapping);
+
   Tensor storage_;
   std::shared_ptr<void> private_mapping_;
   std::byte* data_;

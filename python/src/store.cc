@@ -13,16 +13,11 @@ std::optional<std::string> to_name(Handle name) {
   return name.is_none() ? std::nullopt : std::optional(to_text(name, "the name"));
 }
 
-DType to_dtype(Handle name) { return parse_dtype(to_text(name, "the dtype")); }
-
 // From (dtype, shape, strides, offset).
 Placement to_placement(Handle fields) {
   return {to_dtype(fields[0]), to_integers(Handle(fields[1]), "each size"),
           to_integers(Handle(fields[2]), "each stride"), to_integer(fields[3], "the offset")};
 }
-
-std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-nb::bytes from_bytes(const std::string& bytes) { return nb::bytes(bytes.data(), bytes.size()); }
 
 Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handle device,
               Handle fill, Handle exist_ok) {
@@ -95,8 +90,9 @@ nb::tuple status(const Store& store) {
 
 void bind_store(nb::module_& module, TensorClass& tensor) {
   const auto value = nb::arg().none();
-  nb::class_<Store>(module, "Connection")
-      .def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
+  nb::class_<Store> connection(module, "Connection");
+  bind_bundles(module, connection);
+  connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value)
       .def("put", put, value, value, value, value, value, value)
       .def("put_bundle", put_bundle, value, nb::arg(), nb::arg())

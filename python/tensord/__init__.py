@@ -10,6 +10,7 @@ Importing this package imports neither PyTorch nor gRPC.
 """
 
 from tensord import _native, _tensor  # noqa: F401  (_tensor completes the class Tensor)
+from tensord._bundle import Bundle, StagedBundle
 from tensord._dtypes import DType
 from tensord._errors import (
     AlreadyExists,
@@ -42,6 +43,7 @@ __version__: str = _native.version
 
 __all__ = [
     "AlreadyExists",
+    "Bundle",
     "Closed",
     "Conflict",
     "DType",
@@ -51,6 +53,7 @@ __all__ = [
     "NotFound",
     "OutOfMemory",
     "PermissionDenied",
+    "StagedBundle",
     "Status",
     "Store",
     "Tensor",

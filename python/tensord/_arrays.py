@@ -31,6 +31,16 @@ def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_module(value: object) -> TypeGuard[torch.nn.Module]:
+    return isinstance(value, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def tensors_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    """Every parameter and buffer, under each of its keys."""
+    parameters = module.named_parameters(remove_duplicate=False)
+    return [*parameters, *module.named_buffers(remove_duplicate=False)]
+
+
 def as_number(value: Any) -> object:
     """A NumPy number, or a tensor without dimensions, as Python's. Anything else as it is."""
     return value.item() if getattr(value, "ndim", None) == 0 else value

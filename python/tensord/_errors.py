@@ -1,5 +1,7 @@
 """The errors. Each derives from Error and from the built-in that Python code would expect."""
 
+import errno
+
 
 class Error(Exception):
     """The base of every error that tensord raises."""
@@ -58,3 +60,10 @@ class Torn(Error):
 
 class Closed(Error):
     """The other end has finished."""
+
+
+def from_os(error: Exception, what: str) -> Error:
+    """Ours for a failure to write a file."""
+    kinds = {errno.ENOENT: NotFound, errno.EACCES: PermissionDenied, errno.EISDIR: InvalidArgument}
+    kinds |= dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), OutOfMemory)
+    return kinds.get(getattr(error, "errno", 0), Unavailable)(f"{what}: {error}")

@@ -23,15 +23,19 @@ def set_pickle_lifetime(seconds: float | None) -> None:
     _lifetime = seconds
 
 
+def lifetime() -> float | None:
+    return _lifetime
+
+
 def reference_to(tensor: Tensor) -> tuple[bytes, bytes]:
     """The arguments for claim()."""
     return tensor._connection.socket, tensor._reference(_lifetime)
 
 
 @functools.lru_cache(maxsize=8)
-def _connection_to(socket: bytes) -> _native.Connection:
+def connection_to(socket: bytes) -> _native.Connection:
     return _native.connect(socket, 10)
 
 
 def claim(socket: bytes, reference: bytes) -> Tensor:
-    return _connection_to(socket).claim(reference)
+    return connection_to(socket).claim(reference)

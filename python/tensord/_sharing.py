@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tensord import _native
-from tensord._arrays import Description, check_plain, is_torch
+from tensord._arrays import Description, check_plain, is_module, is_torch, tensors_of
 from tensord._dtypes import name_of
 from tensord._errors import AlreadyExists, Conflict, NotFound, Unsupported, WrongType
 from tensord._native import Tensor
@@ -56,10 +55,6 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
     return x
 
 
-def _is_module(x: object) -> TypeGuard[torch.nn.Module]:
-    return isinstance(x, getattr(sys.modules.get("torch.nn"), "Module", ()))
-
-
 def _find_tensors(
     x: object, key: str, parents: tuple[int, ...]
 ) -> Iterator[tuple[str, torch.Tensor]]:
@@ -67,11 +62,8 @@ def _find_tensors(
         yield key, x
         return
     items: list[tuple[object, object]]
-    if _is_module(x):
-        items = [
-            *x.named_parameters(remove_duplicate=False),
-            *x.named_buffers(remove_duplicate=False),
-        ]
+    if is_module(x):
+        items = list(tensors_of(x))
     elif isinstance(x, Mapping):
         items = list(x.items())
     elif isinstance(x, list | tuple):

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from tensord import _native
 from tensord._arrays import describe
+from tensord._bundle import Bundle, StagedBundle
 from tensord._dtypes import DType, name_of
-from tensord._errors import WrongType
+from tensord._errors import Error, Unsupported, WrongType
 from tensord._native import Tensor
 from tensord._views import handle
 
 if TYPE_CHECKING:
+    from types import ModuleType
+
     import torch
 
     from tensord._dtypes import DTypeLike
+    from tensord._state import Flattened
+
+    Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,26 @@ def device_name(device: object) -> str:
     if isinstance(device, str) or type(device).__name__ == "device":
         return str(device)
     raise WrongType(f"a device must be a str or a torch.device, not {type(device).__name__}")
+
+
+def _path_bytes(path: object, what: str) -> bytes:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise WrongType(f"{what} must be a path, not {type(path).__name__}")
+    return os.fsencode(path)
+
+
+def _as_dict(mapping: object, what: str) -> dict[Any, Any]:
+    if not isinstance(mapping, Mapping | None):
+        raise WrongType(f"{what} must be a dict, not {type(mapping).__name__}")
+    return dict(mapping or {})
+
+
+def _checkpoints() -> ModuleType:
+    try:
+        from tensord import _checkpoints
+    except ImportError as error:
+        raise Unsupported(f"PyTorch's checkpoints need PyTorch: {error}") from error
+    return _checkpoints
 
 
 class Store:
@@ -125,6 +152,128 @@ class Store:
         """Attaches to NAME, or to NAME:KEY in a bundle. A timeout waits for the name to appear."""
         return self._connection.open(name, readonly, timeout)
 
+    def publish(
+        self,
+        name: str,
+        tensors: object,
+        metadata: Mapping[str, str] | None = None,
+        if_version: int | None = None,
+    ) -> int:
+        """Creates or replaces a bundle with a copy of a dict or a module. Returns its version.
+
+        Readers see all of the old version or all of the new. Ties and the order of keys survive,
+        and a module's non-persistent buffers are included. Nested keys are joined with dots, and
+        numbers and strings become metadata. `if_version` is as for stage().
+        """
+        from tensord._state import Flattened
+
+        return self._publish(name, Flattened(tensors), metadata, if_version, None)
+
+    def _publish(
+        self,
+        name: str,
+        flat: Flattened,
+        metadata: object,
+        if_version: int | None,
+        floats: str | None,
+    ) -> int:
+        sources = {}
+        for key, value in flat.tensors.items():
+            try:
+                sources[key] = describe(value, None)
+            except Error as error:
+                raise type(error)(f"member {key!r}: {error}") from None
+        text = flat.metadata | _as_dict(metadata, "the metadata")
+        return self._connection.publish(name, sources, text, if_version, floats)
+
+    def stage(
+        self,
+        name: str,
+        layout: Layout,
+        if_version: int | None = None,
+        metadata: Mapping[str, str] | None = None,
+    ) -> StagedBundle:
+        """The next version of a bundle, to fill in place inside a `with` block.
+
+        `layout` maps each key to (shape, dtype). With `if_version`, the commit raises Conflict
+        unless that is the current version; 0 stands for no bundle.
+        """
+        members = {}
+        for key, spec in _as_dict(layout, "the layout").items():
+            if not isinstance(spec, tuple | list) or len(spec) != 2:
+                raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
+            members[key] = spec[0], name_of(spec[1])
+        text = _as_dict(metadata, "the metadata")
+        return StagedBundle(self._connection.stage(name, members, text, if_version))
+
+    def bundle(
+        self,
+        name: str,
+        newer_than: int | None = None,
+        timeout: float | None = 0,
+        readonly: bool = True,
+    ) -> Bundle:
+        """Attaches to the current version. A timeout waits for one, or for a newer one."""
+        return Bundle(self._connection.bundle(name, newer_than, timeout, readonly))
+
+    def get_or_publish(
+        self,
+        name: str,
+        build: Callable[..., object],
+        layout: Layout | None = None,
+        timeout: float | None = None,
+    ) -> Bundle:
+        """The bundle of that name. If there is none, one caller builds it while the others wait.
+
+        `build()` returns what publish() takes or, given a layout, `build(staged)` fills one. If it
+        raises or its process dies, another caller builds.
+        """
+        if not callable(build):
+            raise WrongType(f"build must be callable, not {type(build).__name__}")
+
+        def publish() -> None:
+            if layout is None:
+                self.publish(name, build())
+            else:
+                with self.stage(name, layout) as staged:
+                    build(staged)
+
+        return Bundle(self._connection.get_or_publish(name, publish, timeout))
+
+    def load(
+        self,
+        name: str,
+        path: str | os.PathLike[str],
+        dtype: DTypeLike | None = None,
+        device: str | torch.device = "cpu",
+    ) -> int:
+        """Creates or replaces the name from a file or a model's folder. Returns its version.
+
+        A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles,
+        whose floating-point tensors `dtype` converts. The content decides the format.
+        """
+        file = _path_bytes(path, "the file")
+        floats = None if dtype is None else name_of(dtype)
+        if _native.needs_python_to_load(file):
+            self.create(None, 0, device=device)  # Refuses a device that the daemon lacks.
+            version: int = _checkpoints().load(self, name, os.fsdecode(file), floats)
+            return version
+        version, skipped = self._connection.load(name, file, device_name(device), floats)
+        for message in skipped:
+            warnings.warn(message, stacklevel=2)
+        return version
+
+    def save(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Writes a consistent snapshot, which replaces the file whole or not at all.
+
+        The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors.
+        """
+        file = _path_bytes(path, "the file")
+        if _native.needs_python_to_save(file):
+            _checkpoints().save(self, name, os.fsdecode(file))
+        else:
+            self._connection.save(name, file)
+
     def delete(self, name: str) -> None:
         """Removes a name. Its holders keep the memory until the last of them has gone."""
         self._connection.delete(name)
@@ -177,9 +326,9 @@ def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | No
     Only that last one is started if it is not running. `timeout` is how long later calls wait for a
     daemon that is restarting or does not answer.
     """
-    if not isinstance(socket, str | bytes | os.PathLike | None):
-        raise WrongType(f"the socket must be a path, not {type(socket).__name__}")
-    return Store(_native.connect(os.fsencode(socket or ""), timeout))
+    return Store(
+        _native.connect(_path_bytes("" if socket is None else socket, "the socket"), timeout)
+    )
 
 
 def temporary(memory_limit: int | str | None = None) -> Store:

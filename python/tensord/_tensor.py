@@ -118,7 +118,7 @@ def _torch(self: Tensor) -> pytorch.Tensor:
         from tensord._torch import view
     except ImportError as error:
         raise Unsupported(f"this needs PyTorch: {error}") from error
-    return view(self)
+    return view(self, self._writable_export())
 
 
 @method("__array__")

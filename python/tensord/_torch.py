@@ -19,10 +19,10 @@ from tensord._native import Export, Tensor
 Storage = torch.UntypedStorage
 
 
-def view(tensor: Tensor) -> torch.Tensor:
-    """The same elements, with no copy."""
+def view(tensor: Tensor, export: Export) -> torch.Tensor:
+    """The same elements, with no copy. `export` is of the tensor's storage."""
     dtype = getattr(torch, tensor._dtype_name)
-    storage = _storage_of(tensor._writable_export())
+    storage = _storage_of(export)
     empty = torch.empty(0, dtype=dtype, device="cpu")
     return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 

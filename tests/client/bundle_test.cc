@@ -77,6 +77,64 @@ TEST_F(Bundles, TiedMembersShareOneStorageAndLock) {
   EXPECT_ERROR(kInvalidArgument, "no storage 1", store.stage_placed("b", {8}, {{"k", 1, matrix}}));
 }
 
+TEST_F(Bundles, PublishCopiesAndGetOrPublishBuildsOnce) {
+  const Tensor source = arange("source", {2, 2});
+  int builds = 0;
+  const auto build = [&] {
+    ++builds;
+    store.publish("model", {{"t", source.t()}, {"row", source[1]}, {"own", std::vector{7}}});
+  };
+  store.get_or_publish("model", build);
+  source.zero_();
+  const Bundle bundle = store.get_or_publish("model", build);
+  EXPECT_EQ(builds, 1);
+  EXPECT_THAT(bundle["t"].tolist<int>(), ElementsAre(0, 2, 1, 3));
+  EXPECT_TRUE(bundle["t"].shares_storage(bundle["row"]) && bundle["own"].item<int>() == 7);
+  tear(source);
+  EXPECT_ERROR(kTorn, "source", build());
+}
+
+TEST_F(Bundles, AWatchReportsEachChangeOnceAcrossARestart) {
+  const Signal ready;
+  const Signal seen;
+  Child watcher([&] {
+    std::string events;
+    store.watch(
+        "m",
+        [&](const Event& event) {
+          events += std::to_string(static_cast<int>(event.type)) + event.name + " ";
+          seen.post();
+          return event.name != "m-last";
+        },
+        [&] { ready.post(); });
+    require(events == "2model 1m2 3model 1m-last ", events.c_str());
+  });
+  ready.await();
+  publish(1);
+  store.create("other", {});
+  store.create("m2", {});
+  seen.await();
+  seen.await();
+  watcher.stop();
+  EXPECT_EQ(daemon.terminate(), 0);
+  daemon.start();
+  store.remove("model");
+  store.create("m-last", {});
+  watcher.resume();
+  EXPECT_EQ(watcher.wait(), 0);
+}
+
+TEST_F(Bundles, AWatchThatMissedChangesSaysSo) {
+  const auto lose_a_change = [&] {
+    publish(1);
+    daemon.kill();
+    daemon.start();
+  };
+  EXPECT_ERROR(kConflict, "no longer known",
+               store.watch(
+                   "", [&](const Event&) { return lose_a_change(), true; }, [&] { publish(0); }));
+}
+
 TEST_F(Bundles, LockAsAWholeHoweverManyMembers) {
   std::vector<MemberSpec> members;
   members.reserve(50'000);

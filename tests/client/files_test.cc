@@ -100,7 +100,8 @@ TEST_F(Files, ADamagedFileIsNamedWithTheCauseAndChangesNothing) {
     EXPECT_ERROR(kInvalidArgument, "truncated", load(mixed.substr(0, size)));
   EXPECT_ERROR(kUnsupported, "no dtype \"F4\"", load(one("[8]", "[0,4]", "F4")));
   EXPECT_ERROR(kNotFound, "No such file", store.load("model", folder / "absent"));
-  EXPECT_ERROR(kInvalidArgument, "not a regular file", store.load("model", folder.path()));
+  EXPECT_ERROR(kInvalidArgument, "not a regular file",
+               store.load("model", TemporaryFolder().path()));
   EXPECT_EQ(store.bundle("model").version(), version);
   EXPECT_EQ(store.status().used_bytes, used);
 }

@@ -1,3 +1,6 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <nlohmann/json.hpp>
 
 #include "tests/support/store_test.h"
@@ -103,9 +106,26 @@ TEST_F(Tensorctl, FailsWithOneLineAndTheRightStatus) {
   expect_failure({"status"}, 1, "no daemon answers");
 }
 
+TEST_F(Tensorctl, WatchPrintsALineForEachChange) {
+  const TemporaryFolder folder;
+  const Child watcher([&] {
+    dup2(creat((folder / "out").c_str(), 0600), STDOUT_FILENO);
+    exec({program("tensorctl"), "--socket", daemon.socket(), "--json", "watch", "m"});
+  });
+  ASSERT_TRUE(eventually([&] {
+    return store.put("m", 1, {.overwrite = true}).defined() && !read_file(folder / "out").empty();
+  }));
+  store.remove("m");
+  const std::uint64_t version = store.publish("m", {});
+  const std::string last =
+      R"({"event":"published","name":"m","version":)" + std::to_string(version) + "}\n";
+  ASSERT_TRUE(eventually([&] { return read_file(folder / "out").ends_with(last); }));
+  EXPECT_THAT(read_file(folder / "out"), HasSubstr(R"({"event":"deleted","name":"m")"));
+}
+
 TEST_F(Tensorctl, EveryCommandHasHelp) {
   for (const char* command :
-       {"ls", "info", "cat", "create", "op", "load", "save", "rm", "status", "shutdown"}) {
+       {"ls", "info", "cat", "create", "op", "load", "save", "rm", "status", "watch", "shutdown"}) {
     EXPECT_THAT(text({"--help"}), HasSubstr(std::string("\n  ") + command + " "));
     EXPECT_THAT(text({command, "--help"}), HasSubstr(std::string("Usage: tensorctl ") + command));
   }

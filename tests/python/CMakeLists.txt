@@ -1,6 +1,7 @@
 set(environment
   PYTHONPATH=${PROJECT_BINARY_DIR}/python
   PYTHONDONTWRITEBYTECODE=1
+  HF_HUB_OFFLINE=1
   TENSORD_TEST_PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 function(tensord_add_python_test name)
@@ -8,11 +9,11 @@ function(tensord_add_python_test name)
   set_tests_properties(Python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
 endfunction()
 
-foreach(suite conformance locks multiprocessing share_memory tensors)
+foreach(suite bundles conformance files locks multiprocessing share_memory tensors)
   tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/test_${suite}.py)
 endforeach()
 
-foreach(example hogwild parameter_server shared_dataset)
+foreach(example hogwild parameter_server serve_model shared_dataset)
   tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
 endforeach()
 

@@ -49,4 +49,7 @@ with tensord.temporary() as store:
     assert numpy.from_dlpack(tensor).tolist() == tensor.tolist() == [1, 2, 0]
     assert store.put("y", numpy.arange(3, dtype=">i2")).add_(numpy.int8(1)).tolist() == [1, 2, 3]
     assert tensor.dtype == numpy.dtype("f4") and tensor.view(numpy.dtype("i4")).dtype == "int32"
+    store.save("x", "x.h5")
+    store.load("again", "x.h5")
+    assert store.open("again:x").tolist() == [1, 2, 0]
 '

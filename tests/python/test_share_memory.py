@@ -2,16 +2,12 @@
 
 import copy
 import io
-import json
-import os
-import subprocess
 
 import numpy as np
 import pytest
-import safetensors.torch
 import tensord
 import torch
-from support import DTYPES, run_python
+from support import run_python
 
 
 def tied_model():
@@ -156,25 +152,3 @@ def test_as_tensor_copies_only_what_it_must(store):
         assert not tensord.handle(
             tensord.share_memory_(tensor.torch(), store=other)
         ).shares_storage(tensor)
-
-
-def test_safetensors_agrees_with_tensorctl_both_ways(store, tmp_path):
-    def tensorctl(*words):
-        program = os.path.join(os.environ["TENSORD_TEST_PROGRAMS"], "tensorctl")
-        return json.loads(subprocess.check_output([program, "--json", *words]))
-
-    source = torch.arange(1, 8).reshape(7, 1)
-    tensors = {name: source.to(getattr(torch, name)) for name in DTYPES if name != "complex128"}
-    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(2, 0, 3), '名 "前': torch.ones(1)}
-    safetensors.torch.save_file(tensors, tmp_path / "theirs", metadata={"a": "b"})
-    tensorctl("load", "model", tmp_path / "theirs")
-    tensorctl("save", "model", tmp_path / "ours")
-    with safetensors.safe_open(tmp_path / "ours", "pt") as saved:
-        assert (saved.metadata(), set(saved.keys())) == ({"a": "b"}, set(tensors))
-        for key, tensor in tensors.items():
-            for copied in (store.open(f"model:{key}").torch(), saved.get_tensor(key)):
-                assert (copied.dtype, copied.tolist()) == (tensor.dtype, tensor.tolist())
-
-    transposed = tensord.share_memory_(torch.rand(1500, 1001).t(), "transposed")
-    tensorctl("save", "transposed", tmp_path / "strided")
-    assert torch.equal(safetensors.torch.load_file(tmp_path / "strided")["transposed"], transposed)

@@ -90,12 +90,14 @@ def test_no_misuse_crashes_the_interpreter(store):
                np.zeros((0, 2)), store.create(None, (), "bool"), blank]
         calls = [(), *zip(odd), *itertools.product(odd, repeat=2), *((0, a, a) for a in odd)]
         skipped = {"wait", "torch", "shutdown", "close", "__exit__", "connect", "temporary", "open",
+                   "bundle", "save",
                    "__class__", "__setattr__", "__delattr__", "__getattribute__", "__init__",
                    "__new__", "__subclasshook__", "__init_subclass__", "__format__",
                    "__reduce_ex__"}
         count = 0
         tensors = store.create(None, (2, 2)), store.create(None, (0, 2), "int8")
-        for subject in (*tensors, store, tensord):
+        staged = store.stage("staged", {"x": (2, "int8")})
+        for subject in (*tensors, staged, store, tensord):
             for name in getattr(subject, "__all__", dir(subject)):
                 method = getattr(subject, name)
                 private = name.startswith("_") and not name.startswith("__")
@@ -288,10 +290,12 @@ def test_repr(store):
 
 
 def test_the_stubs_match_and_everything_public_has_a_docstring(tmp_path):
-    for owner in (tensord, tensord.Tensor, tensord.Store):
+    for owner in (tensord, tensord.Tensor, tensord.Store, tensord.StagedBundle):
         for name in getattr(owner, "__all__", dir(owner)):
             text = getattr(owner, name).__doc__ or ""
-            assert name.startswith("_") or "->" not in text.strip().splitlines()[-1], name
+            assert name.startswith("_") or not text.strip().splitlines()[-1].startswith(
+                name + "("
+            ), name
     # Python 3.11 has the protocol, but no such method.
     (tmp_path / "allowed").write_text("tensord.*Tensor.__buffer__\n")
     command = [sys.executable, "-m", "mypy.stubtest", "tensord._native", "--allowlist", "allowed"]

@@ -41,6 +41,15 @@ class TENSORD_API Bundle {
   bool contains(std::string_view key) const;
   Tensor operator[](std::string_view key) const;  // Throws NotFound.
 
+  // As Tensor's, but with one mapping for all: a private write also stops the other members on its
+  // page from following the store. The starts of the members' storages are in the members' order.
+  std::vector<std::shared_ptr<void>> map_copy_on_write() const;
+
+  // As Tensor's, for Store::claim_bundle(). It refers to this version.
+  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
+
+  Store store() const;
+
   // Locks every member at once.
   [[nodiscard]] Guard read(Timeout timeout = kForever) const;
   [[nodiscard]] Guard write(Timeout timeout = kForever) const;

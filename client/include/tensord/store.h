@@ -4,6 +4,7 @@
 #include <tensord/tensor.h>
 
 #include <chrono>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -72,9 +73,28 @@ struct StageOptions {
   std::optional<std::uint64_t> if_version{};
 };
 
+struct PublishOptions {
+  Device device{};
+  Metadata metadata{};
+  std::optional<std::uint64_t> if_version{};  // As in StageOptions.
+  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+};
+
 struct LoadOptions {
   Device device{};
-  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+  // Converts a .npy file, or a bundle's floating-point tensors. The others keep their dtypes.
+  std::optional<DType> dtype{};
+  // Told of each entry that is skipped. By default that goes to the standard error.
+  std::function<void(const std::string&)> on_warning{};
+  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
+};
+
+enum class EventType { kCreated = 1, kPublished = 2, kDeleted = 3 };
+
+struct Event {
+  EventType type = EventType::kCreated;
+  std::string name;
+  std::uint64_t revision = 0;  // For a publication, the bundle's version.
 };
 
 enum class EntryKind { kTensor = 1, kBundle = 2 };
@@ -122,6 +142,7 @@ class TENSORD_API Store {
 
   // The tensor behind Tensor::make_reference(). Later claims work while anything else keeps it.
   Tensor claim(const std::string& reference) const;
+  Bundle claim_bundle(const std::string& reference) const;
 
   // Deletes a name. Its holders keep the memory until the last of them has gone.
   void remove(std::string_view name) const;
@@ -138,12 +159,29 @@ class TENSORD_API Store {
                             const std::vector<PlacedMember>& members,
                             const StageOptions& options = {}) const;
 
-  // Creates or replaces a bundle from a safetensors file, atomically. Returns its version.
+  // Creates or replaces a bundle with copies, atomically, and returns its version. Sources that
+  // overlap in memory become tied members.
+  std::uint64_t publish(std::string_view name,
+                        const std::vector<std::pair<std::string, Operand>>& tensors,
+                        const PublishOptions& options = {}) const;
+
+  // The bundle of that name. If there is none, one of the racing callers runs its `publish`, which
+  // must publish the name, while the others wait. If that throws or dies, another takes over.
+  Bundle get_or_publish(std::string_view name, const std::function<void()>& publish,
+                        Timeout timeout = kForever) const;
+
+  // Reports each change to a name with the prefix, in order, until `on_event` returns false. No
+  // change after `on_ready` is missed silently: falling far behind throws Conflict.
+  void watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+             const std::function<void()>& on_ready = {}) const;
+
+  // Creates or replaces the name from a file or a model's folder, atomically, and returns its
+  // version. A .npy file is a tensor; safetensors, .npz and HDF5 are bundles. The content decides.
   std::uint64_t load(std::string_view name, const std::string& path,
                      const LoadOptions& options = {}) const;
 
-  // Writes a bundle or a tensor as safetensors, under its read locks. The file is replaced whole or
-  // not at all.
+  // Writes a bundle or a tensor under its read locks, in the format of the path's extension, else
+  // as safetensors. The file is replaced whole or not at all.
   void save(std::string_view name, const std::string& path) const;
 
   Status status() const;
@@ -164,6 +202,10 @@ class TENSORD_API Store {
 
   std::shared_ptr<internal::StoreImpl> impl_;
 };
+
+// Whether the file is a PyTorch checkpoint, which load() and save() leave to the Python package.
+TENSORD_API bool needs_python_to_load(const std::string& path);
+TENSORD_API bool needs_python_to_save(const std::string& path);
 
 struct ConnectOptions {
   // How long a call waits for a daemon that is restarting or does not answer. Large allocations and

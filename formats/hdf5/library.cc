@@ -1,0 +1,125 @@
+#include "formats/hdf5/library.h"
+
+#include "core/dtypes.h"
+#include "core/fail.h"
+
+namespace tensord::formats::hdf5 {
+namespace {
+
+constinit std::recursive_mutex library_mutex;
+
+std::vector<hsize_t> sizes_of(Dims dims) { return {dims.begin(), dims.end()}; }
+
+bool has_members(hid_t type, const char* first, const char* second) {
+  return H5Tget_nmembers(type) == 2 && H5Tget_member_index(type, first) >= 0 &&
+         H5Tget_member_index(type, second) >= 0;
+}
+
+}  // namespace
+
+Use::Use() : lock_(library_mutex) {
+  H5dont_atexit();  // Its clean-up at exit crashes on a file that it failed to close.
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+}
+
+void fail_library() {
+  std::string cause;
+  const auto innermost = [](unsigned depth, const H5E_error2_t* error, void* text) -> herr_t {
+    if (depth == 0 && error->desc != nullptr) *static_cast<std::string*>(text) = error->desc;
+    return 0;
+  };
+  H5Ewalk2(H5E_DEFAULT, H5E_WALK_UPWARD, innermost, &cause);
+  std::erase(cause, '\n');
+  fail_invalid("HDF5 failed: ", cause.empty() ? "the file is damaged" : cause);
+}
+
+Id type_of(DType dtype) {
+  const auto copy = [](hid_t type) { return Id(H5Tcopy(type)); };
+  switch (dtype) {
+    case DType::kUInt8: return copy(H5T_NATIVE_UINT8);
+    case DType::kUInt16: return copy(H5T_NATIVE_UINT16);
+    case DType::kUInt32: return copy(H5T_NATIVE_UINT32);
+    case DType::kUInt64: return copy(H5T_NATIVE_UINT64);
+    case DType::kInt8: return copy(H5T_NATIVE_INT8);
+    case DType::kInt16: return copy(H5T_NATIVE_INT16);
+    case DType::kInt32: return copy(H5T_NATIVE_INT32);
+    case DType::kInt64: return copy(H5T_NATIVE_INT64);
+    case DType::kFloat32: return copy(H5T_NATIVE_FLOAT);
+    case DType::kFloat64: return copy(H5T_NATIVE_DOUBLE);
+    case DType::kFloat16: {
+      Id half = copy(H5T_NATIVE_FLOAT);
+      checked(H5Tset_fields(half, 15, 10, 5, 0, 10));
+      checked(H5Tset_size(half, 2));
+      checked(H5Tset_ebias(half, 15));
+      return half;
+    }
+    case DType::kBool: {
+      Id flag(H5Tenum_create(H5T_NATIVE_INT8));
+      for (const std::int8_t value : std::array<std::int8_t, 2>{0, 1})
+        checked(H5Tenum_insert(flag, value == 0 ? "FALSE" : "TRUE", &value));
+      return flag;
+    }
+    case DType::kComplex64:
+    case DType::kComplex128: {
+      const Id part = type_of(dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64);
+      Id record(H5Tcreate(H5T_COMPOUND, element_size(dtype)));
+      checked(H5Tinsert(record, "r", 0, part));
+      checked(H5Tinsert(record, "i", element_size(dtype) / 2, part));
+      return record;
+    }
+    default: fail(ErrorCode::kUnsupported, "HDF5 cannot hold ", dtype, "; use safetensors");
+  }
+}
+
+std::optional<DType> dtype_of_type(hid_t type) {
+  const std::size_t size = H5Tget_size(type);
+  switch (H5Tget_class(type)) {
+    case H5T_INTEGER: {
+      if (size > 8 || !std::has_single_bit(size)) break;
+      const DType narrowest = H5Tget_sign(type) == H5T_SGN_NONE ? DType::kUInt8 : DType::kInt8;
+      return static_cast<DType>(static_cast<int>(narrowest) + std::countr_zero(size));
+    }
+    case H5T_FLOAT:
+      if (size == 2 && H5Tget_ebias(type) == 15) return DType::kFloat16;
+      if (size == 2 || size == 4) return DType::kFloat32;  // Which holds a bfloat16 too.
+      if (size == 8) return DType::kFloat64;
+      break;
+    case H5T_ENUM:
+      if (has_members(type, "FALSE", "TRUE")) return DType::kBool;
+      return dtype_of_type(Id(H5Tget_super(type)));
+    case H5T_COMPOUND:
+      if (!has_members(type, "r", "i") || H5Tget_member_class(type, 0) != H5T_FLOAT) break;
+      if (size == 8 || size == 16) return size == 8 ? DType::kComplex64 : DType::kComplex128;
+      break;
+    default: break;
+  }
+  return std::nullopt;
+}
+
+Id string_type() {
+  Id type(H5Tcopy(H5T_C_S1));
+  checked(H5Tset_size(type, H5T_VARIABLE));
+  checked(H5Tset_cset(type, H5T_CSET_UTF8));
+  return type;
+}
+
+Id space_of(Dims shape) {
+  return Id(H5Screate_simple(static_cast<int>(shape.size()), sizes_of(shape).data(), nullptr));
+}
+
+Id part_of(hid_t dataset, Dims start, Dims shape) {
+  Id space(H5Dget_space(dataset));
+  if (!shape.empty()) {
+    checked(H5Sselect_hyperslab(space, H5S_SELECT_SET, sizes_of(start).data(), nullptr,
+                                sizes_of(shape).data(), nullptr));
+  }
+  return space;
+}
+
+}  // namespace tensord::formats::hdf5
+
+extern "C" {
+TENSORD_API extern const tensord::formats::Hdf5Module tensord_hdf5_module;
+const tensord::formats::Hdf5Module tensord_hdf5_module{tensord::formats::hdf5::open,
+                                                       tensord::formats::hdf5::write};
+}

@@ -1,0 +1,77 @@
+#include <set>
+
+#include "core/fail.h"
+#include "formats/hdf5/library.h"
+#include "formats/tensor_io.h"
+#include "ops/call.h"
+
+namespace tensord::formats::hdf5 {
+namespace {
+
+// For a file or a group that keeps the order of its links.
+Id ordered(hid_t kind) {
+  Id creation(H5Pcreate(kind));
+  checked(H5Pset_link_creation_order(creation, H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED));
+  return creation;
+}
+
+// HDF5 would read these as other keys.
+void check_path(const std::string& key) {
+  const std::string enclosed = "/" + key + "/";
+  if (enclosed.find("//") != std::string::npos || enclosed.find("/./") != std::string::npos) {
+    fail_invalid("HDF5 cannot hold a key with an empty or \".\" part between slashes");
+  }
+}
+
+void write_dataset(hid_t file, hid_t links, const NamedView& tensor) {
+  const Id type = type_of(tensor.view.dtype);
+  const Id dataset(H5Dcreate2(file, tensor.key.c_str(), type, space_of(tensor.view.shape), links,
+                              H5P_DEFAULT, H5P_DEFAULT));
+  for_each_chunk(tensor.view, [&](const ops::View& chunk, Dims start) {
+    std::optional<ops::PrivateCopy> copy;
+    const std::byte* const data = is_contiguous(chunk.shape, chunk.strides)
+                                      ? chunk.data
+                                      : copy.emplace(chunk, chunk.dtype).view().data;
+    checked(H5Dwrite(dataset, type, space_of(chunk.shape), part_of(dataset, start, chunk.shape),
+                     H5P_DEFAULT, data));
+  });
+}
+
+void write_attribute(hid_t file, const std::string& key, const std::string& value) {
+  if (key.empty() || (key + value).find('\0') != std::string::npos) {
+    fail_invalid("HDF5 cannot hold metadata with an empty key or a NUL: ", quote(key));
+  }
+  const Id type = string_type();
+  const char* const text = value.c_str();
+  checked(H5Awrite(Id(H5Acreate2(file, key.c_str(), type, space_of({}), H5P_DEFAULT, H5P_DEFAULT)),
+                   type, static_cast<const void*>(&text)));
+}
+
+}  // namespace
+
+void write(const std::string& path, std::span<const NamedView> tensors, const Metadata& metadata) {
+  const Use use;
+  const Id file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, ordered(H5P_FILE_CREATE), H5P_DEFAULT));
+  const Id links(H5Pcreate(H5P_LINK_CREATE));
+  checked(H5Pset_char_encoding(links, H5T_CSET_UTF8));
+  std::set<std::string> groups;
+  for (const NamedView& tensor : tensors) {
+    with_context(quote(tensor.key), [&] {
+      const std::string& key = tensor.key;
+      check_path(key);
+      for (std::size_t slash = 0; (slash = key.find('/', slash + 1)) != std::string::npos;) {
+        const auto [name, is_new] = groups.insert(key.substr(0, slash));
+        if (is_new)
+          const Id group(
+              H5Gcreate2(file, name->c_str(), links, ordered(H5P_GROUP_CREATE), H5P_DEFAULT));
+      }
+      if (!tensor.tied_to) return write_dataset(file, links, tensor);
+      checked(H5Lcreate_hard(file, tensors[*tensor.tied_to].key.c_str(), file, key.c_str(), links,
+                             H5P_DEFAULT));
+    });
+  }
+  for (const auto& [key, value] : metadata) write_attribute(file, key, value);
+  checked(H5Fflush(file, H5F_SCOPE_GLOBAL));  // Closing could not report a full disk.
+}
+
+}  // namespace tensord::formats::hdf5

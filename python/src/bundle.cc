@@ -1,0 +1,150 @@
+// What is behind tensord.Bundle, and the connection's calls for bundles and files.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "python/src/argument.h"
+#include "python/src/exports.h"
+
+namespace tensord::python {
+namespace {
+
+using Handle = nb::handle;
+
+std::uint64_t to_version(Handle value, const char* what) {
+  const std::int64_t version = to_integer(value, what);
+  if (version < 0) raise("InvalidArgument", std::string(what) + " is negative");
+  return static_cast<std::uint64_t>(version);
+}
+
+StageOptions to_options(const nb::dict& metadata, Handle if_version) {
+  StageOptions options;
+  for (const auto& [key, value] : metadata)
+    options.metadata[to_text(key, "each key of the metadata")] =
+        to_text(value, "each value of the metadata");
+  if (!if_version.is_none()) options.if_version = to_version(if_version, "if_version");
+  return options;
+}
+
+// `tensors` maps keys to descriptions.
+std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
+                      const nb::dict& metadata, Handle if_version, Handle dtype) {
+  const StageOptions staging = to_options(metadata, if_version);
+  PublishOptions options{.metadata = staging.metadata, .if_version = staging.if_version};
+  if (!dtype.is_none()) options.dtype = to_dtype(dtype);
+  std::vector<Argument> sources;
+  std::vector<std::pair<std::string, Operand>> members;
+  for (const auto& [key, description] : tensors)
+    members.emplace_back(to_text(key, "each key"), sources.emplace_back(description).get());
+  return call(Work::kLong, [&, text = to_text(name, "the name")] {
+    return store.publish(text, members, options);
+  });
+}
+
+// `layout` maps keys to (shape, dtype).
+StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
+                   const nb::dict& metadata, Handle if_version) {
+  std::vector<MemberSpec> members;
+  for (const auto& [key, spec] : layout)
+    members.push_back(
+        {to_text(key, "each key"), to_integers(Handle(spec[0]), "the shape"), to_dtype(spec[1])});
+  return call(Work::kLong,
+              [&, text = to_text(name, "the name"), options = to_options(metadata, if_version)] {
+                return store.stage(text, members, options);
+              });
+}
+
+Bundle open_bundle(const Store& store, Handle name, Handle newer_than, Handle timeout,
+                   Handle readonly) {
+  const BundleOptions options{newer_than.is_none() ? 0 : to_version(newer_than, "newer_than"),
+                              to_timeout(timeout), to_flag(readonly)};
+  return call(Work::kLong,
+              [&, text = to_text(name, "the name")] { return store.bundle(text, options); });
+}
+
+Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publish,
+                      Handle timeout) {
+  const std::string text = to_text(name, "the name");
+  const Timeout limit = to_timeout(timeout);
+  // The library must not ask this call's Waiter anything while Python code runs.
+  struct Silence : Interrupter {
+    bool should_stop() noexcept override { return false; }
+  };
+  const auto build = [&] {
+    const nb::gil_scoped_acquire gil;
+    const Silence silence;
+    publish();
+  };
+  return call(Work::kLong, [&] { return store.get_or_publish(text, build, limit); });
+}
+
+// Returns the version and the warnings.
+nb::tuple load(const Store& store, Handle name, const nb::bytes& path, Handle device,
+               Handle dtype) {
+  std::vector<std::string> warnings;
+  LoadOptions options{.device = to_text(device, "the device"),
+                      .on_warning = [&](const std::string& text) { warnings.push_back(text); }};
+  if (!dtype.is_none()) options.dtype = to_dtype(dtype);
+  const std::uint64_t version =
+      call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
+        return store.load(text, file, options);
+      });
+  return nb::make_tuple(version, warnings);
+}
+
+}  // namespace
+
+void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
+  const auto value = nb::arg().none();
+  nb::class_<Bundle>(module, "Members")
+      .def_prop_ro("name", &Bundle::name)
+      .def_prop_ro("version", &Bundle::version)
+      .def_prop_ro("stale", &Bundle::stale)
+      .def_prop_ro("metadata", &Bundle::metadata)
+      .def_prop_ro("connection", &Bundle::store)
+      .def("tensors",
+           [](const Bundle& self) {
+             nb::dict tensors;
+             for (const auto& [key, tensor] : self) tensors[nb::cast(key)] = nb::cast(tensor);
+             return tensors;
+           })
+      .def("writable_exports", [](const Bundle& self) { return Export::of(self); })
+      .def(
+          "reference",
+          [](const Bundle& self, Handle lifetime) {
+            return from_bytes(call(Work::kLong, [&, limit = to_timeout(lifetime)] {
+              return self.make_reference(limit);
+            }));
+          },
+          value);
+  nb::class_<StagedBundle>(module, "Staging")
+      .def_prop_ro("members", [](const StagedBundle& self) { return self.members(); })
+      .def("commit",
+           [](StagedBundle& self) { return call(Work::kLong, [&] { return self.commit(); }); });
+
+  connection.def("publish", publish, value, nb::arg(), nb::arg(), value, value)
+      .def("stage", stage, value, nb::arg(), nb::arg(), value)
+      .def("bundle", open_bundle, value, value, value, value)
+      .def("get_or_publish", get_or_publish, value, nb::arg(), value)
+      .def("claim_bundle",
+           [](const Store& self, const nb::bytes& reference) {
+             return call(Work::kLong,
+                         [&, bytes = to_bytes(reference)] { return self.claim_bundle(bytes); });
+           })
+      .def("load", load, value, nb::arg(), value, value)
+      .def(
+          "save",
+          [](const Store& self, Handle name, const nb::bytes& path) {
+            call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
+              self.save(text, file);
+            });
+          },
+          value, nb::arg());
+  module.def("needs_python_to_load", [](const nb::bytes& path) {
+    return call(Work::kLong, [file = to_bytes(path)] { return needs_python_to_load(file); });
+  });
+  module.def("needs_python_to_save",
+             [](const nb::bytes& path) { return needs_python_to_save(to_bytes(path)); });
+}
+
+}  // namespace tensord::python

@@ -1,0 +1,142 @@
+"""Bundles: tensors under one name, attached in one call and replaced atomically."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from tensord import _native, _pickling
+from tensord._errors import InvalidArgument, NotFound, Unsupported, WrongType
+from tensord._native import Tensor
+
+if TYPE_CHECKING:
+    import torch as pytorch
+    from numpy.typing import NDArray
+
+
+class Bundle(Mapping[str, Tensor]):
+    """One version of a bundle, from Store.bundle(). Its members are ordinary tensors, in order.
+
+    It stays whole for as long as it or a view of it is held, whatever is published meanwhile. It
+    pickles by reference.
+    """
+
+    def __init__(self, members: _native.Members) -> None:
+        if not isinstance(members, _native.Members):
+            raise WrongType("get a Bundle from Store.bundle() or Store.stage()")
+        self._members = members
+        self._tensors = members.tensors()
+        self._version = members.version
+
+    @property
+    def name(self) -> str:
+        """The name that it was published under."""
+        return self._members.name
+
+    @property
+    def version(self) -> int:
+        """It rises with each publication, though not by one. Writes to members leave it alone."""
+        return self._version
+
+    @property
+    def stale(self) -> bool:
+        """Whether the name has since been rebound or deleted. It makes no call to the daemon."""
+        return self._members.stale
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The text that was published with it."""
+        return {
+            key: text
+            for key, text in self._members.metadata.items()
+            if not key.startswith("tensord.")
+        }
+
+    def numpy(self) -> dict[str, NDArray[Any]]:
+        """Every member's numpy()."""
+        return {key: tensor.numpy() for key, tensor in self._tensors.items()}
+
+    def torch(self) -> dict[str, pytorch.Tensor]:
+        """Every member's torch(), with sparse and quantized tensors as they were published."""
+        try:
+            from tensord import _state, _torch
+        except ImportError as error:
+            raise Unsupported(f"this needs PyTorch: {error}") from error
+        pairs = zip(self._tensors.items(), self._members.writable_exports(), strict=True)
+        views = {key: _torch.view(tensor, export) for (key, tensor), export in pairs}
+        return _state.restore(views, self._members.metadata.get(_state.COMPOSITES))
+
+    def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> None:
+        """Makes the module's parameters and buffers views of this version, in its dtypes.
+
+        The module may be on the meta device. Parameters keep their identity, their ties and
+        `requires_grad`, and one key satisfies a tied group. A wrong shape, anything left on
+        meta, or if `strict` a missing or unexpected key, raises and changes nothing.
+        """
+        state = self.torch()
+        from tensord import _modules
+
+        _modules.load_into(module, state, strict)
+
+    def read(self, timeout: float | None = None) -> _native.Lock[None]:
+        """The shared locks of all the members, for `with`."""
+        return _native.lock(read=self._tensors.values(), timeout=timeout)
+
+    def write(self, timeout: float | None = None) -> _native.Lock[None]:
+        """The exclusive locks of all the members, for `with`."""
+        return _native.lock(write=self._tensors.values(), timeout=timeout)
+
+    def __getitem__(self, key: str) -> Tensor:
+        try:
+            return self._tensors[key][...]  # A handle of its own, since resize_ changes one.
+        except KeyError:
+            raise NotFound(f"the bundle {self.name!r} has no member {key!r}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    __eq__ = object.__eq__  # A Mapping would compare the tensors.
+    __hash__ = object.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        reference = self._members.reference(_pickling.lifetime())
+        return _claim, (self._members.connection.socket, reference)
+
+    def __repr__(self) -> str:
+        return f"tensord.Bundle({self.name!r}, version={self.version}, {len(self)} members)"
+
+
+def _claim(socket: bytes, reference: bytes) -> Bundle:
+    """Unpickles. Its name is in the pickles."""
+    return Bundle(_pickling.connection_to(socket).claim_bundle(reference))
+
+
+class StagedBundle(Bundle):
+    """The next version, from Store.stage(): writable, at first zeros, and seen by nobody else.
+
+    Leaving its `with` block commits it, unless an exception is what leaves it. Its version is 0
+    until then.
+    """
+
+    def __init__(self, staging: _native.Staging) -> None:
+        super().__init__(staging.members)
+        self._staging: _native.Staging | None = staging
+
+    def commit(self) -> int:
+        """Creates or replaces the bundle atomically, and returns its version."""
+        staging, self._staging = self._staging, None
+        if staging is None:
+            raise InvalidArgument(f"{self.name!r} has been committed or abandoned already")
+        self._version = staging.commit()
+        return self._version
+
+    def __enter__(self) -> StagedBundle:
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is None and self._staging is not None:
+            self.commit()
+        self._staging = None
