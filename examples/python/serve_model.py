@@ -36,8 +36,7 @@ def serve(store: tensord.Store, config: object, client: Connection) -> None:
     with torch.device("meta"):  # No memory of its own.
         model = Models.from_config(config)
     weights = None
-    while True:
-        prompt = client.recv()
+    for prompt in iter(client.recv, None):
         if weights is None or weights.stale:
             weights = store.bundle("model")
             weights.load_into(model, strict=False)  # Older files also hold attention masks.
@@ -86,6 +85,9 @@ def main(folder: str) -> None:
         version = store.publish("model", ordinary)
         check(workers, {**answers, version: expected}, "during a publish")
         check(ask(workers), {version: expected}, "after it")
+        for worker in workers:
+            worker.pipe.send(None)
+            worker.process.join()
 
 
 if __name__ == "__main__":
