@@ -24,7 +24,8 @@ def load(store: Store, name: str, file: str, dtype: str | None) -> int:
     path = Path(file)
     try:
         state = _read(path)
-        flat = Flattened({path.stem: state} if isinstance(state, torch.Tensor) else state)
+        state = {path.stem: state} if isinstance(state, torch.Tensor) else state
+        flat = Flattened(state, lists_are_tensors=False)  # They are notes, and keep every digit.
         return store._publish(name, flat, None, None, dtype)
     except Error as error:
         raise type(error)(f"load {name!r}: {str(path)!r}: {error}") from None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
-
 import torch
 
 from tensord._arrays import tensors_of
@@ -36,9 +34,7 @@ def load_into(module: torch.nn.Module, state: dict[str, torch.Tensor], strict: b
                 )
             elif target.requires_grad and not (source.is_floating_point() or source.is_complex()):
                 report("unable to require gradients", f"{key} is {source.dtype}")
-            elif _needs_swap(target, source) and (
-                weakref.getweakrefs(target) or target._use_count() > 1
-            ):
+            elif _needs_swap(target, source) and target._use_count() > 1:
                 report("referred to from elsewhere", key)
             else:
                 plan[id(target)] = target, source
@@ -85,6 +81,5 @@ def _rebind(target: torch.Tensor, source: torch.Tensor) -> None:
     if not _needs_swap(target, source):
         target.data = source
         return
-    replacement = torch.Tensor._make_subclass(type(target), source, target.requires_grad)
-    vars(replacement).update(vars(target))
-    torch.utils.swap_tensors(target, replacement)  # type: ignore[no-untyped-call]
+    # torch.utils.swap_tensors would refuse what has weak references, as an RNN's weights do.
+    torch._C._swap_tensor_impl(target, source.detach().requires_grad_(target.requires_grad))

@@ -29,7 +29,8 @@ class Flattened:
     Numbers and strings become metadata. Anything else is skipped, with a warning that names it.
     """
 
-    def __init__(self, state: object) -> None:
+    def __init__(self, state: object, lists_are_tensors: bool = True) -> None:
+        self._lists_are_tensors = lists_are_tensors
         self.tensors: dict[str, object] = {}
         self.metadata: dict[str, str] = {}
         self._composites: dict[str, dict[str, Any]] = {}
@@ -60,7 +61,7 @@ class Flattened:
                 self._put(self.metadata, key, value)
             elif value is None or isinstance(value, int | float):
                 self._put(self.metadata, key, json.dumps(value))
-            elif isinstance(value, list) and _is_numbers(value) and depth == 0:
+            elif self._lists_are_tensors and depth == 0 and _is_numbers(value):
                 self._put(self.tensors, key, value)
             elif is_module(value) or isinstance(value, Mapping | list | tuple):
                 self._add_all(key + ".", value, depth + 1)
@@ -75,8 +76,9 @@ class Flattened:
         entries[key] = value
 
 
-def _is_numbers(items: list[Any]) -> bool:
-    first: Any = items
+def _is_numbers(items: object) -> bool:
+    """Whether it is a list, perhaps nested, that starts with a number."""
+    first: Any = items if isinstance(items, list) else None
     for _ in range(MAX_DEPTH):
         if isinstance(first, list) and first:
             first = first[0]

@@ -168,6 +168,16 @@ def test_load_into_keeps_identity_and_ties_and_swaps_versions(store, device):
     assert store.status().unnamed_bytes == 0
 
 
+def test_load_into_a_recurrent_module_on_meta_that_then_trains(store):
+    source, model = torch.nn.LSTM(2, 2), torch.nn.LSTM(2, 2, device="meta")
+    store.publish("m", source)
+    store.bundle("m", readonly=False).load_into(model)
+    for each in (source, model):
+        each(torch.ones(3, 2))[0].sum().backward()
+        torch.optim.SGD(each.parameters(), lr=1).step()
+    torch.testing.assert_close(store.bundle("m").torch(), dict(source.state_dict()))
+
+
 @pytest.mark.parametrize(
     ("change", "device", "strict", "complaint"),
     [

@@ -156,7 +156,7 @@ def test_nested_checkpoints(store, tmp_path):
     checkpoint = {
         "model": {"w": image},
         "epoch": 3,
-        "history": [torch.ones(1), "note"],
+        "history": [0.1, "note", torch.ones(1)],
         "d": torch.int8,
     }
     torch.save(checkpoint, tmp_path / "old", _use_new_zipfile_serialization=False)
@@ -165,11 +165,11 @@ def test_nested_checkpoints(store, tmp_path):
     torch.save(checkpoint, tmp_path / "c")
     with pytest.warns(UserWarning, match="skipped 'd'"):
         store.load("m", tmp_path / "c")
-    assert store.bundle("m").metadata == {"epoch": "3", "history.1": "note"}
+    assert store.bundle("m").metadata == {"epoch": "3", "history.0": "0.1", "history.1": "note"}
     with pytest.warns(UserWarning, match="left out: epoch"):
         store.save("m", tmp_path / "ours.PTH")
     torch.testing.assert_close(
-        torch.load(tmp_path / "ours.PTH"), {"model.w": image, "history.0": torch.ones(1)}
+        torch.load(tmp_path / "ours.PTH"), {"model.w": image, "history.2": torch.ones(1)}
     )
     tensord.share_memory_(torch.zeros(10**6)[:3], "view")
     for suffix in ("pt", "npy", "npz", "h5", "safetensors"):
