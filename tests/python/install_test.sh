@@ -20,7 +20,8 @@ case $1 in
     "${install[@]}" wheels/*.whl "numpy==1.26.*"  # The oldest that we support.
     package=$(echo venv/lib/python*/site-packages/tensord)
     ldd "$package"/bin/* "$package"/lib/* "$package"/*.so >libraries
-    if grep '=>' libraries | grep -v "$work" | grep -vE '\b(libc|libm|libz|libgcc_s|libstdc\+\+)\.so'; then
+    # The C and C++ runtimes and zlib are all that manylinux lets a wheel expect.
+    if grep '=>' libraries | grep -v "$work" | grep -vE '\b(libc|libm|libresolv|libz|libgcc_s|libstdc\+\+)\.so'; then
       echo "the wheel needs those libraries from the system" >&2
       exit 1
     fi
