@@ -6,6 +6,7 @@ option(TENSORD_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(TENSORD_BUILD_EXAMPLES "Build the examples" ON)
 option(TENSORD_BUILD_PYTHON "Build the Python package" OFF)
 option(TENSORD_WERROR "Treat warnings as errors" OFF)
+set(TENSORD_CUDA AUTO CACHE STRING "Build with the CUDA Toolkit: ON, OFF, or AUTO if it is there")
 set(TENSORD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)

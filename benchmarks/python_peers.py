@@ -16,7 +16,7 @@ import numpy as np
 import tensord
 import torch
 from model_cases import model_cases, report_memory
-from timing import MI, ROUNDS, Case, Timer, seconds_of
+from timing import MI, ROUNDS, Case, Timer, report, seconds_of
 
 
 def statement(code: str, repeats: int, **names: object) -> Timer:
@@ -121,24 +121,11 @@ def report_start_up(store: tensord.Store) -> None:
     print(f"\n`import tensord` and `connect` take {seconds * 1e3:.1f} ms after NumPy (target: 30).")
 
 
-def format_time(seconds: float) -> str:
-    scale, unit = (1e9, "ns") if seconds < 1e-6 else (1e6, "us") if seconds < 1e-3 else (1e3, "ms")
-    return f"{seconds * scale:.1f} {unit}"
-
-
 def main() -> None:
     wanted = " ".join(sys.argv[1:])
-    print("| Case | tensord | Peer | Speed-up | Target |\n|---|---|---|---|---|")
     with tensord.temporary() as store:
-        for case in (*small_cases(store), *op_cases(store), *put_cases(store), *model_cases(store)):
-            if wanted not in case.title:
-                continue
-            timers = case.prepare()
-            rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-            ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-            verdict = "met" if theirs / ours >= case.speedup else "MISSED"
-            cells = [case.title, format_time(ours), format_time(theirs), f"{theirs / ours:.2f}"]
-            print("| " + " | ".join([*cells, f"{case.speedup:.2f}: {verdict}"]) + " |", flush=True)
+        cases = (*small_cases(store), *op_cases(store), *put_cases(store), *model_cases(store))
+        report(case for case in cases if wanted in case.title)
         if not wanted:
             report_start_up(store)
         if wanted in "memory":

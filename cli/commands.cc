@@ -41,6 +41,11 @@ Device device_of(const Invocation& call) {
   return as_usage([&] { return Device(call.device); });
 }
 
+CudaSharing sharing_of(const Invocation& call) {
+  if (call.cuda_sharing.empty()) return CudaSharing::kDefault;
+  return as_usage([&] { return parse_cuda_sharing(call.cuda_sharing); });
+}
+
 std::optional<DType> dtype_of(const Invocation& call) {
   if (call.dtype.empty()) return std::nullopt;
   return as_usage([&] { return parse_dtype(call.dtype); });
@@ -85,6 +90,15 @@ void run_ls(const Invocation& call) {
   Json entries = Json::array();
   for (const Entry& entry : connect(call.socket).list(call.name))
     entries.push_back(describe(entry));
+  // A person is spared the columns that say nothing.
+  for (const auto& [key, usual] :
+       {std::pair<const char*, Json>("device", "cpu"), {"lost", false}}) {
+    const auto is_usual = [key = key, &usual = usual](const Json& entry) {
+      return entry[key] == usual;
+    };
+    if (call.json || !std::all_of(entries.begin(), entries.end(), is_usual)) continue;
+    for (Json& entry : entries) entry.erase(key);
+  }
   print(call, entries);
 }
 
@@ -111,7 +125,8 @@ void run_cat(const Invocation& call) {
 void run_create(const Invocation& call) {
   const Shape shape = parse_shape(call.shape);
   const DType dtype = dtype_of(call).value_or(DType::kFloat32);
-  const CreateOptions options{device_of(call), parse_scalar(call.fill), call.exist_ok};
+  const CreateOptions options{device_of(call), parse_scalar(call.fill), call.exist_ok,
+                              sharing_of(call)};
   acknowledge(call, describe(connect(call.socket).create(call.name, shape, dtype, options)));
 }
 
@@ -125,12 +140,14 @@ void run_op(const Invocation& call) {
 
 void run_load(const Invocation& call) {
   LoadOptions options{device_of(call), dtype_of(call),
-                      [](const std::string& warning) { print_error("warning: " + warning); }};
+                      [](const std::string& warning) { print_error("warning: " + warning); },
+                      nullptr, sharing_of(call)};
   const Store store = connect(call.socket);
   Json report;
   if (needs_python_to_load(call.file)) {
-    report["version"] = std::stoull(
-        run_python_helper({"load", store.socket(), call.name, call.file, call.device, call.dtype}));
+    report["version"] =
+        std::stoull(run_python_helper({"load", store.socket(), call.name, call.file, call.device,
+                                       call.dtype, call.cuda_sharing}));
   } else {
     ProgressLine progress;
     if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
@@ -194,6 +211,7 @@ void run_status(const Invocation& call) {
   const Store store = connect(call.socket, {.start_daemon = false});
   Json report = {{"socket", store.socket()}};
   report.update(describe(store.status()));
+  if (!call.json && report["gpus"].empty()) report.erase("gpus");
   print(call, report);
 }
 

@@ -19,6 +19,7 @@ struct Invocation {
   std::string slice;
   std::string dtype;
   std::string device = "cpu";
+  std::string cuda_sharing;
   std::string fill = "0";
   bool exist_ok = false;
   bool allow_torn = false;

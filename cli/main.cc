@@ -68,6 +68,13 @@ class CommandLine {
     command->add_option(name, value, help)->required()->type_name("");
   }
 
+  void add_device_options(CLI::App* command) {
+    command->add_option("--device", call_.device, "cpu, cuda or cuda:N. Default: cpu")
+        ->type_name("DEVICE");
+    command->add_option("--cuda-sharing", call_.cuda_sharing, "Default: the daemon's choice")
+        ->type_name("vmm|ipc");
+  }
+
   void add_reading_commands() {
     command("ls", "List tensors and bundles", run_ls)
         ->add_option("PREFIX", call_.name, "Only the names that start with this")
@@ -107,7 +114,7 @@ class CommandLine {
         ->type_name("SIZES");
     create->add_option("--dtype", call_.dtype, "A PyTorch dtype. Default: float32")
         ->type_name("DTYPE");
-    create->add_option("--device", call_.device, "Default: cpu")->type_name("DEVICE");
+    add_device_options(create);
     create->add_option("--fill", call_.fill, "The initial value. Default: 0")->type_name("NUMBER");
     create->add_flag("--exist-ok", call_.exist_ok,
                      "Succeed if it exists with this shape and dtype");
@@ -133,7 +140,7 @@ class CommandLine {
     required(load, "FILE", call_.file, "The file to read");
     load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
         ->type_name("DTYPE");
-    load->add_option("--device", call_.device, "Default: cpu")->type_name("DEVICE");
+    add_device_options(load);
 
     // As a fixed count that it never reaches, or the parser would read a name such as "[a]" as a
     // list and one such as "ls" as a command.

@@ -85,9 +85,13 @@ Json describe(const Bundle& bundle) {
                        {"torn", tensor.torn()}});
     bytes += tensor.nbytes();
   }
-  return {{"name", bundle.name()},         {"kind", "bundle"},
-          {"version", bundle.version()},   {"nbytes", bytes},
-          {"metadata", bundle.metadata()}, {"members", std::move(members)}};
+  return {{"name", bundle.name()},
+          {"kind", "bundle"},
+          {"version", bundle.version()},
+          {"device", bundle.size() > 0 ? Json(to_string(bundle.begin()->second.device())) : Json()},
+          {"nbytes", bytes},
+          {"metadata", bundle.metadata()},
+          {"members", std::move(members)}};
 }
 
 Json describe(const Entry& entry) {
@@ -97,10 +101,18 @@ Json describe(const Entry& entry) {
           {"nbytes", entry.nbytes},
           {"dtype", is_tensor ? Json(to_string(entry.dtype)) : Json()},
           {"shape", is_tensor ? Json(entry.shape) : Json()},
-          {"member_count", is_tensor ? Json() : Json(entry.member_count)}};
+          {"member_count", is_tensor ? Json() : Json(entry.member_count)},
+          {"device", entry.device},
+          {"lost", entry.lost}};
 }
 
 Json describe(const Status& status) {
+  Json gpus = Json::array();
+  for (const GpuStatus& gpu : status.gpus)
+    gpus.push_back({{"uuid", gpu.uuid},
+                    {"name", gpu.name},
+                    {"limit_bytes", gpu.limit_bytes},
+                    {"used_bytes", gpu.used_bytes}});
   return {{"version", status.version},
           {"pid", status.pid},
           {"limit_bytes", status.limit_bytes},
@@ -110,7 +122,8 @@ Json describe(const Status& status) {
           {"pooled_bytes", status.pooled_bytes},
           {"tensor_count", status.tensor_count},
           {"bundle_count", status.bundle_count},
-          {"segment_count", status.segment_count}};
+          {"segment_count", status.segment_count},
+          {"gpus", std::move(gpus)}};
 }
 
 void print_text(std::ostream& out, const Json& report) {

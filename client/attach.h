@@ -12,7 +12,7 @@ class Segment;
 
 namespace tensord::client {
 
-void encode(const shm::SegmentKey& key, v1::Segment& out);
+void encode(const shm::Segment& segment, v1::Segment& out);
 
 // Null if the daemon has freed the segment since it described it. Thread-safe.
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,

@@ -54,7 +54,8 @@ StagedBundle internal::make_staged(const std::shared_ptr<StoreImpl>& store, std:
                  });
   }
   check_keys(contents);
-  Allocated allocated = store->allocate(EntryKind::kBundle, sizes, options.device, initial);
+  Allocated allocated =
+      store->allocate(EntryKind::kBundle, sizes, {options.device, options.cuda_sharing}, initial);
   for (std::size_t i = 0; i < members.size(); ++i)
     contents.members[i].storage = allocated.storages.at(members[i].storage);
   const Bundle bundle =

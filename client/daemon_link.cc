@@ -89,7 +89,7 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
   if (status.code != 0) throw_status(status);
 }
 
-std::array<Fd, 2> DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
+shm::Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
   shm::FdReply reply;
   std::optional<shm::Packet> packet;
   persevere({}, [&](Connections& connections, const Deadline& deadline) {
@@ -98,7 +98,8 @@ std::array<Fd, 2> DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
     if (!shm::send_packet(socket.get(), bytes_of(request), {}))
       throw Disconnected("the connection was closed");
     for (packet.reset(); !packet;
-         packet = shm::receive_packet(socket.get(), writable_bytes_of(reply), 2)) {
+         packet = shm::receive_packet(socket.get(), writable_bytes_of(reply),
+                                      std::tuple_size_v<shm::Descriptors>)) {
       if (!wait_for_events(socket.get(), POLLIN, deadline))
         fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }

@@ -9,6 +9,7 @@
 
 #include "core/file.h"
 #include "shm/fd_protocol.h"
+#include "shm/socket.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -38,14 +39,13 @@ class DaemonLink {
   ~DaemonLink();
 
   const std::string& socket() const noexcept { return socket_; }
-  Timeout timeout() const noexcept { return timeout_; }
 
   // A method of tensord.v1.TensorService.
   void call(std::string_view method, const Message& request, Message& response,
             const CallOptions& options = {});
 
-  // The segment's descriptor, then the liveness file's if that was asked for.
-  std::array<Fd, 2> fetch_descriptors(const shm::FdRequest& request);
+  // In the order that shm::FdReply gives.
+  shm::Descriptors fetch_descriptors(const shm::FdRequest& request);
 
  private:
   struct Connections;

@@ -6,6 +6,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "client/gpu_data.h"
 #include "client/store_impl.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
@@ -13,6 +14,18 @@
 #include "shm/lock_set.h"
 
 namespace tensord::internal {
+
+inline ops::View view_in(const shm::Segment& segment, const Storage& storage,
+                         const Layout& layout) {
+  return ops::view_of(segment.data().data() + storage.byte_offset, layout, client::gpu_of(segment));
+}
+
+// Every accelerator that the library knows is a GPU.
+inline Device device_of(const ops::View& view) {
+  return view.accelerator != nullptr
+             ? static_cast<const cuda::Gpu*>(view.accelerator)->properties().device
+             : Device();
+}
 
 // Immutable.
 struct TensorImpl {
@@ -24,11 +37,8 @@ struct TensorImpl {
   const shm::Segment& segment() const noexcept { return *lock->segment; }
   bool readonly() const noexcept { return segment().access() == shm::Access::kReadOnly; }
 
-  // The elements, as seen through a mapping of our segment.
-  ops::View view_in(const shm::Segment& mapping) const {
-    return ops::view_of(mapping.data().data() + storage.byte_offset, layout);
-  }
-  ops::View view() const { return view_in(segment()); }
+  const cuda::Gpu* gpu() const noexcept { return client::gpu_of(segment()); }
+  ops::View view() const { return view_in(segment(), storage, layout); }
 
   // Throws PermissionDenied if the tensor is read-only.
   shm::LockRequest write_request(bool allow_torn = false) const;
@@ -109,7 +119,7 @@ inline Layout layout_of(const Placement& placement) {
 }
 
 // A contiguous tensor that nobody else can see yet, so it needs no lock.
-Tensor make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout, const Device& device,
+Tensor make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout, const Place& place,
                     Initial initial);
 
 // Runs `body`. An error that leaves it begins with the operation and what it was applied to.

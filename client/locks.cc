@@ -26,6 +26,7 @@ struct Guard::State {
   shm::LockSet locks;
   shm::LockSlot* repairing = nullptr;  // Mapped for as long as the locks are held.
   int exceptions = 0;                  // In flight when the repair began.
+  std::unique_ptr<client::GuardedWork> gpu_work;
 };
 
 Guard::Guard() noexcept {
@@ -54,6 +55,10 @@ Guard::State& Guard::state() noexcept {
 
 void Guard::release() noexcept {
   State& held = state();
+  if (held.gpu_work) [[unlikely]] {
+    if (held.locks.is_held() && !held.gpu_work->finish()) held.repairing = nullptr;
+    held.gpu_work.reset();
+  }
   if (held.repairing != nullptr) [[unlikely]] {
     if (held.locks.is_held() && std::uncaught_exceptions() <= held.exceptions)
       shm::clear_torn(*held.repairing);
@@ -70,7 +75,14 @@ void Guard::abandon() noexcept {
 Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
   Guard guard;
   Guard::State& state = guard.state();
+  const auto is_on_gpu = [](const shm::LockRequest& r) {
+    return r.target->segment->external() != nullptr;
+  };
+  std::unique_ptr<client::GuardedWork> gpu_work;
+  if (std::any_of(requests.begin(), requests.end(), is_on_gpu)) [[unlikely]]
+    gpu_work = std::make_unique<client::GuardedWork>(requests);
   state.locks.take(requests, timeout);
+  state.gpu_work = std::move(gpu_work);
   for (const shm::LockRequest& request : requests) {
     if (request.mode != shm::Mode::kWrite) continue;
     shm::begin_writing(*request.target);

@@ -21,8 +21,8 @@ void check_array(const ArrayView& array, const Strides& strides) {
   for (std::int64_t& stride : reach.strides) stride = std::abs(std::max(stride, -INT64_MAX));
   check_layout(reach, kMaxBytes);
   if (numel(array.shape) == 0) return;
-  const std::size_t alignment =
-      element_size(array.dtype) / (kind_of(array.dtype) == Kind::kComplex ? 2 : 1);
+  const std::size_t alignment = element_size(array.dtype) /
+                                (kind_of(array.dtype) == Kind::kComplex && !array.is_cuda ? 2 : 1);
   if (array.data == nullptr || reinterpret_cast<std::uintptr_t>(array.data) % alignment != 0) {
     fail_invalid("the array's address is null, or misaligned for ", array.dtype);
   }
@@ -43,7 +43,8 @@ ops::Operand Operands::add(const Operand& operand) {
     // Overlap is found by address, so a read-only mapping of the same bytes must not hide it.
     const bool same_segment =
         destination_ != nullptr && destination_->segment().id() == impl.segment().id();
-    return impl.view_in(same_segment ? destination_->segment() : impl.segment());
+    return view_in(same_segment ? destination_->segment() : impl.segment(), impl.storage,
+                   impl.layout);
   }
   const auto& array = std::get<ArrayView>(value);
   check_shape(array.shape, array.dtype);
@@ -51,8 +52,10 @@ ops::Operand Operands::add(const Operand& operand) {
                                                        contiguous_strides(array.shape)
                                                  : array.strides;
   check_array(array, strides);
+  const ops::Accelerator* gpu = nullptr;
+  if (array.is_cuda && numel(array.shape) > 0) gpu = &cuda::gpu_holding(array.data);
   return ops::View{static_cast<std::byte*>(const_cast<void*>(array.data)), array.dtype, array.shape,
-                   strides};
+                   strides, gpu};
 }
 
 ops::View Operands::add_array(const Operand& operand, std::string_view role) {

@@ -1,10 +1,12 @@
 // Publishing copies as a bundle, and electing who builds one.
 #include <algorithm>
 #include <deque>
+#include <thread>
 
 #include "client/operands.h"
 #include "core/dtypes.h"
 #include "core/names.h"
+#include "ops/transfer.h"
 
 namespace tensord {
 namespace {
@@ -66,13 +68,15 @@ class Plan {
     for (const Copy& copy : copies_) {
       const Tensor member = staged[members[copy.member].key];
       if (copy.range == nullptr) {
-        ops::copy({internal::impl_of(member).view()}, sources_[copy.member]);
+        ops::start_copy(internal::impl_of(member).view(), sources_[copy.member]);
         continue;
       }
       const Tensor bytes = member.storage().slice(0, copy.lead);
-      ops::copy({internal::impl_of(bytes).view()},
-                ops::View{copy.range, DType::kUInt8, bytes.shape(), bytes.stride()});
-      ops::fill({internal::impl_of(member.storage().slice(0, 0, copy.lead)).view()}, Scalar(0));
+      ops::start_copy(internal::impl_of(bytes).view(),
+                      {copy.range, DType::kUInt8, bytes.shape(), bytes.stride(),
+                       sources_[copy.member].accelerator});
+      if (copy.lead > 0)
+        ops::fill({internal::impl_of(member.storage().slice(0, 0, copy.lead)).view()}, Scalar(0));
     }
   }
 
@@ -132,11 +136,35 @@ class Plan {
   std::vector<Copy> copies_;
 };
 
-// Nothing if the name does not appear in time.
+Device common_device(const std::vector<ops::View>& sources) {
+  std::optional<Device> common;
+  for (const ops::View& source : sources) {
+    if (numel(source.shape) == 0 && source.accelerator == nullptr)
+      continue;  // An empty array is nowhere.
+    const Device device = internal::device_of(source);
+    if (common && *common != device) {
+      fail_invalid("the tensors are on ", to_string(*common), " and ", to_string(device),
+                   ", but a bundle is on one device; say which");
+    }
+    common = device;
+  }
+  return common.value_or(Device());
+}
+
+bool is_lost(const Store& store, std::string_view name) {
+  const std::vector<Entry> entries = store.list(name);
+  return !entries.empty() && entries[0].name == name && entries[0].lost;
+}
+
+// Nothing if the name does not appear in time, or its memory has been lost.
 std::optional<Bundle> try_bundle(const Store& store, std::string_view name, Timeout timeout) {
   try {
     return store.bundle(name, {.timeout = timeout});
   } catch (const Error& error) {
+    if (error.code() == ErrorCode::kUnavailable && is_lost(store, name)) {
+      std::this_thread::sleep_for(timeout.duration());
+      return std::nullopt;
+    }
     if (error.code() != ErrorCode::kNotFound && error.code() != ErrorCode::kTimeout) throw;
     return std::nullopt;
   }
@@ -157,11 +185,13 @@ std::uint64_t Store::publish(std::string_view name,
                        [&] { return operands[i].add_array(tensors[i].second, "value"); }));
       requests.insert(requests.end(), operands[i].requests().begin(), operands[i].requests().end());
     }
+    const Device device = options.device ? *options.device : common_device(sources);
     Plan plan(std::move(sources), options.dtype);
     for (std::size_t i = 0; i < tensors.size(); ++i) plan.members[i].key = tensors[i].first;
-    StagedBundle next = make_staged(impl_, name, plan.sizes, plan.members,
-                                    {options.device, options.metadata, options.if_version},
-                                    internal::Initial::kAnything);
+    StagedBundle next =
+        make_staged(impl_, name, plan.sizes, plan.members,
+                    {device, options.metadata, options.if_version, options.cuda_sharing},
+                    internal::Initial::kAnything);
     const shm::LockSet locks(requests, kForever);
     plan.fill(next);
     return next;

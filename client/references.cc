@@ -15,8 +15,9 @@ using internal::TensorImpl;
 namespace {
 
 std::string pin(StoreImpl& store, const std::string& name, const Attached& what, Timeout lifetime) {
+  client::finish_writes(*what.segment);
   wire::Reference reference;
-  client::encode(what.segment->key(), *reference.mutable_segment());
+  client::encode(*what.segment, *reference.mutable_segment());
   proto::encode(what.contents, *reference.mutable_contents());
   reference.set_readonly(what.segment->access() == shm::Access::kReadOnly);
   reference.set_pin_id(random_u64());
@@ -66,6 +67,8 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
 std::shared_ptr<std::byte> map_private(StoreImpl& store, const shm::Segment& segment,
                                        std::uint64_t offset, std::uint64_t size) {
   return with_context("map_copy_on_write", [&] {
+    if (segment.external() != nullptr)
+      fail(ErrorCode::kUnsupported, "a GPU has no copy-on-write mappings");
     const auto fds =
         store.link().fetch_descriptors({.segment = segment.id(), .ticket = segment.key().ticket});
     const std::uint64_t lead = offset % shm::page_bytes();

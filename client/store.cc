@@ -57,8 +57,8 @@ Tensor Store::create(Name name, const Shape& shape, DType dtype,
 
     check_fits(options.fill, dtype);
     const bool zeros = to_element(options.fill, dtype).bytes == Element{}.bytes;
-    Tensor tensor =
-        make_unnamed(impl_, layout, options.device, zeros ? Initial::kZeros : Initial::kAnything);
+    Tensor tensor = make_unnamed(impl_, layout, {options.device, options.cuda_sharing},
+                                 zeros ? Initial::kZeros : Initial::kAnything);
     if (!zeros) ops::fill({internal::impl_of(tensor).view()}, options.fill);
     return tensor;
   });
@@ -79,16 +79,17 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
         fail(ErrorCode::kAlreadyExists, "the name is taken");
     }
 
+    const auto* const view = std::get_if<ops::View>(&from);
+    const Device device =
+        options.device.value_or(view != nullptr ? internal::device_of(*view) : Device());
     const auto kind = name ? std::optional(EntryKind::kTensor) : std::nullopt;
-    const internal::Allocated allocated =
-        impl_->allocate(kind, std::span(&bytes, 1), options.device, Initial::kAnything);
+    const internal::Allocated allocated = impl_->allocate(
+        kind, std::span(&bytes, 1), {device, options.cuda_sharing}, Initial::kAnything);
     const Member member{"", allocated.storages.at(0), placed};
     Tensor tensor = make_tensor(impl_, allocated.segment, std::string(name.value_or("")), member);
     {
       const shm::LockSet locks = operands.lock();
-      ops::copy(
-          {ops::view_of(allocated.segment->data().data() + member.storage.byte_offset, layout)},
-          from);
+      ops::copy({internal::view_in(*allocated.segment, member.storage, layout)}, from);
     }
     if (name)
       impl_->commit(*name, EntryKind::kTensor, allocated, {{member}, {}}, options.overwrite,

@@ -43,11 +43,11 @@ std::uint64_t load_tensor(const std::shared_ptr<internal::StoreImpl>& store, std
   const Layout& stored = source.tensors.front().layout;
   const Layout layout = contiguous_layout(stored.shape, options.dtype.value_or(stored.dtype));
   const std::uint64_t bytes = nbytes(layout);
-  const internal::Allocated allocated = store->allocate(
-      EntryKind::kTensor, std::span(&bytes, 1), options.device, internal::Initial::kAnything);
+  const internal::Allocated allocated =
+      store->allocate(EntryKind::kTensor, std::span(&bytes, 1),
+                      {options.device, options.cuda_sharing}, internal::Initial::kAnything);
   const Member member{"", allocated.storages.at(0), layout};
-  Reader(source, options)
-      .read(0, impl_of(make_tensor(store, allocated.segment, "", member)).view());
+  Reader(source, options).read(0, internal::view_in(*allocated.segment, member.storage, layout));
   return store->commit(name, EntryKind::kTensor, allocated, {{member}, {}}, true, std::nullopt);
 }
 
@@ -63,8 +63,10 @@ std::uint64_t load_bundle(const std::shared_ptr<internal::StoreImpl>& store, std
                        {layout.dtype, layout.shape, layout.strides}});
     if (!stored.tied_to) sizes.push_back(nbytes(layout));
   }
-  StagedBundle staged = make_staged(store, name, sizes, members, {options.device, source.metadata},
-                                    internal::Initial::kAnything);
+  StagedBundle staged =
+      make_staged(store, name, sizes, members,
+                  {options.device, source.metadata, std::nullopt, options.cuda_sharing},
+                  internal::Initial::kAnything);
   Reader reader(source, options);
   for (std::size_t i = 0; i < members.size(); ++i) {
     if (!source.tensors[i].tied_to) reader.read(i, impl_of(staged[members[i].key]).view());

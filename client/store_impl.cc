@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "client/attach.h"
+#include "client/gpu_data.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
 #include "core/random.h"
@@ -18,6 +19,12 @@ namespace {
 
 // Far slower than any machine allocates.
 Timeout time_to_allocate(double bytes) { return std::chrono::duration<double>(bytes / 50e6); }
+
+template <typename Request>
+void set_place(Request& request, const Place& place) {
+  request.set_device(place.device.is_cuda() ? cuda::gpu_at(place.device).properties().uuid : "cpu");
+  request.set_cuda_sharing(static_cast<v1::CudaSharing>(place.sharing));
+}
 
 // Null if the segment is gone already.
 std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
@@ -46,7 +53,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   request.set_name(std::string(name));
   request.set_dtype(static_cast<v1::DType>(layout.dtype));
   request.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
-  request.set_device(to_string(options.device));
+  set_place(request, {options.device, options.cuda_sharing});
   proto::encode(options.fill, *request.mutable_fill());
   request.set_exist_ok(options.exist_ok);
   request.set_request_id(random_u64());
@@ -56,9 +63,9 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
     if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
       return std::move(*attached);
   } catch (const Error& error) {
-    // We are out of descriptors or mappings, and a create that fails must leave no name behind.
-    // With exist_ok, others may be using it already.
-    if (error.code() == ErrorCode::kOutOfMemory && !options.exist_ok)
+    // We are out of descriptors or mappings, or cannot import from the GPU, and a create that fails
+    // must leave no name behind. With exist_ok, others may be using it already.
+    if ((error.code() == ErrorCode::kOutOfMemory || options.device.is_cuda()) && !options.exist_ok)
       remove(name, response.entry().revision());
     throw;
   }
@@ -66,13 +73,15 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
 }
 
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
-                              const Device& device, Initial initial) {
+                              const Place& place, Initial initial) {
+  const std::string where =
+      kind ? "" : str_cat(to_string(place.device), " ", static_cast<int>(place.sharing));
   // Held until the reply has been attached, so the daemon cannot free it meanwhile.
-  const std::shared_ptr<const shm::Segment> slab = kind ? nullptr : current_slab();
+  const std::shared_ptr<const shm::Segment> slab = kind ? nullptr : current_slab(where);
   v1::AllocateRequest request;
   if (kind) request.set_kind(static_cast<v1::Kind>(*kind));
   request.mutable_byte_sizes()->Add(sizes.begin(), sizes.end());
-  request.set_device(to_string(device));
+  set_place(request, place);
   request.set_uninitialized(initial == Initial::kAnything);
   request.set_slab_id(slab ? slab->id() : 0);
   const double bytes = std::accumulate(sizes.begin(), sizes.end(), 0.0);
@@ -89,24 +98,25 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
     allocated.storages.push_back(proto::decode(storage));
   if (response.is_slab()) {
     const std::lock_guard lock(fork_mutex());
-    slab_ = allocated.segment;
-    slab_generation_ = fork_generation();
+    slabs_[where] = allocated.segment;
   }
   return allocated;
 }
 
-std::shared_ptr<const shm::Segment> StoreImpl::current_slab() {
+std::shared_ptr<const shm::Segment> StoreImpl::current_slab(const std::string& place) {
   const std::lock_guard lock(fork_mutex());
-  return slab_generation_ == fork_generation() ? slab_.lock() : nullptr;
+  if (std::exchange(slab_generation_, fork_generation()) != fork_generation()) slabs_.clear();
+  return slabs_[place].lock();
 }
 
 std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                                 const Contents& contents, bool overwrite,
                                 std::optional<std::uint64_t> if_revision) {
+  client::finish_writes(*allocated.segment);
   v1::CommitRequest request;
   request.set_name(std::string(name));
   request.set_kind(static_cast<v1::Kind>(kind));
-  client::encode(allocated.segment->key(), *request.mutable_segment());
+  client::encode(*allocated.segment, *request.mutable_segment());
   proto::encode(contents, *request.mutable_contents());
   request.set_overwrite(overwrite);
   if (if_revision) request.set_if_revision(*if_revision);
@@ -157,7 +167,9 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
            listing.byte_size(),
            listing.member_count(),
            listing.kind() == v1::KIND_TENSOR ? dtype_from_number(listing.dtype()) : DType::kFloat32,
-           {listing.shape().begin(), listing.shape().end()}});
+           {listing.shape().begin(), listing.shape().end()},
+           listing.device(),
+           listing.lost()});
     }
     request.set_page_token(response.next_page_token());
   } while (limit == 0 && !request.page_token().empty());
@@ -183,10 +195,13 @@ void StoreImpl::watch(std::string_view prefix, const std::function<bool(const Ev
 Status StoreImpl::status() {
   v1::StatusResponse response;
   link_.call("Status", v1::StatusRequest(), response);
-  return {response.version(),      response.pid(),           response.limit_bytes(),
-          response.used_bytes(),   response.unnamed_bytes(), response.stranded_bytes(),
-          response.pooled_bytes(), response.tensor_count(),  response.bundle_count(),
-          response.segment_count()};
+  std::vector<GpuStatus> gpus;
+  for (const v1::GpuStatus& gpu : response.gpus())
+    gpus.push_back({gpu.uuid(), gpu.name(), gpu.limit_bytes(), gpu.used_bytes()});
+  return {response.version(),       response.pid(),           response.limit_bytes(),
+          response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
+          response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
+          response.segment_count(), std::move(gpus)};
 }
 
 void StoreImpl::shutdown(bool purge) {

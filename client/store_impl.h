@@ -3,6 +3,7 @@
 
 #include <tensord/store.h>
 
+#include <map>
 #include <memory>
 #include <span>
 
@@ -27,6 +28,12 @@ struct Allocated {
   std::vector<Storage> storages;
 };
 
+// Where new storages go.
+struct Place {
+  Device device{};
+  CudaSharing sharing = CudaSharing::kDefault;
+};
+
 enum class Initial { kZeros, kAnything };
 
 // Thread-safe.
@@ -49,7 +56,7 @@ class StoreImpl {
 
   // Without a kind, for an unnamed tensor.
   Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
-                     const Device& device, Initial initial);
+                     const Place& place, Initial initial);
 
   std::uint64_t commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                        const Contents& contents, bool overwrite,
@@ -68,11 +75,11 @@ class StoreImpl {
   void shutdown(bool purge);
 
  private:
-  std::shared_ptr<const shm::Segment> current_slab();
+  std::shared_ptr<const shm::Segment> current_slab(const std::string& place);
 
   client::DaemonLink link_;
-  // Where this process's small unnamed tensors go. Under fork_mutex().
-  std::weak_ptr<const shm::Segment> slab_;
+  // Where this process's small unnamed tensors go, in each place. Under fork_mutex().
+  std::map<std::string, std::weak_ptr<const shm::Segment>> slabs_;
   std::uint32_t slab_generation_ = 0;
 };
 

@@ -1,11 +1,22 @@
 // A tensor's description, and access to its elements.
 #include "client/handles.h"
-#include "core/cast.h"
+#include "ops/transfer.h"
 
 namespace tensord {
 
 using internal::impl_of;
 using internal::TensorImpl;
+
+namespace {
+
+void check_on_host(const TensorImpl& impl, std::string_view verb) {
+  if (impl.gpu() == nullptr) return;
+  fail_invalid(verb, ": ", impl.lock->label(), " is on ",
+               to_string(impl.gpu()->properties().device),
+               "; call cpu() first, or pass data() to a kernel");
+}
+
+}  // namespace
 
 Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
                              std::shared_ptr<const shm::Segment> segment, std::string name,
@@ -16,9 +27,9 @@ Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
 }
 
 Tensor internal::make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout,
-                              const Device& device, Initial initial) {
+                              const Place& place, Initial initial) {
   const std::uint64_t bytes = nbytes(layout);
-  Allocated allocated = store->allocate(std::nullopt, std::span(&bytes, 1), device, initial);
+  Allocated allocated = store->allocate(std::nullopt, std::span(&bytes, 1), place, initial);
   return make_tensor(store, std::move(allocated.segment), "",
                      {"", allocated.storages.at(0), std::move(layout)});
 }
@@ -38,13 +49,18 @@ std::int64_t Tensor::storage_offset() const { return impl_of(*this).layout.offse
 bool Tensor::is_contiguous() const { return tensord::is_contiguous(shape(), stride()); }
 bool Tensor::is_shared() const { return impl_of(*this).lock != nullptr; }
 bool Tensor::readonly() const { return impl_of(*this).readonly(); }
-void* Tensor::data_ptr() const { return impl_of(*this).view().data; }
+
+void* Tensor::data_ptr() const {
+  const TensorImpl& impl = impl_of(*this);
+  if (impl.gpu() != nullptr) impl.gpu()->check_usable();
+  return impl.view().data;
+}
 
 Store Tensor::store() const { return internal::Access::store(impl_of(*this).store); }
 
 Device Tensor::device() const {
-  impl_of(*this);
-  return {};
+  const cuda::Gpu* const gpu = impl_of(*this).gpu();
+  return gpu != nullptr ? gpu->properties().device : Device();
 }
 
 bool Tensor::shares_storage(const Tensor& other) const {
@@ -60,10 +76,11 @@ void* Tensor::checked_data(DType dtype, bool for_writing) const {
     fail(ErrorCode::kPermissionDenied, impl.lock->label(),
          " was opened read-only; ask for const elements");
   }
-  return impl.view().data;
+  return data_ptr();
 }
 
 std::size_t Tensor::contiguous_count() const {
+  check_on_host(impl_of(*this), "span");
   if (!is_contiguous()) {
     fail_invalid("span: this view of ", impl_->lock->label(),
                  " is not contiguous; use at(), or contiguous() for a copy");
@@ -72,7 +89,8 @@ std::size_t Tensor::contiguous_count() const {
 }
 
 std::int64_t Tensor::element_offset(const std::vector<std::int64_t>& index) const {
-  const Layout& layout = impl_of(*this).layout;
+  check_on_host(impl_of(*this), "at");
+  const Layout& layout = impl_->layout;
   bool inside = index.size() == layout.shape.size();
   std::int64_t offset = 0;
   for (std::size_t d = 0; inside && d < index.size(); ++d) {
@@ -92,7 +110,7 @@ void Tensor::check_one_element() const {
 Scalar Tensor::item() const {
   check_one_element();
   const Guard guard = read();
-  return load_scalar(data_ptr(), dtype());
+  return ops::read_scalar(impl_->view());
 }
 
 void Tensor::copy_out(void* to, DType dtype) const {

@@ -2,7 +2,6 @@
 // is held across a call to the daemon.
 #include "client/operands.h"
 #include "core/dtypes.h"
-#include "cuda/devices.h"
 
 namespace tensord {
 
@@ -14,15 +13,15 @@ using internal::TensorPtr;
 
 namespace {
 
-Tensor uninitialized(const TensorImpl& beside, Shape shape, DType dtype) {
-  return make_unnamed(beside.store, contiguous_layout(std::move(shape), dtype), Device(),
+Tensor uninitialized(const TensorImpl& beside, Shape shape, DType dtype, const Device& device) {
+  return make_unnamed(beside.store, contiguous_layout(std::move(shape), dtype), {device},
                       Initial::kAnything);
 }
 
-Tensor converted(const Tensor& source, std::string_view verb, DType dtype) {
+Tensor converted(const Tensor& source, std::string_view verb, const Device& device, DType dtype) {
   const TensorImpl& impl = impl_of(source);
   return operation(verb, impl, [&] {
-    Tensor result = uninitialized(impl, impl.layout.shape, dtype);
+    Tensor result = uninitialized(impl, impl.layout.shape, dtype, device);
     const Guard guard = source.read();
     ops::copy({impl_of(result).view()}, impl.view());
     return result;
@@ -34,6 +33,14 @@ Dims shape_of(const ops::Operand& operand) {
   return view != nullptr ? view->shape : Dims();
 }
 
+// A GPU if either operand is on one.
+Device device_for(const ops::Operand& a, const ops::Operand& b) {
+  for (const ops::View* view : {std::get_if<ops::View>(&a), std::get_if<ops::View>(&b)}) {
+    if (view != nullptr && view->accelerator != nullptr) return internal::device_of(*view);
+  }
+  return {};
+}
+
 Tensor compute(ops::Arithmetic op, std::string_view verb, const Operand& a, const Operand& b) {
   const auto* tensor = std::get_if<TensorPtr>(&internal::Access::value(a));
   if (tensor == nullptr) tensor = std::get_if<TensorPtr>(&internal::Access::value(b));
@@ -43,7 +50,7 @@ Tensor compute(ops::Arithmetic op, std::string_view verb, const Operand& a, cons
     const ops::Operand x = operands.add(a);
     const ops::Operand y = operands.add(b);
     Tensor result = uninitialized(**tensor, broadcast_shapes(shape_of(x), shape_of(y)),
-                                  ops::result_dtype(op, x, y));
+                                  ops::result_dtype(op, x, y), device_for(x, y));
     const shm::LockSet locks = operands.lock();
     ops::compute(op, impl_of(result).view(), x, y);
     return result;
@@ -52,19 +59,19 @@ Tensor compute(ops::Arithmetic op, std::string_view verb, const Operand& a, cons
 
 }  // namespace
 
-Tensor Tensor::clone() const { return converted(*this, "clone", dtype()); }
+Tensor Tensor::clone() const { return converted(*this, "clone", device(), dtype()); }
 
 Tensor Tensor::contiguous() const {
-  return is_contiguous() ? *this : converted(*this, "contiguous", dtype());
+  return is_contiguous() ? *this : converted(*this, "contiguous", device(), dtype());
 }
 
-Tensor Tensor::to(DType dtype) const {
-  return dtype == this->dtype() ? *this : converted(*this, "to", dtype);
-}
+Tensor Tensor::to(DType dtype) const { return to(device(), dtype); }
 
-Tensor Tensor::to(const Device& device) const {
-  operation("to", impl_of(*this), [&] { cuda::require_device(device); });
-  return *this;
+Tensor Tensor::to(const Device& device) const { return to(device, dtype()); }
+
+Tensor Tensor::to(const Device& device, DType dtype) const {
+  return device == this->device() && dtype == this->dtype() ? *this
+                                                            : converted(*this, "to", device, dtype);
 }
 
 Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
@@ -77,7 +84,7 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
       dtype = promote_types(dtype, tensor.dtype());
       if (tensor.shape() != Shape{0}) parts.push_back(tensor);
     }
-    if (parts.empty()) return uninitialized(impl_of(tensors[0]), {0}, dtype);
+    if (parts.empty()) return uninitialized(impl_of(tensors[0]), {0}, dtype, tensors[0].device());
 
     Shape shape = parts[0].shape();
     const std::size_t d = wrap_dim(dim, shape.size());
@@ -91,7 +98,7 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
       if (__builtin_add_overflow(total, shape[d], &total)) fail_invalid("the size overflows");
     }
     shape[d] = total;
-    Tensor result = uninitialized(impl_of(tensors[0]), shape, dtype);
+    Tensor result = uninitialized(impl_of(tensors[0]), shape, dtype, parts[0].device());
     const Guard guard = lock(parts, {});
     for (std::int64_t start = 0; const Tensor& part : parts) {
       ops::copy({impl_of(result.narrow(dim, start, part.size(dim))).view()}, impl_of(part).view());

@@ -53,8 +53,19 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
     Operands operands(impl, repairs);
     [&](const auto&... prepared) {
       const shm::LockSet locks = operands.lock();
-      kernel({impl.view(), [&impl] { shm::begin_writing(*impl.lock); }}, prepared...);
-      if (repairs) shm::clear_torn(impl.segment().slot(impl.lock->slot));
+      shm::LockSlot& slot = impl.segment().slot(impl.lock->slot);
+      bool began = false;
+      const auto begin = [&impl, &began] {
+        shm::begin_writing(*impl.lock);
+        began = true;
+      };
+      try {
+        kernel({impl.view(), begin}, prepared...);
+      } catch (...) {
+        if (began) shm::mark_torn(slot);  // Only a GPU fails this late.
+        throw;
+      }
+      if (repairs) shm::clear_torn(slot);
     }(prepare(operands, arguments)...);
   });
   return tensor;

@@ -1,13 +1,15 @@
-// The back end of a build without CUDA.
+// The back end of a build without the CUDA Toolkit.
 #include "core/fail.h"
-#include "cuda/devices.h"
+#include "cuda/gpu.h"
 
 namespace tensord::cuda {
 
-void require_device(const Device& device) {
-  if (!device.is_cuda()) return;
-  fail(ErrorCode::kUnsupported, "the device ", to_string(device),
-       " is unavailable because this build of tensord has no CUDA support; use cpu");
+const std::vector<const Gpu*>& visible_gpus() {
+  fail(ErrorCode::kUnsupported,
+       "CUDA is unavailable: this tensord was built without the CUDA Toolkit; use cpu, or build it "
+       "with nvcc on the PATH");
 }
+
+const Gpu& gpu_holding(const void* /*address*/) { return *visible_gpus().front(); }
 
 }  // namespace tensord::cuda

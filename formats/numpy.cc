@@ -9,7 +9,6 @@
 #include "core/fail.h"
 #include "formats/npy_header.h"
 #include "formats/safetensors_header.h"
-#include "ops/call.h"
 
 namespace tensord::formats {
 namespace {
@@ -170,15 +169,13 @@ void write_npz(const std::string& path, std::span<const NamedView> tensors,
 
   // libzip reads them all when the archive is closed.
   std::list<std::string> headers;
-  std::list<ops::PrivateCopy> copies;
+  std::list<ops::HostBytes> elements;
   Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);
   for (const NamedView& tensor : tensors) {
     const ops::View& view = tensor.view;
     std::string& header = headers.emplace_back(
         with_context(quote(tensor.key), [&] { return format_npy_header(view.dtype, view.shape); }));
-    std::byte* const data = is_contiguous(view.shape, view.strides)
-                                ? view.data
-                                : copies.emplace_back(view, view.dtype).view().data;
+    std::byte* const data = elements.emplace_back(view).get().data();
     const std::array<zip_buffer_fragment_t, 2> parts = {
         {{reinterpret_cast<zip_uint8_t*>(header.data()), header.size()},
          {reinterpret_cast<zip_uint8_t*>(data), bytes_in(view)}}};

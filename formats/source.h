@@ -31,7 +31,8 @@ class Source {
   Source& operator=(const Source&) = delete;
   virtual ~Source() = default;
 
-  // `into` is contiguous, of the tensor's shape, and of any dtype.
+  // `into` is contiguous, of the tensor's shape, and of any dtype. On an accelerator, the last
+  // of it may still be on its way on return.
   virtual void read(std::size_t index, const ops::View& into, const Progress& progress) = 0;
 
   std::vector<StoredTensor> tensors;

@@ -5,20 +5,17 @@
 
 #include "core/file.h"
 #include "formats/source.h"
+#include "ops/transfer.h"
 
 namespace tensord::formats {
 
 // Refuses anything else, without blocking on a pipe.
 Fd open_regular_file(const std::string& path);
 
-// Cuts a view into boxes of a few MiB that follow each other in row-major order. `visit` gets each
-// with the index of its first element.
-void for_each_chunk(const ops::View& view,
-                    const std::function<void(const ops::View&, Dims)>& visit);
-
 // Fills the buffer with the next bytes, or throws.
 using ByteReader = std::function<void(std::span<std::byte>)>;
 
+// Large reads are shared among the ops' threads, since one alone copies slower than a GPU takes it.
 ByteReader reader_at(int fd, std::uint64_t offset);
 
 struct Encoding {

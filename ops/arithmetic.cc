@@ -61,7 +61,8 @@ void check_no_zero(const Operand& divisor, DType dtype) {
   if (const auto* view = std::get_if<View>(&divisor)) {
     // Rounding to the result's dtype comes first: 256 is zero as a uint8.
     std::optional<PrivateCopy> rounded;
-    const bool scannable = view->dtype == dtype && is_dense(view->shape, view->strides);
+    const bool scannable = view->accelerator == nullptr && view->dtype == dtype &&
+                           is_dense(view->shape, view->strides);
     const std::byte* const data =
         scannable ? view->data : rounded.emplace(*view, dtype).view().data;
     zero = visit_width(element_size(dtype), [&]<typename T>(T none) {
@@ -167,7 +168,7 @@ void clamp(const Destination& out, const std::optional<Operand>& min,
     // Beside a number, PyTorch takes a tensor without dimensions for a number too.
     const bool min_is_view = std::holds_alternative<View>(*min);
     if (const View& view = std::get<View>(min_is_view ? *min : *max); view.shape.empty()) {
-      const Operand number = load_scalar(view.data, view.dtype);
+      const Operand number = read_scalar(view);
       return clamp(out, min_is_view ? number : *min, min_is_view ? *max : number);
     }
   }

@@ -1,4 +1,5 @@
 // The ops that write values without computing on the old ones.
+#include <algorithm>
 #include <cmath>
 
 #include "core/fail.h"
@@ -15,7 +16,7 @@ Scalar single_value(const Operand& operand) {
     fail_invalid("the value has shape ", view->shape,
                  " but must be a scalar or have no dimensions");
   }
-  return load_scalar(view->data, view->dtype);
+  return read_scalar(*view);
 }
 
 // The greatest value of a real dtype that is below `bound` once that is rounded to it.
@@ -49,7 +50,14 @@ void draw_parts(const Destination& out, const Draw& draw) {
   shape.push_back(2);
   strides.push_back(1);
   const DType part = view.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
-  draw(Destination{{view.data, part, shape, strides}, out.before_writing});
+  draw(Destination{{view.data, part, shape, strides, view.accelerator}, out.before_writing});
+}
+
+// Otherwise a source on another device is first copied to the destination's.
+bool can_transfer(const View& out, const View& source) {
+  return out.accelerator != source.accelerator && numel(out.shape) > 0 &&
+         std::equal(out.shape.begin(), out.shape.end(), source.shape.begin(), source.shape.end()) &&
+         (out.accelerator == nullptr || is_contiguous(out.shape, out.strides));
 }
 
 // Seeds that differ little would otherwise give shifted copies of one sequence.
@@ -59,18 +67,16 @@ std::uint64_t scrambled(std::uint64_t seed) { return math::random_bits(seed, 0);
 
 void fill(const Destination& out, const Operand& value) {
   const DType dtype = out.view.dtype;
-  Call(out, dtype)
-      .without_widening()
-      .parameter(single_value(value), dtype)
-      .run(find_fill_kernel(element_size(dtype)));
+  Call(out, dtype).without_widening().parameter(single_value(value), dtype).run(Formula::kFill);
 }
 
 void copy(const Destination& out, const Operand& source) {
   check_no_repeats(out.view);
-  // The conversion is the output's, so that it writes straight into the destination.
   const auto* const view = std::get_if<View>(&source);
+  if (view != nullptr && can_transfer(out.view, *view)) return transfer(out, *view);
+  // The conversion is the output's, so that it writes straight into the destination.
   const DType dtype = view != nullptr ? view->dtype : out.view.dtype;
-  Call(out, dtype).without_widening().input(source).run(nullptr);
+  Call(out, dtype).without_widening().input(source).run(Formula::kCopy);
 }
 
 void masked_fill(const Destination& out, const View& mask, const Operand& value) {
@@ -82,7 +88,7 @@ void masked_fill(const Destination& out, const View& mask, const Operand& value)
       .input(out.view)
       .input(mask, DType::kBool, DType::kBool)
       .parameter(single_value(value), dtype)
-      .run(find_masked_fill_kernel(element_size(dtype)));
+      .run(Formula::kMaskedFill);
 }
 
 void uniform(const Destination& out, double from, double to, std::uint64_t seed) {
@@ -91,14 +97,14 @@ void uniform(const Destination& out, double from, double to, std::uint64_t seed)
   }
   draw_parts(out, [&](const Destination& parts) {
     const DType dtype = parts.view.dtype;
-    const Kernel kernel = kernel_for(Formula::kUniform, dtype);
+    kernel_for(Formula::kUniform, dtype);  // Refuses the dtype before its range is looked at.
     check_fits(to - from, compute_dtype(dtype));
     Call(parts, dtype)
         .parameter(from, dtype)
         .parameter(to, dtype)
         .parameter(std::max(from, below(to, dtype)), dtype)
         .seed(scrambled(seed))
-        .run(kernel);
+        .run(Formula::kUniform);
   });
 }
 
@@ -110,12 +116,12 @@ void normal(const Destination& out, double mean, double deviation, std::uint64_t
   if (kind_of(out.view.dtype) == Kind::kComplex) deviation /= std::sqrt(2.0);
   draw_parts(out, [&](const Destination& parts) {
     const DType dtype = parts.view.dtype;
-    const Kernel kernel = kernel_for(Formula::kNormal, dtype);
+    kernel_for(Formula::kNormal, dtype);
     Call(parts, dtype)
         .parameter(mean, compute_dtype(dtype))
         .parameter(deviation, compute_dtype(dtype))
         .seed(scrambled(seed))
-        .run(kernel);
+        .run(Formula::kNormal);
   });
 }
 

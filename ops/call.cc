@@ -1,9 +1,10 @@
 #include "ops/call.h"
 
 #include <algorithm>
-#include <new>
+#include <cstring>
 
 #include "core/fail.h"
+#include "ops/accelerator.h"
 
 namespace tensord::ops {
 namespace {
@@ -22,19 +23,12 @@ void check_broadcasts(const View& out, const View& operand) {
 
 }  // namespace
 
-PrivateCopy::PrivateCopy(const View& source, DType dtype)
-    : layout_(contiguous_layout({source.shape.begin(), source.shape.end()}, dtype)),
-      bytes_(new (std::nothrow) std::byte[nbytes(layout_)]) {
-  if (!bytes_) {
-    fail(ErrorCode::kOutOfMemory, "cannot allocate ", format_bytes(nbytes(layout_)),
-         " for a copy of an operand");
-  }
-  copy({view()}, source);
-}
-
 DType compute_dtype(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
 
 Kernel kernel_for(Formula formula, DType dtype) {
+  if (formula == Formula::kCopy) return nullptr;
+  if (formula == Formula::kFill) return find_fill_kernel(element_size(dtype));
+  if (formula == Formula::kMaskedFill) return find_masked_fill_kernel(element_size(dtype));
   if (is_float8(dtype)) {
     fail(ErrorCode::kUnsupported, dtype, " has no arithmetic; convert it with to() first");
   }
@@ -61,6 +55,7 @@ void check_multiplier(const Scalar& value, DType dtype) {
 
 Call::Call(const Destination& out, DType dtype) : out_(out), dtype_(dtype) {
   work_.out = out.view;
+  work_.dtype = dtype;
   work_.result = compute_dtype(dtype);
 }
 
@@ -79,9 +74,15 @@ Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
   } else {
     view = std::get<View>(operand);
     check_broadcasts(out_.view, view);
-    // In the same view, each element is read before it is written, and by the same thread.
-    if (!same_elements(out_.view, view) && may_overlap(out_.view, view)) {
-      copies_[index] = std::make_unique<PrivateCopy>(view, view.dtype);
+    const Accelerator* const here = out_.view.accelerator;
+    if (here != nullptr && view.accelerator == nullptr && numel(view.shape) == 1) {
+      std::memcpy(scalars_[index].bytes.data(), view.data, element_size(view.dtype));
+      view = {scalars_[index].bytes.data(), view.dtype, {}, {}};
+    } else if (view.accelerator != here ||
+               // In the same view, each element is read before it is written, and by the same
+               // thread.
+               (!same_elements(out_.view, view) && may_overlap(out_.view, view))) {
+      copies_[index] = std::make_unique<PrivateCopy>(view, view.dtype, here);
       view = copies_[index]->view();
     }
   }
@@ -107,23 +108,30 @@ Call& Call::without_widening() {
 }
 
 void Call::run(Formula formula) {
-  const Kernel general = kernel_for(formula, dtype_);
-  if (!is_half(dtype_)) return run(general);
-  const std::span inputs(work_.inputs.data(), work_.input_count);
-  const Kernel fused = find_half_kernel(formula, dtype_, inputs.back().rounded_to != dtype_);
-  if (fused == nullptr) return run(general);
-  work_.result = dtype_;
-  for (Input& input : inputs) input.given_as = input.rounded_to;
-  run(fused);
+  work_.formula = formula;
+  work_.kernel = kernel_for(formula, dtype_);
+  const Accelerator* const accelerator = out_.view.accelerator;
+  if (accelerator == nullptr) return run_on_cpu();
+  accelerator->begin();
+  accelerator->run(work_, {}, out_.before_writing);
+  accelerator->finish();
 }
 
-void Call::run(Kernel kernel) {
-  work_.kernel = kernel;
+void Call::run_on_cpu() {
+  const std::span inputs(work_.inputs.data(), work_.input_count);
+  if (work_.result != dtype_ && !inputs.empty()) {
+    if (const Kernel fused =
+            find_half_kernel(work_.formula, dtype_, inputs.back().rounded_to != dtype_)) {
+      work_.kernel = fused;
+      work_.result = dtype_;
+      for (Input& input : inputs) input.given_as = input.rounded_to;
+    }
+  }
   const std::optional<Block> block = as_single_block(work_);
   std::optional<Driver> driver;
   if (!block) driver.emplace(work_);
   if (out_.before_writing) out_.before_writing();
-  block ? kernel(*block) : driver->run();
+  block ? work_.kernel(*block) : driver->run();
 }
 
 }  // namespace tensord::ops

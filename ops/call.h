@@ -5,21 +5,9 @@
 #include <memory>
 
 #include "ops/driver.h"
-#include "ops/ops.h"
+#include "ops/transfer.h"
 
 namespace tensord::ops {
-
-// A contiguous copy in private memory.
-class PrivateCopy {
- public:
-  PrivateCopy(const View& source, DType dtype);
-
-  View view() const { return view_of(bytes_.get(), layout_); }
-
- private:
-  Layout layout_;
-  std::unique_ptr<std::byte[]> bytes_;  // NOLINT(modernize-avoid-c-arrays): not zeroed
-};
 
 // float32 for the half-precision types, else the type itself.
 DType compute_dtype(DType dtype);
@@ -58,9 +46,10 @@ class Call {
   Call& without_widening();
 
   void run(Formula formula);
-  void run(Kernel kernel);
 
  private:
+  void run_on_cpu();
+
   const Destination& out_;
   DType dtype_;
   Elementwise work_;

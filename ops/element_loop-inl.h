@@ -9,7 +9,7 @@
 
 #include <hwy/highway.h>
 
-#include "ops/kernel.h"
+#include "ops/formulas.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tensord::ops::HWY_NAMESPACE {
@@ -23,11 +23,7 @@ void element_loop(const Block& block) noexcept {
   [[maybe_unused]] const auto* const c = static_cast<const T*>(block.in[2]);
   const T p = block.parameters->values[0].as<T>();
   const auto call = [p](auto... inputs) {
-    if constexpr (std::is_invocable_v<Function, decltype(inputs)...>) {
-      return static_cast<T>(Function{}(inputs...));
-    } else {
-      return static_cast<T>(Function{}(inputs..., p));
-    }
+    return static_cast<T>(formulas::call(Function{}, p, inputs...));
   };
   const std::size_t count = block.count;
 #ifndef __clang__
@@ -44,6 +40,15 @@ template <typename T, std::size_t kInputs, typename Function>
 Kernel per_element(Function /*stateless*/) {
   return element_loop<T, kInputs, Function>;
 }
+
+// The same, for the functions of formulas.h to call.
+template <typename T>
+struct PerElement {
+  template <std::size_t kInputs, typename Function>
+  Kernel operator()(formulas::Inputs<kInputs> /*count*/, Function function) const {
+    return per_element<T, kInputs>(function);
+  }
+};
 
 }  // namespace tensord::ops::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -5,6 +5,13 @@
 #include <cstdint>
 #include <type_traits>
 
+// For what the GPU's kernels call too, and that cannot be constexpr.
+#ifdef __CUDACC__
+#define TENSORD_ELEMENTWISE __host__ __device__ __forceinline__
+#else
+#define TENSORD_ELEMENTWISE inline
+#endif
+
 namespace tensord::ops::math {
 
 // An unsigned type in which T's sums and products wrap, and which is not promoted to int.
@@ -35,8 +42,14 @@ constexpr T div_trunc(T a, T b) {
   return b == 0 ? T{0} : static_cast<T>(a / b);
 }
 
+// For the real types. PyTorch first rounds the quotient to S, the type that is stored.
+template <typename S, typename T>
+TENSORD_ELEMENTWISE T div_trunc_as(T a, T b) {
+  return std::trunc(static_cast<T>(S(a / b)));
+}
+
 template <typename T>
-constexpr T div_floor(T a, T b) {
+TENSORD_ELEMENTWISE T div_floor(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
     // As in Python. floor(a / b) would be wrong where the division rounds up to a whole number.
     if (b == 0) return a / b;
@@ -65,6 +78,24 @@ constexpr T pow(T base, T exponent) {
     if ((exponent & 1) != 0) result = mul(result, base);
   }
   return result;
+}
+
+// NaN if either is.
+template <typename T>
+TENSORD_ELEMENTWISE T max(T a, T b) {
+  return a < b || std::isnan(b) ? b : a;
+}
+
+template <typename T>
+TENSORD_ELEMENTWISE T min(T a, T b) {
+  return b < a || std::isnan(b) ? b : a;
+}
+
+// The textbook complex product, as in PyTorch. std::complex's calls a library function to mend
+// infinities.
+template <typename T>
+TENSORD_ELEMENTWISE T times(T a, T b) {
+  return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
 }
 
 // Element `index` of the SplitMix64 sequence. It needs no state, so any thread can make any part.

@@ -16,7 +16,9 @@ struct Input {
 
 // Each input must broadcast to the output, and be either the output itself or apart from it.
 struct Elementwise {
-  Kernel kernel = nullptr;         // Null copies the one input.
+  Formula formula = Formula::kCopy;
+  DType dtype = DType::kFloat32;   // Of the operation.
+  Kernel kernel = nullptr;         // The CPU's. Null copies the one input.
   DType result = DType::kFloat32;  // What the kernel writes.
   View out;
   std::array<Input, kMaxInputs> inputs{};

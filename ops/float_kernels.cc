@@ -5,8 +5,7 @@
 #include <limits>
 #include <numbers>
 
-#include "ops/element_math.h"
-#include "ops/kernel.h"
+#include "ops/formulas.h"
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -198,8 +197,8 @@ struct Kernels {
       case Formula::kLerp: return loop<3, lerp>;
       case Formula::kAddcmul: return loop<3, addcmul>;
       case Formula::kAddcdiv: return loop<3, addcdiv>;
-      case Formula::kDivTrunc:  // PyTorch rounds the quotient first.
-        return per_element<S, 2>([](S a, S b) { return std::trunc(static_cast<T>(S(a / b))); });
+      case Formula::kDivTrunc:
+        return per_element<S, 2>([](T a, T b) { return math::div_trunc_as<S>(a, b); });
       case Formula::kDivFloor:
         return per_element<S, 2>([](T a, T b) { return math::div_floor(a, b); });
       case Formula::kPow: return per_element<S, 2>([](T a, T b) { return std::pow(a, b); });

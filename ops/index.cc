@@ -1,8 +1,9 @@
 // The ops that update the slices that an index picks.
 #include <algorithm>
-#include <cstring>
+#include <unordered_map>
 
 #include "core/fail.h"
+#include "ops/accelerator.h"
 #include "ops/call.h"
 
 namespace tensord::ops {
@@ -10,7 +11,8 @@ namespace {
 
 // The slices of a view along one dimension. A 0-d view is one slice.
 struct Slices {
-  Slices(const View& view, std::size_t dim) : data(view.data), dtype(view.dtype) {
+  Slices(const View& view, std::size_t dim)
+      : data(view.data), dtype(view.dtype), accelerator(view.accelerator) {
     for (std::size_t d = 0; d < view.shape.size(); ++d) {
       if (d == dim) {
         count = view.shape[d];
@@ -22,15 +24,47 @@ struct Slices {
     }
   }
 
-  View operator[](std::int64_t i) const { return {data + i * byte_stride, dtype, shape, strides}; }
+  View operator[](std::int64_t i) const {
+    return {data + i * byte_stride, dtype, shape, strides, accelerator};
+  }
 
   std::byte* data;
   DType dtype;
+  const Accelerator* accelerator;
   std::int64_t count = 1;
   std::int64_t byte_stride = 0;
   Shape shape;
   Strides strides;
 };
+
+// An accelerator updates many slices at once. Round k has each position's k-th occurrence, so no
+// two of them write the same element, and sums keep the order that they have on the CPU.
+void run_in_rounds(const Destination& out, const Elementwise& work,
+                   std::span<const std::int64_t> positions, const Slices& to, const Slices& from) {
+  if (positions.empty()) return out.before_writing ? out.before_writing() : void();
+  std::vector<std::vector<SliceOffsets>> rounds;
+  std::unordered_map<std::int64_t, std::size_t> occurrences;
+  for (std::int64_t i = 0; const std::int64_t position : positions) {
+    const std::size_t round = occurrences[position]++;
+    if (round == rounds.size()) rounds.emplace_back();
+    rounds[round].push_back({position * to.byte_stride, i++ * from.byte_stride});
+  }
+  std::vector<SliceOffsets> table;
+  for (const auto& round : rounds) table.insert(table.end(), round.begin(), round.end());
+  const Layout layout = contiguous_layout({std::ssize(table), 2}, DType::kInt64);
+
+  // The upload also orders what follows after the caller's earlier work.
+  const Accelerator& accelerator = *out.view.accelerator;
+  const PrivateCopy uploaded(view_of(reinterpret_cast<std::byte*>(table.data()), layout),
+                             DType::kInt64, &accelerator);
+  const auto* next = reinterpret_cast<const SliceOffsets*>(uploaded.view().data);
+
+  for (const auto& round : rounds)
+    accelerator.run(work, {std::exchange(next, next + round.size()), round.size()},
+                    out.before_writing);
+
+  accelerator.finish();
+}
 
 // Applies `work`, whose last input is the source, to each pair of slices in the index's order.
 void update_slices(const Destination& out, std::int64_t dim, const View& index, View source,
@@ -45,7 +79,9 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
     fail_invalid("the source is ", source.dtype, " but the tensor is ", out.view.dtype);
   }
   std::optional<PrivateCopy> source_copy;
-  if (may_overlap(out.view, source)) source = source_copy.emplace(source, source.dtype).view();
+  const Accelerator* const accelerator = out.view.accelerator;
+  if (source.accelerator != accelerator || may_overlap(out.view, source))
+    source = source_copy.emplace(source, source.dtype, accelerator).view();
   const Slices to(out.view, d);
   const Slices from(source, d);
   if (from.count != numel(index.shape) || from.shape != to.shape) {
@@ -67,6 +103,7 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   work.out = to[0];
   for (std::size_t i = 0; i < work.input_count; ++i) work.inputs[i].view = to[0];
   work.inputs[work.input_count - 1].view = from[0];
+  if (accelerator != nullptr) return run_in_rounds(out, work, positions, to, from);
   const Driver driver(work);
   if (out.before_writing) out.before_writing();
   for (std::int64_t i = 0; const std::int64_t position : positions) {
@@ -84,8 +121,9 @@ void index_add(const Destination& out, std::int64_t dim, const View& index, cons
   check_multiplier(alpha, dtype);
   check_fits(alpha, dtype);
   Elementwise work;
-  work.kernel = kernel_for(
-      cast<std::complex<double>>(alpha) == 1.0 ? Formula::kAdd : Formula::kAddScaled, dtype);
+  work.formula = cast<std::complex<double>>(alpha) == 1.0 ? Formula::kAdd : Formula::kAddScaled;
+  work.dtype = dtype;
+  work.kernel = kernel_for(work.formula, dtype);
   work.result = compute_dtype(dtype);
   work.parameters.values[0] =
       to_element(load_scalar(to_element(alpha, dtype).bytes.data(), dtype), work.result);
@@ -96,7 +134,7 @@ void index_add(const Destination& out, std::int64_t dim, const View& index, cons
 
 void index_copy(const Destination& out, std::int64_t dim, const View& index, const View& source) {
   Elementwise work;
-  work.result = out.view.dtype;
+  work.dtype = work.result = out.view.dtype;
   work.add_input({{}, work.result, work.result});
   update_slices(out, dim, index, source, work);
 }

@@ -13,6 +13,9 @@ inline constexpr std::size_t kMaxInputs = 3;
 
 // With inputs a, b, c and parameters p, q.
 enum class Formula {
+  kCopy,           // a
+  kFill,           // p
+  kMaskedFill,     // p where the bool b is set, else a
   kAdd,            // a + b
   kSub,            // a - b
   kAddScaled,      // a + p * b
@@ -67,10 +70,8 @@ Kernel find_complex_kernel(Formula formula, DType dtype);
 // instead. Where this is null, the float32 kernel is used on converted blocks.
 Kernel find_half_kernel(Formula formula, DType dtype, bool last_is_unrounded);
 
-// Writes parameter p where the bool input b is set, and a elsewhere.
+// These only move elements.
 Kernel find_masked_fill_kernel(std::size_t element_bytes);
-
-// Writes parameter p.
 Kernel find_fill_kernel(std::size_t element_bytes);
 
 // Returns visitor(T{}), where T is a plain type of that many bytes.

@@ -1,7 +1,8 @@
 // In-place ops with PyTorch's broadcasting, promotion and rounding. They take no locks.
 //
 // Every op checks everything, and allocates all it needs, before it writes: one that throws has
-// changed nothing. An operand that overlaps the destination acts as if it were copied first.
+// changed nothing, unless an accelerator failed. An operand that overlaps the destination acts as
+// if it were copied first. An op runs where its destination is, and has finished on return.
 #pragma once
 
 #include <tensord/rounding.h>

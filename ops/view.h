@@ -7,6 +7,8 @@
 
 namespace tensord::ops {
 
+class Accelerator;
+
 // Elements in memory that someone else owns. Strides count elements and may be zero or negative.
 // `data` is the element at index 0, and is aligned for its dtype.
 struct View {
@@ -14,13 +16,15 @@ struct View {
   DType dtype = DType::kFloat32;
   Dims shape;
   Dims strides;
+  const Accelerator* accelerator = nullptr;  // Whose memory it is, if not the host's.
 };
 
-inline View view_of(std::byte* storage, const Layout& layout) {
+inline View view_of(std::byte* storage, const Layout& layout,
+                    const Accelerator* accelerator = nullptr) {
   // An empty view may start beyond its storage.
   const std::int64_t offset = numel(layout.shape) == 0 ? 0 : layout.offset;
   return {storage + offset * static_cast<std::int64_t>(element_size(layout.dtype)), layout.dtype,
-          layout.shape, layout.strides};
+          layout.shape, layout.strides, accelerator};
 }
 
 // From the lowest byte to beyond the highest. The view must not be empty.

@@ -53,6 +53,25 @@ Storage decode(const v1::Storage& storage) {
   return {storage.lock_slot(), storage.byte_offset(), storage.byte_size()};
 }
 
+CudaSharing decode(v1::CudaSharing sharing) {
+  if (!v1::CudaSharing_IsValid(sharing))
+    fail_invalid("no way of sharing has the number ", static_cast<int>(sharing));
+  return static_cast<CudaSharing>(sharing);
+}
+
+void encode(const GpuBuffer& buffer, v1::GpuBuffer& out) {
+  out.set_device_uuid(buffer.uuid);
+  out.set_byte_size(buffer.bytes);
+  out.set_sharing(static_cast<v1::CudaSharing>(buffer.sharing));
+  out.set_ipc_handle(buffer.ipc_handle);
+  out.set_grace_micros(static_cast<std::uint64_t>(buffer.grace.count()));
+}
+
+GpuBuffer decode(const v1::GpuBuffer& buffer) {
+  return {buffer.device_uuid(), buffer.byte_size(), decode(buffer.sharing()), buffer.ipc_handle(),
+          std::chrono::microseconds(buffer.grace_micros())};
+}
+
 void encode(const Member& member, v1::Member& out) {
   const Layout& layout = member.layout;
   out.set_key(member.key);

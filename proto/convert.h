@@ -10,6 +10,7 @@
 #include <string>
 
 #include "core/contents.h"
+#include "core/gpu_buffer.h"
 #include "tensord/v1/tensord.pb.h"
 
 namespace tensord::proto {
@@ -22,6 +23,11 @@ Scalar decode(const v1::Scalar& scalar);
 
 void encode(const Storage& storage, v1::Storage& out);
 Storage decode(const v1::Storage& storage);
+
+CudaSharing decode(v1::CudaSharing sharing);
+
+void encode(const GpuBuffer& buffer, v1::GpuBuffer& out);
+GpuBuffer decode(const v1::GpuBuffer& buffer);
 
 // The decoders check only what the conversion needs. See core/contents.h for the rest.
 void encode(const Member& member, v1::Member& out);

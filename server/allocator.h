@@ -1,7 +1,9 @@
 // Where storages go: a bundle's share a segment, a large tensor has its own, and small tensors are
-// packed into slabs, because a process runs out of mappings long before it runs out of memory.
+// packed into slabs. A process runs out of mappings long before it runs out of memory, and a GPU
+// hands out nothing under 2 MiB.
 #pragma once
 
+#include <map>
 #include <mutex>
 #include <span>
 #include <vector>
@@ -28,28 +30,39 @@ struct Filling {
 // Thread-safe.
 class Allocator {
  public:
-  static constexpr std::uint64_t kLargestPacked = 256 << 10;
+  Allocator(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
+      : table_(table), files_(files), gpus_(gpus) {}
 
-  Allocator(SegmentTable& table, const SegmentFiles& files) : table_(table), files_(files) {}
-
-  Allocation for_named_tensor(std::uint64_t bytes, const Filling& filling);
+  Allocation for_named_tensor(const Place& place, std::uint64_t bytes, const Filling& filling);
 
   // Unnamed tensors never share a slab with named ones, nor with another client's: `slab` is the
   // one that this client used last.
-  Allocation for_unnamed_tensor(std::uint64_t bytes, const Filling& filling, shm::SegmentId slab);
+  Allocation for_unnamed_tensor(const Place& place, std::uint64_t bytes, const Filling& filling,
+                                shm::SegmentId slab);
 
-  Allocation for_bundle(std::span<const std::uint64_t> sizes, const Filling& filling);
+  Allocation for_bundle(const Place& place, std::span<const std::uint64_t> sizes,
+                        const Filling& filling);
 
  private:
-  Allocation dedicated(SegmentKind kind, std::span<const std::uint64_t> sizes,
+  Allocation dedicated(const Place& place, SegmentKind kind, std::span<const std::uint64_t> sizes,
                        const Filling& filling);
-  SegmentTable::Carved packed(SegmentKind kind, shm::SegmentId slab, std::uint64_t bytes);
+  SegmentTable::Carved packed(const Place& place, SegmentKind kind, shm::SegmentId slab,
+                              std::uint64_t bytes);
   Allocation filled(SegmentTable::Carved carved, const Filling& filling);
+  void fill(const SegmentRecord& segment, const Storage& range, const Filling& filling,
+            bool is_zeroed) const;
+
+  struct NamedSlab {
+    std::mutex mutex;
+    shm::SegmentId id = 0;
+  };
 
   SegmentTable& table_;
   const SegmentFiles& files_;
-  std::mutex named_slab_mutex_;
-  shm::SegmentId named_slab_ = 0;
+  const GpuMemory& gpus_;
+  std::mutex mutex_;
+  std::map<Place, NamedSlab>
+      named_slabs_;  // Each has a mutex, so a slow GPU holds up no other place.
 };
 
 }  // namespace tensord::server

@@ -21,12 +21,13 @@ constexpr const char* kSettings = R"(
   PRAGMA journal_size_limit = 1048576;
 )";
 
-// `contents` is a tensord.v1.Contents message. `changes` is a ring of the latest revisions.
+// `contents` is a tensord.v1.Contents message, and `gpu` a GpuBuffer or empty.
+// `changes` is a ring of the latest revisions.
 constexpr const char* kSchema = R"(
   BEGIN;
   CREATE TABLE store (id INTEGER NOT NULL);
   CREATE TABLE segments (id INTEGER PRIMARY KEY, kind INTEGER NOT NULL, ticket BLOB NOT NULL,
-                         slot_count INTEGER NOT NULL, data_bytes INTEGER NOT NULL);
+                         slot_count INTEGER NOT NULL, data_bytes INTEGER NOT NULL, gpu BLOB);
   CREATE TABLE entries (revision INTEGER PRIMARY KEY, name BLOB NOT NULL, kind INTEGER NOT NULL,
                         segment INTEGER NOT NULL, contents BLOB);
   CREATE TABLE changes (position INTEGER PRIMARY KEY, revision INTEGER NOT NULL,
@@ -76,21 +77,25 @@ std::vector<SegmentRecord> Catalog::segments() {
   const std::lock_guard lock(mutex_);
   std::vector<SegmentRecord> segments;
   sqlite::Statement rows(database_,
-                         "SELECT id, kind, ticket, slot_count, data_bytes FROM segments");
+                         "SELECT id, kind, ticket, slot_count, data_bytes, gpu FROM segments");
   while (rows.next_row()) {
     segments.push_back(
         {static_cast<SegmentKind>(rows.integer(1)), proto::decode_ticket(rows.bytes(2)),
          shm::make_header(rows.integer(0), static_cast<std::uint32_t>(rows.integer(3)),
                           rows.integer(4))});
+    if (v1::GpuBuffer gpu; gpu.ParseFromString(rows.bytes(5)) && gpu.byte_size() != 0)
+      segments.back().gpu = proto::decode(gpu);
   }
   return segments;
 }
 
 void Catalog::add_segment(const SegmentRecord& segment) {
+  v1::GpuBuffer gpu;
+  if (segment.gpu) proto::encode(*segment.gpu, gpu);
   const std::lock_guard lock(mutex_);
   insert_segment_.run(segment.header.id, static_cast<std::uint64_t>(segment.kind),
                       proto::encode_ticket(segment.ticket), segment.header.slot_count,
-                      segment.header.data_bytes);
+                      segment.header.data_bytes, gpu.SerializeAsString());
 }
 
 void Catalog::remove_segment(shm::SegmentId id) {

@@ -58,7 +58,7 @@ class Catalog {
   sqlite::Statement begin_{database_, "BEGIN"};
   sqlite::Statement commit_{database_, "COMMIT"};
   sqlite::Statement rollback_{database_, "ROLLBACK"};
-  sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?)"};
+  sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)"};
   sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
   sqlite::Statement insert_pin_{database_, "REPLACE INTO pins VALUES (?, ?, ?)"};
   sqlite::Statement delete_pin_{database_, "DELETE FROM pins WHERE id = ?"};

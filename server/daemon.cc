@@ -62,7 +62,7 @@ bool serve(const Instance& instance, const DaemonOptions& options,
 
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
-  Store store(instance, budget);
+  Store store(instance, budget, options.gpu);
   {
     RpcServer rpc(store, [&purge](bool with_purge) {
       if (with_purge) purge = true;

@@ -6,12 +6,14 @@
 #include <functional>
 #include <optional>
 
+#include "server/gpu_memory.h"
 #include "server/instance.h"
 
 namespace tensord::server {
 
 struct DaemonOptions {
   std::optional<std::uint64_t> memory_limit;
+  GpuOptions gpu;
   // A temporary daemon stops when this process ends, and purges however it stops.
   std::optional<pid_t> owner;
 };

@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 #include "core/names.h"
-#include "cuda/devices.h"
+
 #include "proto/convert.h"
 
 namespace tensord::server {
@@ -15,8 +15,9 @@ namespace {
 // The longest name and shape take under 700 bytes, so a page stays below gRPC's default of 4 MiB.
 constexpr std::uint32_t kLargestPage = 2000;
 
-void require_device(const std::string& device) {
-  if (!device.empty()) cuda::require_device(device);
+template <typename Request>
+Place place_for(const Store& store, const Request& request) {
+  return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
 }
 
 EntryKind decode(v1::Kind kind) {
@@ -29,6 +30,8 @@ void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& o
   out.set_id(lease.record().header.id);
   out.set_ticket(proto::encode_ticket(lease.record().ticket));
   out.set_store_id(store.id());
+  store.gpus().check_not_lost(lease.record());
+  if (lease.record().gpu) proto::encode(*lease.record().gpu, *out.mutable_gpu());
 }
 
 // With a key, as the tensor that is that member.
@@ -52,37 +55,38 @@ std::optional<std::uint64_t> if_revision(const Request& request) {
   return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
 }
 
-Allocation allocate(Allocator& allocator, const v1::AllocateRequest& request) {
+Allocation allocate(Store& store, const v1::AllocateRequest& request) {
+  Allocator& allocator = store.allocator();
+  const Place place = place_for(store, request);
   const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
   const std::span sizes(request.byte_sizes().data(),
                         static_cast<std::size_t>(request.byte_sizes_size()));
   const bool is_named = request.kind() != v1::KIND_UNSPECIFIED;
   if (is_named && decode(request.kind()) == EntryKind::kBundle)
-    return allocator.for_bundle(sizes, filling);
+    return allocator.for_bundle(place, sizes, filling);
   if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
-  return is_named ? allocator.for_named_tensor(sizes[0], filling)
-                  : allocator.for_unnamed_tensor(sizes[0], filling, request.slab_id());
+  return is_named ? allocator.for_named_tensor(place, sizes[0], filling)
+                  : allocator.for_unnamed_tensor(place, sizes[0], filling, request.slab_id());
 }
 
 }  // namespace
 
 void handle(const CallContext& call, const v1::CreateRequest& request,
             v1::CreateResponse& response) {
-  require_device(request.device());
   const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
                           ? DType::kFloat32
                           : dtype_from_number(request.dtype());
   const Registry::Create create{
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
-      proto::decode(request.fill()), request.exist_ok(), request.request_id()};
+      proto::decode(request.fill()), request.exist_ok(), request.request_id(),
+      place_for(call.store, request)};
   const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
   encode(call.store, *entry, std::nullopt, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response) {
-  require_device(request.device());
-  const Allocation allocation = allocate(call.store.allocator(), request);
+  const Allocation allocation = allocate(call.store, request);
   const SegmentRecord& segment = allocation.lease.record();
   // A client that named the slab maps it already, and would never come for a descriptor.
   if (segment.header.id != request.slab_id()) call.store.segments().await_client(allocation.lease);
@@ -125,6 +129,9 @@ void handle(const CallContext& call, const v1::ListRequest& request, v1::ListRes
     listing.set_revision(record.revision);
     listing.set_byte_size(entry->bytes);
     listing.set_member_count(record.contents.members.size());
+    const SegmentRecord& segment = entry->lease.record();
+    listing.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
+    listing.set_lost(call.store.gpus().is_lost(segment));
     if (record.kind != EntryKind::kTensor) continue;
     const Layout& layout = record.contents.members[0].layout;
     listing.set_dtype(static_cast<v1::DType>(layout.dtype));
@@ -163,6 +170,13 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_tensor_count(counts.tensors);
   response.set_bundle_count(counts.bundles);
   response.set_segment_count(usage.segment_count);
+  for (const GpuUsage& gpu : call.store.gpus().usage()) {
+    v1::GpuStatus& out = *response.add_gpus();
+    out.set_uuid(gpu.properties.uuid);
+    out.set_name(gpu.properties.name);
+    out.set_limit_bytes(gpu.limit_bytes);
+    out.set_used_bytes(gpu.used_bytes);
+  }
 }
 
 void watch(const CallContext& call, const v1::WatchRequest& request,

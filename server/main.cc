@@ -37,6 +37,9 @@ gid_t parse_group(const std::string& name) {
 // so the caller reads why a start failed, and sees end-of-file when there is no more to wait for.
 void detach() {
   close_range(3, ~0U, 0);
+  unsetenv("NOTIFY_SOCKET");  // NOLINT(concurrency-mt-unsafe): it is the caller's, and we have no
+                              // threads
+
   const pid_t child = fork();
   if (child < 0) fail_os("cannot fork");
   if (child > 0) _exit(0);
@@ -68,6 +71,34 @@ void start(const Arguments& arguments) {
   }
 }
 
+void add_cuda_options(CLI::App& app, GpuOptions& gpu) {
+  CLI::App& group = *app.add_option_group("CUDA");
+  group
+      .add_option_function<std::string>(
+          "--cuda-memory-limit",
+          [&](const std::string& size) {
+            gpu.limit_bytes =
+                with_context("--cuda-memory-limit", [&] { return parse_bytes(size); });
+          },
+          "The most to hand out on each GPU. Default: three quarters of it")
+      ->type_name("SIZE");
+  group
+      .add_option_function<std::string>(
+          "--cuda-sharing",
+          [&](const std::string& way) {
+            gpu.sharing = with_context("--cuda-sharing", [&] { return parse_cuda_sharing(way); });
+          },
+          "For tensors that do not say. Default: vmm where the GPU has it")
+      ->type_name("vmm|ipc");
+  group
+      .add_option_function<int>(
+          "--cuda-grace-ms", [&](int count) { gpu.grace = std::chrono::milliseconds(count); },
+          "How long a dead client's kernels are presumed to run on. Default: 100")
+      ->check(CLI::Range(0, 60'000));
+  group.add_flag("--cuda-allow-mps", gpu.allow_mps,
+                 "Use GPUs under MPS, where a killed client can corrupt the others");
+}
+
 int run(int argc, char** argv) {
   Arguments arguments;
   CLI::App app(
@@ -95,6 +126,7 @@ int run(int argc, char** argv) {
          },
          "Also admit this group. Default: only this user")
       ->type_name("NAME");
+  add_cuda_options(app, arguments.daemon.gpu);
   // For the client library alone.
   app.add_flag("--detach", arguments.detach)->group("");
   app.add_option("--owner-pid", arguments.daemon.owner)->group("");

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <chrono>
+#include <optional>
 #include <string>
 
 #include "core/contents.h"
+#include "core/gpu_buffer.h"
 #include "shm/fd_protocol.h"
 
 namespace tensord::server {
@@ -15,6 +17,10 @@ struct SegmentRecord {
   SegmentKind kind = SegmentKind::kTensor;
   shm::Ticket ticket{};
   shm::Header header;
+  std::optional<GpuBuffer> gpu{};  // If set, the data is there, and the file has only the locks.
+
+  std::uint64_t data_bytes() const noexcept { return gpu ? gpu->bytes : header.data_bytes; }
+  std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };
 
 enum class EntryKind { kTensor = 1, kBundle = 2 };

@@ -29,7 +29,7 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
     fail_invalid("a tensor has one member, not ", entry.contents.members.size());
   }
   check_keys(entry.contents);
-  check_placement(entry.contents, segment.header.slot_count, segment.header.data_bytes);
+  check_placement(entry.contents, segment.header.slot_count, segment.data_bytes());
 }
 
 std::shared_ptr<Entry> checked_entry(EntryRecord record, SegmentTable& table,
@@ -73,11 +73,12 @@ class Registry::Reservation {
 };
 
 Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
-                   const SegmentFiles& files)
+                   const SegmentFiles& files, const GpuMemory& gpus)
     : catalog_(catalog),
       table_(table),
       allocator_(allocator),
       files_(files),
+      gpus_(gpus),
       log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
   catalog.for_each_entry([&](std::string name, EntryRecord record) {
@@ -86,6 +87,8 @@ Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
     // The name stays, so that opening it explains the damage and deleting it works.
     if (known->second) spdlog::error("cannot serve {}: {}", quote(name), *known->second);
     EntryPtr entry = checked_entry(std::move(record), table, nullptr);
+    if (gpus.is_lost(entry->lease.record()))
+      spdlog::error("{} was on a GPU, and is lost", quote(name));
     ++count_of(*entry);
     entries_.emplace(std::move(name), std::move(entry));
   });
@@ -102,7 +105,7 @@ EntryPtr Registry::create(const std::string& name, const Create& create,
 
   Allocation allocation = [&] {
     const Reservation reservation(*this, lock, name);
-    return allocator_.for_named_tensor(nbytes(create.layout),
+    return allocator_.for_named_tensor(create.place, nbytes(create.layout),
                                        {to_element(create.fill, dtype), element_size(dtype)});
   }();
   if (EntryPtr entry = existing(name, create)) return entry;  // A commit does not wait for us.
@@ -130,6 +133,10 @@ EntryPtr Registry::existing(const std::string& name, const Create& create) const
     fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record),
          ", not a contiguous ", create.layout.dtype, " tensor of shape ", create.layout.shape);
   }
+  if (!create.place.is_where(entry->lease.record())) {
+    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record),
+         " on another device, or shared in another way");
+  }
   return entry;
 }
 
@@ -139,6 +146,7 @@ std::uint64_t Registry::commit(const std::string& name, Commit commit) {
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
   auto entry = checked_entry({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_,
                              &commit.ticket);
+  gpus_.check_not_lost(entry->lease.record());
   const std::lock_guard lock(mutex_);
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
   const EntryPtr old = find(name);

@@ -36,6 +36,7 @@ class Registry {
     Scalar fill;
     bool exist_ok = false;
     RequestId request = 0;
+    Place place{};
   };
 
   struct Commit {
@@ -54,7 +55,8 @@ class Registry {
   };
 
   // Adopts the catalog's names.
-  Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator, const SegmentFiles& files);
+  Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
+           const GpuMemory& gpus);
 
   EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
 
@@ -95,6 +97,7 @@ class Registry {
   SegmentTable& table_;
   Allocator& allocator_;
   const SegmentFiles& files_;
+  const GpuMemory& gpus_;
 
   std::mutex mutex_;
   std::condition_variable changed_;

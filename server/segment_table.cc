@@ -34,7 +34,7 @@ SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment,
   if (segment.leases++ == 0) table.unleased_.erase(segment.place);
   if (!bytes_) return;
   ++segment.names;
-  segment.leased_bytes += round_up(*bytes_, kStorageAlignment);
+  segment.leased_bytes += round_up(*bytes_, segment.record.alignment());
 }
 
 SegmentTable::Lease::~Lease() {
@@ -42,19 +42,22 @@ SegmentTable::Lease::~Lease() {
   const std::lock_guard lock(table_->mutex_);
   if (bytes_) {
     --segment_->names;
-    segment_->leased_bytes -= round_up(*bytes_, kStorageAlignment);
+    segment_->leased_bytes -= round_up(*bytes_, segment_->record.alignment());
   }
   if (--segment_->leases == 0) table_->watch(*segment_);
 }
 
-SegmentTable::SegmentTable(Catalog& catalog, const SegmentFiles& files, std::uint64_t limit_bytes)
-    : catalog_(catalog), files_(files), limit_bytes_(limit_bytes) {
-  for (const SegmentRecord& record : catalog.segments()) {
+SegmentTable::SegmentTable(Catalog& catalog, const SegmentFiles& files, GpuMemory& gpus,
+                           std::uint64_t limit_bytes)
+    : catalog_(catalog), files_(files), gpus_(gpus), limit_bytes_(limit_bytes) {
+  const std::vector<SegmentRecord> records = catalog.segments();
+  gpus.adopt(records);
+  for (const SegmentRecord& record : records) {
     Segment& segment = insert(record);
     used_bytes_ += shm::file_bytes(record.header);
     // How far a slab was carved is not stored, so none of it is handed out again.
     segment.carved_slots = record.header.slot_count;
-    segment.carved_bytes = record.header.data_bytes;
+    segment.carved_bytes = record.data_bytes();
   }
   for (const shm::SegmentId id : files.list()) {
     if (!segments_.contains(id)) files.remove(id);
@@ -89,18 +92,21 @@ std::jthread SegmentTable::start_janitor() {
   });
 }
 
-SegmentTable::Created SegmentTable::create(SegmentKind kind, std::uint32_t slot_count,
-                                           std::uint64_t data_bytes) {
-  const SegmentRecord record{kind,
-                             {random_u64(), random_u64()},
-                             shm::make_header(random_u64() | 1, slot_count, data_bytes)};
+SegmentTable::Created SegmentTable::create(const Place& place, SegmentKind kind,
+                                           std::uint32_t slot_count, std::uint64_t data_bytes) {
+  SegmentRecord record{
+      kind,
+      {random_u64(), random_u64()},
+      shm::make_header(random_u64() | 1, slot_count, place.gpu != nullptr ? 0 : data_bytes)};
   const std::uint64_t bytes = shm::file_bytes(record.header);
   const std::optional<shm::SegmentId> warm = reserve(bytes);
   try {
     // The file comes before its row: a crash between them leaves an orphan, which is removed.
     warm ? files_.recycle(*warm, record.header) : files_.create(record.header);
+    if (place.gpu != nullptr) record.gpu = allocate_on_gpu(record.header.id, place, data_bytes);
     catalog_.add_segment(record);
   } catch (...) {
+    if (record.gpu) gpus_.free(record.header.id);
     if (warm) files_.remove(*warm);
     files_.remove(record.header.id);
     const std::lock_guard lock(mutex_);
@@ -108,7 +114,20 @@ SegmentTable::Created SegmentTable::create(SegmentKind kind, std::uint32_t slot_
     throw;
   }
   const std::lock_guard lock(mutex_);
-  return {Lease(*this, insert(record), 0), !warm};
+  return {Lease(*this, insert(record), 0), !warm || record.gpu};
+}
+
+GpuBuffer SegmentTable::allocate_on_gpu(shm::SegmentId id, const Place& place,
+                                        std::uint64_t bytes) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return gpus_.allocate(id, place, bytes);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kOutOfMemory || attempt == 2) throw;
+    }
+    if (attempt == 1) std::this_thread::sleep_for(gpus_.grace());  // See is_needed().
+    sweep(Probe::kAll);
+  }
 }
 
 // Charges the bytes to the budget. Returns a warm segment to reuse, if one is about that large.
@@ -146,33 +165,34 @@ std::optional<shm::SegmentId> SegmentTable::reserve(std::uint64_t bytes) {
   }
 }
 
-std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab, SegmentKind kind,
-                                                        std::uint64_t bytes) {
+std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab, const Place& place,
+                                                        SegmentKind kind, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto found = segments_.find(slab);
   if (found == segments_.end()) return std::nullopt;
   Segment& segment = found->second;
-  const shm::Header& header = segment.record.header;
-  if (segment.record.kind != kind || segment.carved_slots == header.slot_count ||
-      bytes > header.data_bytes - segment.carved_bytes) {
+  const SegmentRecord& record = segment.record;
+  if (record.kind != kind || !place.is_where(record) ||
+      segment.carved_slots == record.header.slot_count ||
+      bytes > record.data_bytes() - segment.carved_bytes) {
     return std::nullopt;
   }
   const Storage storage{segment.carved_slots++, segment.carved_bytes, bytes};
-  segment.carved_bytes += round_up(bytes, kStorageAlignment);
+  segment.carved_bytes += round_up(bytes, record.alignment());
   return Carved{Lease(*this, segment, bytes), storage};
 }
 
 std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
   const std::lock_guard lock(mutex_);
   const auto found = segments_.find(id);
-  return found != segments_.end() ? found->second.record.header.data_bytes : 0;
+  return found != segments_.end() ? found->second.record.data_bytes() : 0;
 }
 
 SegmentTable::Lease SegmentTable::lease(shm::SegmentId id, const shm::Ticket* ticket,
                                         std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   Segment& segment = find(id, ticket);
-  segment.awaited_until = {};
+  segment.kept_until = {};
   return {*this, segment, bytes};
 }
 
@@ -181,18 +201,19 @@ SegmentTable::Lease SegmentTable::keep(shm::SegmentId id, const shm::Ticket* tic
   return {*this, find(id, ticket), std::nullopt};
 }
 
-Fd SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
+SegmentTable::Opened SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
   // Under the mutex, so that no sweep can find the segment unused once we have found it.
   const std::lock_guard lock(mutex_);
   Segment& segment = find(id, &ticket);
-  Fd fd = files_.open_for_client(id);
-  segment.awaited_until = {};
-  return fd;
+  Opened opened{files_.open_for_client(id), gpus_.descriptor(segment.record)};
+  segment.kept_until = {};
+  segment.was_found_unused = false;
+  return opened;
 }
 
 void SegmentTable::await_client(const Lease& lease) {
   const std::lock_guard lock(mutex_);
-  lease.segment_->awaited_until = Clock::now() + kAttachTime;
+  lease.segment_->kept_until = Clock::now() + kAttachTime;
 }
 
 Usage SegmentTable::usage() {
@@ -202,7 +223,7 @@ Usage SegmentTable::usage() {
   for (const auto& [id, segment] : segments_) {
     if (segment.names == 0) {
       usage.unnamed_bytes += shm::file_bytes(segment.record.header);
-    } else if (segment.record.kind == SegmentKind::kNamedSlab) {
+    } else if (segment.record.kind == SegmentKind::kNamedSlab && !segment.record.gpu) {
       usage.stranded_bytes +=
           segment.carved_bytes - std::min(segment.carved_bytes, segment.leased_bytes);
     }
@@ -213,6 +234,7 @@ Usage SegmentTable::usage() {
 void SegmentTable::sweep(Probe probe) {
   const std::lock_guard removal(removal_mutex_);
   std::vector<shm::SegmentId> doomed;
+  std::vector<shm::SegmentId> doomed_on_gpus;
   std::unique_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
   std::size_t left = probe == Probe::kLatest ? kLatestProbes : unleased_.size();
@@ -224,7 +246,8 @@ void SegmentTable::sweep(Probe probe) {
       segment.probe_interval = std::min(2 * segment.probe_interval, kSlowestProbe);
       segment.next_probe = now + segment.probe_interval;
     }
-    if (segment.awaited_until > now || files_.is_in_use(id)) continue;
+    if (is_needed(segment, now)) continue;
+    if (segment.record.gpu) doomed_on_gpus.push_back(id);
     try {
       catalog_.remove_segment(id);
     } catch (const Error& error) {
@@ -245,6 +268,20 @@ void SegmentTable::sweep(Probe probe) {
   }
   lock.unlock();
   for (const shm::SegmentId id : doomed) files_.remove(id);
+  for (const shm::SegmentId id : doomed_on_gpus) gpus_.free(id);
+}
+
+// For a segment without a lease.
+bool SegmentTable::is_needed(Segment& segment, Clock::time_point now) {
+  const SegmentRecord& record = segment.record;
+  if (segment.kept_until > now || files_.is_in_use(record.header.id)) return true;
+  // The driver counts no references to a classic handle, so it could hand the memory to someone
+  // else while a dead client's kernels still write to it.
+  if (!record.gpu || record.gpu->sharing != CudaSharing::kIpc ||
+      std::exchange(segment.was_found_unused, true))
+    return false;
+  segment.kept_until = now + record.gpu->grace;
+  return true;
 }
 
 void SegmentTable::empty_pool(Clock::time_point expired_by) {

@@ -14,6 +14,7 @@
 #include <unordered_map>
 
 #include "server/catalog.h"
+#include "server/gpu_memory.h"
 #include "server/segment_files.h"
 
 namespace tensord::server {
@@ -65,18 +66,26 @@ class SegmentTable {
     Storage storage;
   };
 
+  struct Opened {
+    Fd file;
+    int gpu_descriptor;  // Valid while `file` is open, or -1.
+  };
+
   // Adopts the catalog's segments, and removes this store's files that it does not list.
-  SegmentTable(Catalog& catalog, const SegmentFiles& files, std::uint64_t limit_bytes);
+  SegmentTable(Catalog& catalog, const SegmentFiles& files, GpuMemory& gpus,
+               std::uint64_t limit_bytes);
 
   // Call once every name has its lease. Until it is destroyed, the thread frees what nobody needs.
   [[nodiscard]] std::jthread start_janitor();
 
   // Throws OutOfMemory with what is needed and what is free.
-  Created create(SegmentKind kind, std::uint32_t slot_count, std::uint64_t data_bytes);
+  Created create(const Place& place, SegmentKind kind, std::uint32_t slot_count,
+                 std::uint64_t data_bytes);
 
   // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
-  // if there is no such slab of that kind, or no room in it.
-  std::optional<Carved> carve(shm::SegmentId slab, SegmentKind kind, std::uint64_t bytes);
+  // if there is no such slab of that kind in that place, or no room in it.
+  std::optional<Carved> carve(shm::SegmentId slab, const Place& place, SegmentKind kind,
+                              std::uint64_t bytes);
 
   // The size of the data area, or 0 if the segment is gone.
   std::uint64_t data_bytes(shm::SegmentId id);
@@ -85,7 +94,7 @@ class SegmentTable {
   // go without a ticket. lease() is for a name, and keep() is not.
   Lease lease(shm::SegmentId id, const shm::Ticket* ticket, std::uint64_t bytes);
   Lease keep(shm::SegmentId id, const shm::Ticket* ticket);
-  Fd open_for_client(shm::SegmentId id, const shm::Ticket& ticket);
+  Opened open_for_client(shm::SegmentId id, const shm::Ticket& ticket);
 
   // Keeps a new allocation for a while, or until someone attaches to it or names it.
   void await_client(const Lease& lease);
@@ -101,7 +110,8 @@ class SegmentTable {
     std::uint64_t leased_bytes = 0;
     std::uint32_t carved_slots = 0;
     std::uint64_t carved_bytes = 0;
-    Clock::time_point awaited_until{};
+    Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
+    bool was_found_unused = false;
     // While it has no lease:
     std::list<Segment*>::iterator place{};  // In unleased_.
     Clock::time_point next_probe{};
@@ -116,11 +126,13 @@ class SegmentTable {
 
   enum class Probe { kDue, kLatest, kAll };
 
+  GpuBuffer allocate_on_gpu(shm::SegmentId id, const Place& place, std::uint64_t bytes);
   std::optional<shm::SegmentId> reserve(std::uint64_t bytes);
   void sweep(Probe probe);
   void empty_pool(Clock::time_point expired_by);
 
   // These need mutex_.
+  bool is_needed(Segment& segment, Clock::time_point now);
   Segment& insert(const SegmentRecord& record);
   Segment& find(shm::SegmentId id, const shm::Ticket* ticket);
   void watch(Segment& segment);
@@ -128,6 +140,7 @@ class SegmentTable {
 
   Catalog& catalog_;
   const SegmentFiles& files_;
+  GpuMemory& gpus_;
   const std::uint64_t limit_bytes_;
 
   // Held, before mutex_, while files are removed. That is slow, and whoever needs the room waits.

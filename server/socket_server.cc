@@ -77,10 +77,11 @@ bool SocketServer::answer(int client) {
       fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
            " bytes in version ", shm::kFdProtocolVersion);
     }
-    const Fd segment = store_.segments().open_for_client(request.segment, request.ticket);
-    const std::array fds = {segment.get(), store_.liveness_fd()};
-    return shm::send_packet(client, bytes_of(reply),
-                            std::span(fds).first(request.want_liveness != 0 ? 2 : 1));
+    const auto opened = store_.segments().open_for_client(request.segment, request.ticket);
+    std::vector fds = {opened.file.get()};
+    if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
+    if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
+    return shm::send_packet(client, bytes_of(reply), fds);
   } catch (const Error& error) {
     reply.error = static_cast<std::uint32_t>(error.code());
     std::string_view(error.what()).copy(reply.message.data(), reply.message.size() - 1);

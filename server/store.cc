@@ -25,13 +25,14 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
 
 }  // namespace
 
-Store::Store(const Instance& instance, std::uint64_t limit_bytes)
+Store::Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options)
     : catalog_(instance.catalog_path()),
       files_(instance, catalog_.store_id()),
       liveness_(open_liveness(instance, files_)),
-      segments_(catalog_, files_, limit_bytes),
-      allocator_(segments_, files_),
-      registry_(catalog_, segments_, allocator_, files_),
+      gpus_(gpu_options),
+      segments_(catalog_, files_, gpus_, limit_bytes),
+      allocator_(segments_, files_, gpus_),
+      registry_(catalog_, segments_, allocator_, files_, gpus_),
       pins_(catalog_, segments_),
       janitor_(segments_.start_janitor()) {}
 

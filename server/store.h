@@ -8,10 +8,11 @@ namespace tensord::server {
 // Everything that the daemon serves, as the last daemon of this instance left it.
 class Store {
  public:
-  Store(const Instance& instance, std::uint64_t limit_bytes);
+  Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options);
 
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
+  const GpuMemory& gpus() const noexcept { return gpus_; }
   Allocator& allocator() noexcept { return allocator_; }
   Pins& pins() noexcept { return pins_; }
   Registry& registry() noexcept { return registry_; }
@@ -23,6 +24,7 @@ class Store {
   Catalog catalog_;
   SegmentFiles files_;
   Fd liveness_;
+  GpuMemory gpus_;
   SegmentTable segments_;
   Allocator allocator_;
   Registry registry_;

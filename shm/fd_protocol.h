@@ -20,6 +20,8 @@ struct FdRequest {
   Ticket ticket{};
 };
 
+// The descriptors are the segment's, then the liveness file's if it was asked for, then that of the
+// GPU's memory if the segment has a virtual-memory handle.
 struct FdReply {
   std::uint32_t error = 0;  // 0, with the descriptors attached, or an ErrorCode.
   std::array<char, 252> message{};

@@ -39,13 +39,17 @@ Header read_header(int fd, SegmentId id) {
   return header;
 }
 
-Segment::Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness)
+Segment::Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness,
+                 std::shared_ptr<const ExternalData> external)
     : header_(read_header(fd, key.id)),
       key_(key),
       access_(access),
       liveness_(std::move(liveness)),
       control_(fd, 0, header_.data_offset, Access::kReadWrite),
-      data_(fd, header_.data_offset, header_.data_bytes, access) {}
+      mapped_data_(external ? Mapping()
+                            : Mapping(fd, header_.data_offset, header_.data_bytes, access)),
+      external_(std::move(external)),
+      data_(external_ ? external_->bytes : std::span(mapped_data_.data(), mapped_data_.size())) {}
 
 bool Segment::retired() const noexcept {
   auto* const shared = reinterpret_cast<Header*>(control_.data());

@@ -29,13 +29,20 @@ struct SegmentKey {
   std::uint64_t store_id = 0;
 };
 
+// A data area that is not in the segment's file, but in a device's memory.
+struct ExternalData {
+  std::span<std::byte> bytes;
+  std::chrono::microseconds grace;  // How long the device may go on writing for a dead process.
+};
+
 // A segment mapped into this process. The control area is always writable, since readers lock too.
 // Thread-safe. The daemon counts the memory as in use for as long as this object lives, here or in
 // a forked child.
 class Segment {
  public:
   // The caller may close `fd` afterwards.
-  Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness);
+  Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness,
+          std::shared_ptr<const ExternalData> external = nullptr);
 
   SegmentId id() const noexcept { return header_.id; }
   const SegmentKey& key() const noexcept { return key_; }
@@ -43,7 +50,8 @@ class Segment {
   Access access() const noexcept { return access_; }
   const std::shared_ptr<Liveness>& shared_liveness() const noexcept { return liveness_; }
   Liveness& liveness() const noexcept { return *liveness_; }
-  std::span<std::byte> data() const noexcept { return {data_.data(), data_.size()}; }
+  std::span<std::byte> data() const noexcept { return data_; }
+  const ExternalData* external() const noexcept { return external_.get(); }
 
   std::uint32_t slot_count() const noexcept { return header_.slot_count; }
   LockSlot& slot(std::uint32_t index) const noexcept {
@@ -61,7 +69,9 @@ class Segment {
   Access access_;
   std::shared_ptr<Liveness> liveness_;
   Mapping control_;
-  Mapping data_;
+  Mapping mapped_data_;
+  std::shared_ptr<const ExternalData> external_;  // Let go of while the daemon still sees us here.
+  std::span<std::byte> data_;
 };
 
 }  // namespace tensord::shm

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <ctime>
+#include <thread>
 
 #include "core/fail.h"
 #include "shm/futex.h"
@@ -102,6 +103,8 @@ void SlotLock::begin_writing() noexcept {
   // precedes the data if the compiler keeps it there.
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
+
+void mark_torn(LockSlot& slot) noexcept { slot.writer.fetch_or(kTorn); }
 
 void clear_torn(LockSlot& slot) noexcept {
   slot.writer.store(slot.writer.load(kRelaxed) & ~kTorn, std::memory_order_release);
@@ -254,6 +257,11 @@ bool SlotLock::has_readers(bool reap_dead) noexcept {
 void SlotLock::reap_dead_writer() noexcept {
   std::uint64_t word = slot_.writer.load();
   if (owner_of(word) == 0 || segment_.liveness().is_alive(owner_of(word))) return;
+  if (const ExternalData* const external = segment_.external();
+      external != nullptr && (slot_.writer.load() & kWriting) != 0) {
+    is_interrupted();  // We go on regardless, but an Interrupter learns that we sleep.
+    std::this_thread::sleep_for(external->grace);
+  }
   // One CAS from the word that we probed: a slower recoverer fails here rather than tearing
   // repaired data. If the owner changed phase just before it died, the next round sees that.
   const SessionId dead = owner_of(word);

@@ -41,6 +41,7 @@ ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::u
 void release_reader_record(const Segment& segment, ReaderRecord& record) noexcept;
 
 // For the slot's writer.
+void mark_torn(LockSlot& slot) noexcept;
 void clear_torn(LockSlot& slot) noexcept;
 
 // A reference to one slot of a segment that outlives it.

@@ -30,7 +30,7 @@ Fd open_socket(int type) {
   return fd;
 }
 
-// A message of one buffer, with room for up to two descriptors.
+// A message of one buffer, with room for a packet's descriptors.
 struct Message {
   Message(const void* data, std::size_t size, std::size_t fd_count)
       : buffer{const_cast<void*>(data), size} {
@@ -43,7 +43,8 @@ struct Message {
 
   iovec buffer;
   msghdr header{};
-  alignas(cmsghdr) std::array<char, CMSG_SPACE(2 * sizeof(int))> control{};
+  alignas(
+      cmsghdr) std::array<char, CMSG_SPACE(std::tuple_size_v<Descriptors> * sizeof(int))> control{};
 };
 
 void check_socket_path(const std::string& socket) {

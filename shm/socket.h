@@ -33,9 +33,11 @@ Fd listen_on(const std::string& path, int type);
 // An empty Fd if nothing listens there.
 Fd connect_to(const std::string& path, int type, const Deadline& deadline);
 
+using Descriptors = std::array<Fd, 3>;
+
 struct Packet {
   std::size_t size = 0;  // As sent, even if the buffer was smaller. 0 if the peer has gone.
-  std::array<Fd, 2> fds;
+  Descriptors fds;
 };
 
 // Neither blocks. False if the packet could not be sent.

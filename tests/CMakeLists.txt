@@ -7,10 +7,12 @@ target_link_libraries(tensord_test_support PUBLIC tensord_test_processes GTest::
 # Tests compare with plain literals, and gain nothing from the time that optimising them takes.
 target_compile_options(tensord_test_support PUBLIC -Wno-sign-compare -O1)
 
+# These see no GPU, even where there is one.
 function(tensord_add_tests target)
   add_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE tensord_test_support)
-  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
+  gtest_discover_tests(${target} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+    PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)
 endfunction()
 
 # Through the public interface alone.
@@ -38,6 +40,7 @@ if(NOT TENSORD_SANITIZE)
     ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
 endif()
 
+add_subdirectory(cuda)
 if(TENSORD_BUILD_PYTHON)
   add_subdirectory(python)
 endif()

@@ -69,9 +69,10 @@ class Reader final : public Source {
       const Id type = type_of(tensor.layout.dtype);
       std::vector<std::byte> buffer;
       for_each_box(dataset, into, [&](const ops::View& box, Dims start) {
-        // A box lies in a contiguous tensor, so libhdf5 can put it in place unless we must convert.
+        // A box lies in a contiguous tensor, so libhdf5 can put it in place unless we must convert
+        // or upload it.
         const Id part = part_of(dataset, start, box.shape);
-        if (into.dtype == tensor.layout.dtype) {
+        if (into.dtype == tensor.layout.dtype && into.accelerator == nullptr) {
           checked(H5Dread(dataset, type, part, part, H5P_DEFAULT, into.data));
         } else {
           const Layout layout =
@@ -98,7 +99,7 @@ class Reader final : public Source {
                            const std::function<void(const ops::View&, Dims)>& visit) {
     const Id creation(H5Dget_create_plist(dataset));
     if (H5Pget_layout(creation) != H5D_CHUNKED || numel(view.shape) == 0)
-      return for_each_chunk(view, visit);
+      return ops::for_each_chunk(view, sizeof(double), visit);
     const std::size_t rank = view.shape.size();
     std::vector<hsize_t> chunk(rank, 1);
     checked(H5Pget_chunk(creation, static_cast<int>(rank), chunk.data()));
@@ -112,7 +113,7 @@ class Reader final : public Source {
       room /= factor;
     }
     for (Shape start(rank), shape(rank);;) {
-      ops::View box{view.data, view.dtype, shape, view.strides};
+      ops::View box{view.data, view.dtype, shape, view.strides, view.accelerator};
       for (std::size_t d = 0; d < rank; ++d) {
         shape[d] = std::min(step[d], view.shape[d] - start[d]);
         box.data +=

@@ -3,7 +3,6 @@
 #include "core/fail.h"
 #include "formats/hdf5/library.h"
 #include "formats/tensor_io.h"
-#include "ops/call.h"
 
 namespace tensord::formats::hdf5 {
 namespace {
@@ -27,14 +26,11 @@ void write_dataset(hid_t file, hid_t links, const NamedView& tensor) {
   const Id type = type_of(tensor.view.dtype);
   const Id dataset(H5Dcreate2(file, tensor.key.c_str(), type, space_of(tensor.view.shape), links,
                               H5P_DEFAULT, H5P_DEFAULT));
-  for_each_chunk(tensor.view, [&](const ops::View& chunk, Dims start) {
-    std::optional<ops::PrivateCopy> copy;
-    const std::byte* const data = is_contiguous(chunk.shape, chunk.strides)
-                                      ? chunk.data
-                                      : copy.emplace(chunk, chunk.dtype).view().data;
-    checked(H5Dwrite(dataset, type, space_of(chunk.shape), part_of(dataset, start, chunk.shape),
-                     H5P_DEFAULT, data));
-  });
+  ops::for_each_chunk(
+      tensor.view, element_size(tensor.view.dtype), [&](const ops::View& chunk, Dims start) {
+        checked(H5Dwrite(dataset, type, space_of(chunk.shape), part_of(dataset, start, chunk.shape),
+                         H5P_DEFAULT, ops::HostBytes(chunk).get().data()));
+      });
 }
 
 void write_attribute(hid_t file, const std::string& key, const std::string& value) {

@@ -30,10 +30,12 @@ Operand Argument::convert(nb::handle value, const Tensor& tensor) {
 
 ArrayView Argument::adopt(nb::handle description) {
   owner_ = nb::borrow(description);
-  return {to_address(nb::cast<std::uintptr_t>(description[1])),
-          parse_dtype(to_text(description[2], "the dtype")),
-          to_integers(nb::handle(description[3]), "the shape"),
-          to_integers(nb::handle(description[4]), "the strides")};
+  ArrayView array(to_address(nb::cast<std::uintptr_t>(description[1])),
+                  parse_dtype(to_text(description[2], "the dtype")),
+                  to_integers(nb::handle(description[3]), "the shape"),
+                  to_integers(nb::handle(description[4]), "the strides"));
+  array.is_cuda = to_flag(description[5]);
+  return array;
 }
 
 }  // namespace tensord::python

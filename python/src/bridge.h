@@ -61,6 +61,14 @@ inline const void* to_address(std::uintptr_t number) {
 
 inline DType to_dtype(nb::handle name) { return parse_dtype(to_text(name, "the dtype")); }
 
+inline std::optional<Device> to_optional_device(nb::handle name) {
+  return name.is_none() ? std::nullopt : std::optional<Device>(to_text(name, "the device"));
+}
+
+inline CudaSharing to_sharing(nb::handle name) {
+  return name.is_none() ? CudaSharing::kDefault : parse_cuda_sharing(to_text(name, "cuda_sharing"));
+}
+
 inline std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes from_bytes(const std::string& bytes) {
   return nb::bytes(bytes.data(), bytes.size());

@@ -28,9 +28,11 @@ StageOptions to_options(const nb::dict& metadata, Handle if_version) {
 
 // `tensors` maps keys to descriptions.
 std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
-                      const nb::dict& metadata, Handle if_version, Handle dtype) {
+                      const nb::dict& metadata, Handle if_version, Handle dtype, Handle device,
+                      Handle sharing) {
   const StageOptions staging = to_options(metadata, if_version);
-  PublishOptions options{.metadata = staging.metadata, .if_version = staging.if_version};
+  PublishOptions options{to_optional_device(device), staging.metadata, staging.if_version,
+                         std::nullopt, to_sharing(sharing)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   std::vector<Argument> sources;
   std::vector<std::pair<std::string, Operand>> members;
@@ -43,15 +45,17 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
 
 // `layout` maps keys to (shape, dtype).
 StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
-                   const nb::dict& metadata, Handle if_version) {
+                   const nb::dict& metadata, Handle if_version, Handle device, Handle sharing) {
+  StageOptions options = to_options(metadata, if_version);
+  options.device = to_text(device, "the device");
+  options.cuda_sharing = to_sharing(sharing);
   std::vector<MemberSpec> members;
   for (const auto& [key, spec] : layout)
     members.push_back(
         {to_text(key, "each key"), to_integers(Handle(spec[0]), "the shape"), to_dtype(spec[1])});
-  return call(Work::kLong,
-              [&, text = to_text(name, "the name"), options = to_options(metadata, if_version)] {
-                return store.stage(text, members, options);
-              });
+  return call(Work::kLong, [&, text = to_text(name, "the name")] {
+    return store.stage(text, members, options);
+  });
 }
 
 Bundle open_bundle(const Store& store, Handle name, Handle newer_than, Handle timeout,
@@ -79,11 +83,12 @@ Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publi
 }
 
 // Returns the version and the warnings.
-nb::tuple load(const Store& store, Handle name, const nb::bytes& path, Handle device,
-               Handle dtype) {
+nb::tuple load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
+               Handle sharing) {
   std::vector<std::string> warnings;
   LoadOptions options{.device = to_text(device, "the device"),
-                      .on_warning = [&](const std::string& text) { warnings.push_back(text); }};
+                      .on_warning = [&](const std::string& text) { warnings.push_back(text); },
+                      .cuda_sharing = to_sharing(sharing)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   const std::uint64_t version =
       call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
@@ -122,8 +127,8 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def("commit",
            [](StagedBundle& self) { return call(Work::kLong, [&] { return self.commit(); }); });
 
-  connection.def("publish", publish, value, nb::arg(), nb::arg(), value, value)
-      .def("stage", stage, value, nb::arg(), nb::arg(), value)
+  connection.def("publish", publish, value, nb::arg(), nb::arg(), value, value, value, value)
+      .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value)
       .def("bundle", open_bundle, value, value, value, value)
       .def("get_or_publish", get_or_publish, value, nb::arg(), value)
       .def("claim_bundle",
@@ -131,7 +136,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
              return call(Work::kLong,
                          [&, bytes = to_bytes(reference)] { return self.claim_bundle(bytes); });
            })
-      .def("load", load, value, nb::arg(), value, value)
+      .def("load", load, value, nb::arg(), value, value, value)
       .def(
           "save",
           [](const Store& self, Handle name, const nb::bytes& path) {

@@ -13,6 +13,25 @@ float decode(std::uint16_t bits) {
   return T::from_bits(static_cast<decltype(T().bits())>(bits));
 }
 
+template <typename T>
+nb::bytes bytes_as(const Tensor& tensor) {
+  const std::vector<T> values = call(work_on(tensor), [bits = tensor.view_dtype(dtype_of<T>())] {
+    return bits.template tolist<T>();
+  });
+  return nb::bytes(values.data(), values.size() * sizeof(T));
+}
+
+// Read under the lock, from any device.
+nb::bytes row_major_bytes(const Tensor& tensor) {
+  switch (element_size(tensor.dtype())) {
+    case 1: return bytes_as<std::uint8_t>(tensor);
+    case 2: return bytes_as<std::uint16_t>(tensor);
+    case 4: return bytes_as<std::uint32_t>(tensor);
+    case 8: return bytes_as<std::uint64_t>(tensor);
+    default: return bytes_as<std::complex<double>>(tensor);
+  }
+}
+
 }  // namespace
 
 void bind_description(TensorClass& tensor) {
@@ -28,7 +47,10 @@ void bind_description(TensorClass& tensor) {
           "The sizes, as a tuple.")
       .def_prop_ro(
           "device", [](const Tensor& self) { return to_string(self.device()); },
-          "Where the bytes are: \"cpu\".")
+          R"(Where the bytes are: "cpu" or "cuda:N".)")
+      .def_prop_ro(
+          "is_cuda", [](const Tensor& self) { return self.device().is_cuda(); },
+          "Whether it is on a GPU.")
       .def_prop_ro("ndim", &Tensor::dim, "The number of dimensions.")
       .def_prop_ro("nbytes", &Tensor::nbytes, "The size of this view's elements.")
       .def_prop_ro("readonly", &Tensor::readonly, "Whether it was opened read-only.")
@@ -73,6 +95,7 @@ void bind_description(TensorClass& tensor) {
             return from_scalar(call(Work::kShort, [held = self] { return held.item(); }));
           },
           "The one element as a Python number, read under the lock.")
+      .def("_row_major_bytes", row_major_bytes)
       // For the dtypes that NumPy lacks.
       .def("_floats",
            [](const Tensor& self) {

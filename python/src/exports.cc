@@ -46,6 +46,10 @@ bool is_loaded(const char* name) {
   return module != nullptr && module != Py_None;
 }
 
+bool needs_private_mapping(const Tensor& tensor) {
+  return tensor.readonly() && !tensor.device().is_cuda();
+}
+
 struct BufferOwner {
   nb::object memory;
   std::vector<Py_ssize_t> shape;
@@ -59,6 +63,7 @@ struct BufferOwner {
 
 void describe_buffer(nb::handle self, Py_buffer& view, int flags) {
   const Tensor tensor = to_tensor(self, "self");
+  if (tensor.device().is_cuda()) refuse_buffer("the tensor is on a GPU; call .cpu() first");
   const char* const format = encoding_of(tensor.dtype()).format;
   if (format == nullptr) {
     refuse_buffer("the buffer protocol has no " + std::string(to_string(tensor.dtype())));
@@ -109,7 +114,8 @@ void release_tensor_buffer(PyObject* /*self*/, Py_buffer* view) noexcept {
 }
 
 int get_export_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
-  if (!nb::inst_ready(self)) return PyBuffer_FillInfo(view, self, nullptr, 0, 1, flags);
+  if (!nb::inst_ready(self) || nb::inst_ptr<Export>(self)->storage().device().is_cuda())
+    return PyBuffer_FillInfo(view, self, nullptr, 0, 1, flags);
   const Export& memory = *nb::inst_ptr<Export>(self);
   return PyBuffer_FillInfo(view, self, memory.data(), memory.storage().numel(),
                            memory.is_writable() ? 0 : 1, flags);
@@ -124,9 +130,11 @@ nb::object dlpack_exporter(const Tensor& self) {
   const nb::dlpack::dtype dtype{encoding_of(tensor.dtype()).dlpack_code,
                                 static_cast<std::uint8_t>(8 * element_size(tensor.dtype())), 1};
   // The offset is folded into the address, because consumers ignore DLPack's byte_offset.
-  return nb::ndarray<nb::array_api>(nb::cast<Export&>(memory).first_element(tensor), shape.size(),
-                                    shape.data(), memory, tensor.stride().data(), dtype,
-                                    nb::device::cpu::value)
+  return nb::ndarray<nb::array_api>(
+             nb::cast<Export&>(memory).first_element(tensor), shape.size(), shape.data(), memory,
+             tensor.stride().data(), dtype,
+             tensor.device().is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
+             tensor.device().index())
       .cast(nb::rv_policy::reference);
 }
 
@@ -142,20 +150,24 @@ nb::object Export::find_or_make(const Tensor& storage, std::shared_ptr<void> pri
   // PyTorch may get this memory by way of NumPy or DLPack, and must then know it for ours.
   if (is_loaded("torch") && !is_loaded("tensord._torch")) nb::module_::import_("tensord._torch");
   // Another thread may have made one while we were without the GIL.
-  if (nb::object found = find(storage, private_mapping != nullptr)) return found;
+  if (nb::object found = find(storage, private_mapping != nullptr)) {
+    // On a GPU, read-only and writable handles have one address.
+    if (!storage.readonly()) nb::cast<Export&>(found).storage_ = storage;
+    return found;
+  }
   return nb::cast(new Export(storage, std::move(private_mapping)), nb::rv_policy::take_ownership);
 }
 
 nb::object Export::of(const Tensor& tensor, bool writable) {
   const Tensor storage = tensor.storage();
-  if (!writable || !storage.readonly()) return find_or_make(storage, nullptr);
+  if (!writable || !needs_private_mapping(storage)) return find_or_make(storage, nullptr);
   if (nb::object found = find(storage, true)) return found;
   return find_or_make(storage, call(Work::kLong, [&] { return storage.map_copy_on_write(); }));
 }
 
 nb::list Export::of(const Bundle& bundle) {
   std::vector<std::shared_ptr<void>> mappings(bundle.size());
-  if (bundle.size() > 0 && bundle.begin()->second.readonly())
+  if (bundle.size() > 0 && needs_private_mapping(bundle.begin()->second))
     mappings = call(Work::kLong, [&] { return bundle.map_copy_on_write(); });
   nb::list exports;
   for (auto mapping = mappings.begin(); const Bundle::Item& item : bundle)

@@ -11,7 +11,7 @@ namespace tensord::python {
 // and there is one at a time for each mapping. The GIL guards all of this.
 class Export {
  public:
-  // With `writable`, a read-only tensor gets a copy-on-write mapping.
+  // With `writable`, a read-only tensor in host memory gets a copy-on-write mapping.
   static nb::object of(const Tensor& tensor, bool writable);
 
   // The writable one of each member, with one mapping for all that need a new one.

@@ -1,4 +1,5 @@
 // Locks as context managers, and versions.
+#include <algorithm>
 #include <array>
 #include <thread>
 
@@ -21,8 +22,8 @@ struct Several {
 // Locks when it is entered. It can be entered again, nested and by several threads.
 class Lock {
  public:
-  Lock(std::variant<One, Several> target, Timeout timeout)
-      : target_(std::move(target)), timeout_(timeout) {}
+  Lock(std::variant<One, Several> target, Timeout timeout, bool is_on_gpu)
+      : target_(std::move(target)), timeout_(timeout), is_on_gpu_(is_on_gpu) {}
 
   nb::object enter() {
     Entry entry;
@@ -42,11 +43,14 @@ class Lock {
     for (auto other = earlier_.rbegin(); other != earlier_.rend() && !latest_->is_ours(); ++other) {
       if (other->is_ours()) std::swap(*other, *latest_);
     }
+    if (is_on_gpu_) [[unlikely]] {
+      // The release waits for the GPU, and other threads may use this object meanwhile.
+      Guard guard = std::move(latest_->guard);
+      pop();
+      return call(Work::kLong, [&] { failed ? guard.abandon() : guard.release(); });
+    }
     if (!failed) latest_->guard.release();
-    latest_.reset();
-    if (earlier_.empty()) return;
-    latest_ = std::move(earlier_.back());
-    earlier_.pop_back();
+    pop();
   }
 
  private:
@@ -63,6 +67,13 @@ class Lock {
     Guard guard;
   };
 
+  void pop() {
+    latest_.reset();
+    if (earlier_.empty()) return;
+    latest_ = std::move(earlier_.back());
+    earlier_.pop_back();
+  }
+
   Guard take(const One& one, const Tensor& tensor) const {
     return one.writes ? tensor.write({timeout_, one.accepts_torn})
                       : tensor.read({timeout_, one.accepts_torn});
@@ -71,6 +82,7 @@ class Lock {
 
   std::variant<One, Several> target_;
   Timeout timeout_;
+  bool is_on_gpu_;
   std::optional<Entry> latest_;  // Apart, so that the usual case allocates nothing.
   std::vector<Entry> earlier_;
 };
@@ -86,10 +98,10 @@ PyTypeObject* lock_type = nullptr;
 
 Lock& lock_in(PyObject* object) { return reinterpret_cast<LockObject*>(object)->lock; }
 
-nb::object new_lock(std::variant<One, Several> target, Timeout timeout) {
+nb::object new_lock(std::variant<One, Several> target, Timeout timeout, bool is_on_gpu) {
   PyObject* const object = PyObject_New(PyObject, lock_type);
   if (object == nullptr) throw nb::python_error();
-  new (&lock_in(object)) Lock(std::move(target), timeout);
+  new (&lock_in(object)) Lock(std::move(target), timeout, is_on_gpu);
   return nb::steal(object);
 }
 
@@ -132,17 +144,33 @@ nb::object make_lock_type() {
   return nb::borrow(reinterpret_cast<PyObject*>(lock_type));
 }
 
+// A StreamScope that ends with a `with` block, not with the object.
+struct OpenScope {
+  explicit OpenScope(std::uintptr_t stream) : scope(const_cast<void*>(to_address(stream))) {}
+
+  std::optional<StreamScope> scope;
+};
+
+bool any_on_gpu(const std::vector<Tensor>& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](const Tensor& t) { return t.device().is_cuda(); });
+}
+
 template <bool kWrites>
 nb::object lock_one(nb::pointer_and_handle<Tensor> self, nb::handle timeout,
                     nb::handle accepts_torn) {
   if (kWrites && self.p->readonly()) self.p->write().release();  // Raises here, not at the `with`.
-  return new_lock(One{nb::borrow(self.h), kWrites, to_flag(accepts_torn)}, to_timeout(timeout));
+  return new_lock(One{nb::borrow(self.h), kWrites, to_flag(accepts_torn)}, to_timeout(timeout),
+                  self.p->device().is_cuda());
 }
 
 }  // namespace
 
 void bind_locks(nb::module_& module, TensorClass& tensor) {
   module.attr("Lock") = make_lock_type();
+  nb::class_<OpenScope>(module, "StreamScope")
+      .def(nb::init<std::uintptr_t>())
+      .def("close", [](OpenScope& self) { self.scope.reset(); });
   const auto timeout = any("timeout") = nb::none();
   tensor
       .def("write", lock_one<true>, timeout, nb::kw_only(), any("repair") = false,
@@ -177,8 +205,9 @@ void bind_locks(nb::module_& module, TensorClass& tensor) {
   module.def(
       "lock",
       [](nb::handle read, nb::handle write, nb::handle seconds) {
-        return new_lock(Several{to_tensors(read, "read"), to_tensors(write, "write")},
-                        to_timeout(seconds));
+        Several several{to_tensors(read, "read"), to_tensors(write, "write")};
+        const bool is_on_gpu = any_on_gpu(several.read) || any_on_gpu(several.write);
+        return new_lock(std::move(several), to_timeout(seconds), is_on_gpu);
       },
       any("read") = nb::tuple(), any("write") = nb::tuple(), timeout,
       "Several locks at once, for `with`, in an order that cannot deadlock.");

@@ -20,18 +20,20 @@ Placement to_placement(Handle fields) {
 }
 
 Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handle device,
-              Handle fill, Handle exist_ok) {
+              Handle fill, Handle exist_ok, Handle sharing) {
   const CreateOptions options{to_text(device, "the device"), to_scalar(fill, "fill"),
-                              to_flag(exist_ok)};
+                              to_flag(exist_ok), to_sharing(sharing)};
   return call(Work::kLong,
               [&, text = to_name(name), sizes = to_integers(shape, "the shape"),
                type = to_dtype(dtype)] { return store.create(text, sizes, type, options); });
 }
 
 Tensor put(const Store& store, Handle name, Handle description, Handle device, Handle dtype,
-           Handle placement, Handle overwrite) {
+           Handle placement, Handle overwrite, Handle sharing) {
   const Argument source(description);
-  PutOptions options{.device = to_text(device, "the device"), .overwrite = to_flag(overwrite)};
+  PutOptions options{.device = to_optional_device(device),
+                     .overwrite = to_flag(overwrite),
+                     .cuda_sharing = to_sharing(sharing)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   if (!placement.is_none()) options.placement = to_placement(placement);
   return call(Work::kLong,
@@ -41,7 +43,7 @@ Tensor put(const Store& store, Handle name, Handle description, Handle device, H
 // Makes a new bundle from copies of storages, given as arrays of bytes, and from members, given as
 // (key, storage, placement). Returns the members.
 nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
-                    const nb::list& members) {
+                    const nb::list& members, const std::string& device) {
   std::vector<Argument> sources;
   std::vector<std::uint64_t> sizes;
   for (const Handle description : storages) {
@@ -54,7 +56,8 @@ nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
                       to_placement(member[2])});
   }
   const Bundle bundle = call(Work::kLong, [&, text = to_text(name, "the name")] {
-    StagedBundle staged = store.stage_placed(text, sizes, placed, {.if_version = 0});
+    StagedBundle staged =
+        store.stage_placed(text, sizes, placed, {.device = device, .if_version = 0});
     std::vector<bool> filled(sizes.size());
     for (const PlacedMember& member : placed) {
       if (!filled[member.storage])
@@ -74,16 +77,20 @@ nb::list list(const Store& store, Handle prefix) {
   for (const Entry& entry :
        call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
     rows.append(nb::make_tuple(entry.name, entry.kind == EntryKind::kTensor, entry.nbytes,
-                               to_string(entry.dtype), to_tuple(entry.shape)));
+                               to_string(entry.dtype), to_tuple(entry.shape), entry.device,
+                               entry.lost));
   }
   return rows;
 }
 
 nb::tuple status(const Store& store) {
   const Status s = call(Work::kLong, [&] { return store.status(); });
+  nb::list gpus;
+  for (const GpuStatus& gpu : s.gpus)
+    gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
   return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
                         s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
-                        s.segment_count);
+                        s.segment_count, gpus);
 }
 
 }  // namespace
@@ -93,9 +100,9 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   nb::class_<Store> connection(module, "Connection");
   bind_bundles(module, connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
-      .def("create", create, value, value, value, value, value, value)
-      .def("put", put, value, value, value, value, value, value)
-      .def("put_bundle", put_bundle, value, nb::arg(), nb::arg())
+      .def("create", create, value, value, value, value, value, value, value)
+      .def("put", put, value, value, value, value, value, value, value)
+      .def("put_bundle", put_bundle, value, nb::arg(), nb::arg(), nb::arg())
       .def(
           "open",
           [](const Store& self, Handle name, Handle readonly, Handle timeout) {

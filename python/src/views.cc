@@ -125,13 +125,12 @@ void bind_views(TensorClass& tensor) {
           "clone",
           [](Self self) { return maybe_copy(self, false, [](Self held) { return held.clone(); }); },
           "A contiguous, unnamed copy in the same store.")
-      .def("_to_dtype",
-           [](Self self, Handle name) {
-             const DType dtype = parse_dtype(to_text(name, "dtype"));
-             return maybe_copy(self, false, [dtype](Self held) { return held.to(dtype); });
+      .def("_converted",
+           [](Self self, Handle device_name, Handle dtype_name) {
+             const Device device(to_text(device_name, "device"));
+             const DType dtype = to_dtype(dtype_name);
+             return maybe_copy(self, false, [&](Self held) { return held.to(device, dtype); });
            })
-      .def("_to_device",
-           [](Self self, Handle name) { return self.to(Device(to_text(name, "device"))); })
       .def("_view_shape",
            [](Self self, const nb::args& shape) {
              return self.view(to_integers(shape, "each size"));

@@ -11,6 +11,7 @@ Importing this package imports neither PyTorch nor gRPC.
 
 from tensord import _native, _tensor  # noqa: F401  (_tensor completes the class Tensor)
 from tensord._bundle import Bundle, StagedBundle
+from tensord._cuda import stream
 from tensord._dtypes import DType
 from tensord._errors import (
     AlreadyExists,
@@ -36,7 +37,7 @@ from tensord._native import (
 )
 from tensord._pickling import set_pickle_lifetime
 from tensord._sharing import share_memory_
-from tensord._store import Entry, Status, Store, connect, temporary
+from tensord._store import Entry, GpuStatus, Status, Store, connect, temporary
 from tensord._views import handle
 
 __version__: str = _native.version
@@ -49,6 +50,7 @@ __all__ = [
     "DType",
     "Entry",
     "Error",
+    "GpuStatus",
     "InvalidArgument",
     "NotFound",
     "OutOfMemory",
@@ -70,6 +72,7 @@ __all__ = [
     "set_num_threads",
     "set_pickle_lifetime",
     "share_memory_",
+    "stream",
     "temporary",
 ]
 

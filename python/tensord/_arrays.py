@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
+from tensord._cuda import read_interface
 from tensord._dtypes import NOT_IN_NUMPY, name_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
 from tensord._native import Tensor
@@ -24,11 +25,18 @@ class Description(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    is_cuda: bool = False
 
 
 def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     """Whether it is a torch tensor, without importing PyTorch."""
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_array(value: object) -> bool:
+    """Whether it is a tensor, an array or a NumPy number, of any library."""
+    known = isinstance(value, Tensor | np.ndarray | np.number | np.bool_) or is_torch(value)
+    return known or hasattr(value, "__cuda_array_interface__")
 
 
 def is_module(value: object) -> TypeGuard[torch.nn.Module]:
@@ -71,6 +79,9 @@ def _describe_foreign(value: object, wanted: str | None, exactly: bool) -> Descr
         return _describe_torch(value)
     if type(value) in (bool, int, float, complex) or isinstance(value, list | tuple | range):
         return _describe_list(value, wanted, exactly)
+    if hasattr(value, "__cuda_array_interface__"):
+        array = read_interface(value)
+        return Description(value, array.address, array.dtype, array.shape, array.strides, True)
     if not isinstance(value, np.ndarray):
         value = _as_array(value)
     return _describe_numpy(value)
@@ -138,7 +149,9 @@ def check_plain(tensor: torch.Tensor) -> None:
 def _describe_torch(tensor: torch.Tensor) -> Description:
     dtype = name_of(tensor.dtype)
     check_plain(tensor)
-    tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
+    tensor = (tensor if tensor.is_cuda else tensor.cpu()).detach().resolve_conj().resolve_neg()
     if tensor.data_ptr() % min(tensor.element_size(), 8):
         tensor = tensor.clone()
-    return Description(tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride())
+    return Description(
+        tensor, tensor.data_ptr(), dtype, tuple(tensor.shape), tensor.stride(), tensor.is_cuda
+    )

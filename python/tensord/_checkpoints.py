@@ -20,13 +20,15 @@ from tensord._state import Flattened
 from tensord._store import Store, connect
 
 
-def load(store: Store, name: str, file: str, dtype: str | None) -> int:
+def load(
+    store: Store, name: str, file: str, dtype: str | None, device: str, sharing: str | None
+) -> int:
     path = Path(file)
     try:
         state = _read(path)
         state = {path.stem: state} if isinstance(state, torch.Tensor) else state
         flat = Flattened(state, lists_are_tensors=False)  # They are notes, and keep every digit.
-        return store._publish(name, flat, None, None, dtype)
+        return store._publish(name, flat, None, None, dtype, device, sharing)
     except Error as error:
         raise type(error)(f"load {name!r}: {str(path)!r}: {error}") from None
 
@@ -110,7 +112,13 @@ def _state_of(bundle: Bundle) -> dict[str, torch.Tensor]:
 
 
 def main(
-    verb: str, socket: str, name: str, path: str, device: str = "cpu", dtype: str = ""
+    verb: str,
+    socket: str,
+    name: str,
+    path: str,
+    device: str = "cpu",
+    dtype: str = "",
+    sharing: str = "",
 ) -> None:
     """For tensorctl. Prints the version, or the reason for a failure."""
     warnings.showwarning = lambda message, *_, **__: print(
@@ -119,7 +127,12 @@ def main(
     try:
         store = connect(socket)
         if verb == "load":
-            print(store.load(name, path, dtype=dtype or None, device=device), end="")
+            print(
+                store.load(
+                    name, path, dtype=dtype or None, device=device, cuda_sharing=sharing or None
+                ),
+                end="",
+            )
         else:
             store.save(name, path)
     except Error as error:

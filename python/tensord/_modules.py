@@ -70,13 +70,15 @@ def _tied_groups(targets: dict[str, torch.Tensor]) -> list[list[str]]:
 
 
 def _needs_swap(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Assigning to `.data` cannot change a tensor's kind or device."""
+    """Assigning to `.data` cannot change a tensor's kind, or take it off the meta device."""
     plain = all(t.layout == torch.strided and not t.is_quantized for t in (target, source))
-    return not (plain and target.is_cpu)
+    return not (plain and not target.is_meta)
 
 
 def _rebind(target: torch.Tensor, source: torch.Tensor) -> None:
-    if target.dtype != source.dtype or _needs_swap(target, source):
+    if (target.dtype, target.device) != (source.dtype, source.device) or _needs_swap(
+        target, source
+    ):
         target.grad = None
     if not _needs_swap(target, source):
         target.data = source

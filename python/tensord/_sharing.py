@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, TypeVar
 from tensord import _native
 from tensord._arrays import Description, check_plain, is_module, is_torch, tensors_of
 from tensord._dtypes import name_of
-from tensord._errors import AlreadyExists, Conflict, NotFound, Unsupported, WrongType
+from tensord._errors import (
+    AlreadyExists,
+    Conflict,
+    InvalidArgument,
+    NotFound,
+    Unsupported,
+    WrongType,
+)
 from tensord._native import Tensor
 from tensord._store import Store, connect
 
@@ -22,8 +29,8 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
     """Moves a torch tensor, a module, or a list or dict of those into a store. Returns `x`.
 
     Each whole storage is copied once, and the tensors in `x` are rebound to the copy. They keep
-    their identity, their ties and `requires_grad`. Other aliases of the old storage stay valid and
-    private. Tensors that are in the store already stay where they are, unless they need the name.
+    their device, identity, ties and `requires_grad`. Other aliases of the old storage stay valid
+    and private. Tensors that are in the store already stay put, unless they need the name.
 
     With a name, any process can open a tensor as NAME, and those of anything else as NAME:KEY. The
     name must be free. `store=None` means `connect()`. If this raises, nothing has moved.
@@ -36,8 +43,10 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
     for _, tensor in tensors:
         check_plain(tensor)
         name_of(tensor.dtype)
-        if not tensor.is_cpu:
-            raise Unsupported(f"the tensor is on {tensor.device}, but tensord has only the CPU")
+        if not (tensor.is_cpu or tensor.is_cuda):
+            raise Unsupported(
+                f"the tensor is on {tensor.device}, but tensord has only cpu and cuda"
+            )
 
     if name is None:
         moving = [tensor for _, tensor in tensors if not _is_in(tensor, store)]
@@ -105,7 +114,9 @@ def _is_named(tensor: torch.Tensor, address: str, store: Store) -> bool:
 
 def _bytes_of(tensor: torch.Tensor) -> Description:
     storage = tensor.untyped_storage()
-    return Description(storage, storage.data_ptr(), "uint8", (storage.nbytes(),), (1,))
+    return Description(
+        storage, storage.data_ptr(), "uint8", (storage.nbytes(),), (1,), tensor.is_cuda
+    )
 
 
 def _placement(tensor: torch.Tensor) -> _native.Placement:
@@ -118,12 +129,20 @@ def _storage_key(tensor: torch.Tensor) -> tuple[int, int]:
     return storage.data_ptr() or id(tensor), storage.nbytes()
 
 
+def _put(
+    store: Store, name: str | None, tensor: torch.Tensor, placement: _native.Placement | None
+) -> Tensor:
+    """A copy of the whole storage, on the same device."""
+    return store._connection.put(
+        name, _bytes_of(tensor), str(tensor.device), None, placement, False, None
+    )
+
+
 def _copy_unnamed(tensors: list[torch.Tensor], store: Store) -> list[Tensor]:
     copies: dict[tuple[int, int], Tensor] = {}
     for tensor in tensors:
         if _storage_key(tensor) not in copies:
-            copy = store._connection.put(None, _bytes_of(tensor), "cpu", None, None, False)
-            copies[_storage_key(tensor)] = copy
+            copies[_storage_key(tensor)] = _put(store, None, tensor, None)
     return [copies[_storage_key(tensor)] for tensor in tensors]
 
 
@@ -134,10 +153,16 @@ def _check_resolved(tensor: torch.Tensor) -> None:
 
 def _copy_named(tensor: torch.Tensor, name: str, store: Store) -> Tensor:
     _check_resolved(tensor)
-    return store._connection.put(name, _bytes_of(tensor), "cpu", None, _placement(tensor), False)
+    return _put(store, name, tensor, _placement(tensor))
 
 
 def _copy_bundle(tensors: list[tuple[str, torch.Tensor]], name: str, store: Store) -> list[Tensor]:
+    devices = sorted({str(tensor.device) for _, tensor in tensors}) or ["cpu"]
+    if len(devices) > 1:
+        raise InvalidArgument(
+            f"the tensors are on {' and '.join(devices)}, but a bundle is on one device; "
+            "share them without a name, or under one for each device"
+        )
     positions: dict[tuple[int, int], int] = {}
     storages: list[Description] = []
     members = []
@@ -148,7 +173,7 @@ def _copy_bundle(tensors: list[tuple[str, torch.Tensor]], name: str, store: Stor
             storages.append(_bytes_of(tensor))
         members.append((key, position, _placement(tensor)))
     try:
-        return store._connection.put_bundle(name, storages, members)
+        return store._connection.put_bundle(name, storages, members, devices[0])
     except Conflict:
         raise AlreadyExists(f"share_memory_ {name!r}: the name is taken") from None
 

@@ -7,11 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from tensord._arrays import is_module, is_torch, tensors_of
+from tensord._arrays import is_array, is_module, is_torch, tensors_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
-from tensord._native import Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -45,7 +42,7 @@ class Flattened:
         if depth > MAX_DEPTH:
             raise InvalidArgument(f"{prefix[:80]!r} nests more than {MAX_DEPTH} deep")
         if is_module(state):
-            state = {**state.state_dict(keep_vars=True), **_unsaved_buffers(state)}
+            state = _state_with_buffers(state)
         for part, value in state.items() if isinstance(state, Mapping) else enumerate(state):
             key = f"{prefix}{part}"
             self._entries += 1
@@ -55,7 +52,7 @@ class Flattened:
                 parts, self._composites[key] = _take_apart(value)
                 for name, tensor in parts.items():
                     self._put(self.tensors, f"{key}#{name}", tensor)
-            elif isinstance(value, Tensor | np.ndarray | np.number | np.bool_) or is_torch(value):
+            elif is_array(value):
                 self._put(self.tensors, key, value)
             elif isinstance(value, str):
                 self._put(self.metadata, key, value)
@@ -85,9 +82,9 @@ def _is_numbers(items: object) -> bool:
     return isinstance(first, int | float | complex)
 
 
-def _unsaved_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor]:
-    saved = module.state_dict(keep_vars=True).keys()
-    return {key: tensor for key, tensor in tensors_of(module) if key not in saved}
+def _state_with_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    saved = module.state_dict(keep_vars=True)
+    return saved | {key: tensor for key, tensor in tensors_of(module) if key not in saved}
 
 
 def _take_apart(tensor: torch.Tensor) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
@@ -137,10 +134,15 @@ def _put_together(note: dict[str, Any], part: Callable[[str], torch.Tensor]) -> 
             zero_points=part("zero_points"),
             axis=note["axis"],
             dtype=dtype,
+            device=values.device,
         )
     else:
         result = torch._empty_affine_quantized(
-            [0], scale=note["scale"], zero_point=note["zero_point"], dtype=dtype
+            [0],
+            scale=note["scale"],
+            zero_point=note["zero_point"],
+            dtype=dtype,
+            device=values.device,
         )
     if result.element_size() != values.element_size():
         raise ValueError("its values are of the wrong size")

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensord import _native
 from tensord._arrays import describe
 from tensord._bundle import Bundle, StagedBundle
+from tensord._cuda import device_name
 from tensord._dtypes import DType, name_of
 from tensord._errors import Error, Unsupported, WrongType
 from tensord._native import Tensor
@@ -30,13 +31,28 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Entry:
-    """What a name stands for. A bundle has no dtype or shape."""
+    """What a name stands for. A bundle has no dtype or shape.
+
+    `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
+    """
 
     name: str
     kind: Literal["tensor", "bundle"]
     nbytes: int
     dtype: DType | None
     shape: tuple[int, ...] | None
+    device: str = "cpu"
+    lost: bool = False
+
+
+@dataclass(frozen=True)
+class GpuStatus:
+    """A daemon's budget on one GPU."""
+
+    uuid: str
+    name: str
+    limit_bytes: int
+    used_bytes: int
 
 
 @dataclass(frozen=True)
@@ -45,7 +61,7 @@ class Status:
 
     `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name, and
     `stranded_bytes` was left by deleted tensors beside living ones. `pooled_bytes` is apart from
-    it, and is kept briefly for reuse.
+    it, and is kept briefly for reuse. Those are all of host memory.
     """
 
     version: str
@@ -58,15 +74,11 @@ class Status:
     tensor_count: int
     bundle_count: int
     segment_count: int
+    gpus: tuple[GpuStatus, ...]
 
 
-def device_name(device: object) -> str:
-    """A device given as its name or as a torch.device. None is the CPU."""
-    if device is None:
-        return "cpu"
-    if isinstance(device, str) or type(device).__name__ == "device":
-        return str(device)
-    raise WrongType(f"a device must be a str or a torch.device, not {type(device).__name__}")
+def _optional_device(device: object) -> str | None:
+    return None if device is None else device_name(device)
 
 
 def _path_bytes(path: object, what: str) -> bytes:
@@ -114,29 +126,55 @@ class Store:
         device: str | torch.device = "cpu",
         fill: complex = 0,
         exist_ok: bool = False,
+        *,
+        cuda_sharing: str | None = None,
     ) -> Tensor:
         """A new tensor. With a name it lives until it is deleted; without, while anyone holds it.
 
-        With `exist_ok`, a tensor of that name, shape and dtype is opened and left as it is.
+        With `exist_ok`, a tensor of that name, shape, dtype and device is opened and left as it is.
+        `cuda_sharing` is "vmm" or "ipc", here and in other methods; by default the daemon picks.
         """
         return self._connection.create(
-            name, shape, name_of(dtype), device_name(device), fill, exist_ok
+            name,
+            shape,
+            name_of(dtype),
+            _optional_device(device) or "cpu",
+            fill,
+            exist_ok,
+            cuda_sharing,
         )
 
-    def put(self, name: str | None, array: object, overwrite: bool = False) -> Tensor:
+    def put(
+        self,
+        name: str | None,
+        array: object,
+        overwrite: bool = False,
+        *,
+        device: str | torch.device | None = None,
+        cuda_sharing: str | None = None,
+    ) -> Tensor:
         """A contiguous copy of an array, a tensor or a list. The name appears once all of it is in.
 
-        `overwrite` rebinds a name that is taken. Holders of the old tensor keep it.
+        `overwrite` rebinds a name that is taken. Holders of the old tensor keep it. The device is
+        the array's own by default.
         """
-        return self._connection.put(name, describe(array, None), "cpu", None, None, overwrite)
+        return self._connection.put(
+            name,
+            describe(array, None),
+            _optional_device(device),
+            None,
+            None,
+            overwrite,
+            cuda_sharing,
+        )
 
     def tensor(
         self, x: object, dtype: DTypeLike | None = None, device: str | torch.device | None = None
     ) -> Tensor:
-        """An unnamed copy of `x`, converted if a dtype is given."""
+        """An unnamed copy of `x`, with its dtype and device unless others are given."""
         wanted = None if dtype is None else name_of(dtype)
         return self._connection.put(
-            None, describe(x, wanted), device_name(device), wanted, None, False
+            None, describe(x, wanted), _optional_device(device), wanted, None, False, None
         )
 
     def as_tensor(
@@ -158,16 +196,28 @@ class Store:
         tensors: object,
         metadata: Mapping[str, str] | None = None,
         if_version: int | None = None,
+        *,
+        device: str | torch.device | None = None,
+        cuda_sharing: str | None = None,
     ) -> int:
         """Creates or replaces a bundle with a copy of a dict or a module. Returns its version.
 
         Readers see all of the old version or all of the new. Ties and the order of keys survive,
         and a module's non-persistent buffers are included. Nested keys are joined with dots, and
-        numbers and strings become metadata. `if_version` is as for stage().
+        numbers and strings become metadata. `if_version` is as for stage(). The device is the
+        tensors' own by default.
         """
         from tensord._state import Flattened
 
-        return self._publish(name, Flattened(tensors), metadata, if_version, None)
+        return self._publish(
+            name,
+            Flattened(tensors),
+            metadata,
+            if_version,
+            None,
+            _optional_device(device),
+            cuda_sharing,
+        )
 
     def _publish(
         self,
@@ -176,6 +226,8 @@ class Store:
         metadata: object,
         if_version: int | None,
         floats: str | None,
+        device: str | None,
+        sharing: str | None,
     ) -> int:
         sources = {}
         for key, value in flat.tensors.items():
@@ -184,7 +236,7 @@ class Store:
             except Error as error:
                 raise type(error)(f"member {key!r}: {error}") from None
         text = flat.metadata | _as_dict(metadata, "the metadata")
-        return self._connection.publish(name, sources, text, if_version, floats)
+        return self._connection.publish(name, sources, text, if_version, floats, device, sharing)
 
     def stage(
         self,
@@ -192,6 +244,9 @@ class Store:
         layout: Layout,
         if_version: int | None = None,
         metadata: Mapping[str, str] | None = None,
+        *,
+        device: str | torch.device = "cpu",
+        cuda_sharing: str | None = None,
     ) -> StagedBundle:
         """The next version of a bundle, to fill in place inside a `with` block.
 
@@ -204,7 +259,11 @@ class Store:
                 raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
             members[key] = spec[0], name_of(spec[1])
         text = _as_dict(metadata, "the metadata")
-        return StagedBundle(self._connection.stage(name, members, text, if_version))
+        return StagedBundle(
+            self._connection.stage(
+                name, members, text, if_version, device_name(device), cuda_sharing
+            )
+        )
 
     def bundle(
         self,
@@ -222,6 +281,8 @@ class Store:
         build: Callable[..., object],
         layout: Layout | None = None,
         timeout: float | None = None,
+        *,
+        device: str | torch.device | None = None,
     ) -> Bundle:
         """The bundle of that name. If there is none, one caller builds it while the others wait.
 
@@ -233,9 +294,9 @@ class Store:
 
         def publish() -> None:
             if layout is None:
-                self.publish(name, build())
+                self.publish(name, build(), device=device)
             else:
-                with self.stage(name, layout) as staged:
+                with self.stage(name, layout, device=device or "cpu") as staged:
                     build(staged)
 
         return Bundle(self._connection.get_or_publish(name, publish, timeout))
@@ -246,6 +307,8 @@ class Store:
         path: str | os.PathLike[str],
         dtype: DTypeLike | None = None,
         device: str | torch.device = "cpu",
+        *,
+        cuda_sharing: str | None = None,
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
@@ -254,11 +317,13 @@ class Store:
         """
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
+        where = _optional_device(device) or "cpu"
         if _native.needs_python_to_load(file):
-            self.create(None, 0, device=device)  # Refuses a device that the daemon lacks.
-            version: int = _checkpoints().load(self, name, os.fsdecode(file), floats)
+            version: int = _checkpoints().load(
+                self, name, os.fsdecode(file), floats, where, cuda_sharing
+            )
             return version
-        version, skipped = self._connection.load(name, file, device_name(device), floats)
+        version, skipped = self._connection.load(name, file, where, floats, cuda_sharing)
         for message in skipped:
             warnings.warn(message, stacklevel=2)
         return version
@@ -281,15 +346,16 @@ class Store:
     def list(self, prefix: str = "") -> Sequence[Entry]:
         """The names that start with the prefix, in order."""
         return [
-            Entry(name, "tensor", nbytes, DType(dtype), shape)
+            Entry(name, "tensor", nbytes, DType(dtype), shape, device, lost)
             if is_tensor
-            else Entry(name, "bundle", nbytes, None, None)
-            for name, is_tensor, nbytes, dtype, shape in self._connection.list(prefix)
+            else Entry(name, "bundle", nbytes, None, None, device, lost)
+            for name, is_tensor, nbytes, dtype, shape, device, lost in self._connection.list(prefix)
         ]
 
     def status(self) -> Status:
         """The daemon's memory and counts."""
-        return Status(*self._connection.status())
+        fields = self._connection.status()
+        return Status(*fields[:-1], tuple(GpuStatus(*gpu) for gpu in fields[-1]))
 
     def shutdown(self, purge: bool = False) -> None:
         """Stops the daemon. Without `purge`, the next on this socket serves the tensors again."""

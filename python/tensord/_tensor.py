@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tensord import _pickling
+from tensord import _cuda, _pickling
 from tensord._arrays import is_torch
 from tensord._dtypes import NOT_IN_NUMPY, DType, from_ml_dtypes, name_of
-from tensord._errors import InvalidArgument, Unsupported, WrongType
+from tensord._errors import Error, InvalidArgument, Unsupported, WrongType
 from tensord._native import Tensor
-from tensord._store import device_name
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -75,9 +75,11 @@ def _to(self: Tensor, *targets: Any, device: object = None, dtype: object = None
             device = target
         else:
             dtype = target
-    self._to_device(device_name(device))
+    where = self.device if device is None else _cuda.device_name(device)
     name = self._dtype_name if dtype is None else name_of(dtype)
-    return self if name == self._dtype_name else self._to_dtype(name)
+    return (
+        self if (where, name) == (self.device, self._dtype_name) else self._converted(where, name)
+    )
 
 
 def _add_conversion(name: str, target: str) -> None:
@@ -98,6 +100,10 @@ def _numpy(self: Tensor) -> NDArray[Any]:
 
     bfloat16 and the float8 dtypes need the package ml_dtypes.
     """
+    if self.is_cuda:
+        raise WrongType(
+            f"the tensor is on {self.device}, which NumPy cannot see; call .cpu() first"
+        )
     name = self._dtype_name
     if name in NOT_IN_NUMPY:
         return _bits(self).view(from_ml_dtypes(name))
@@ -112,7 +118,8 @@ def _bits(self: Tensor) -> NDArray[Any]:
 def _torch(self: Tensor) -> pytorch.Tensor:
     """A torch tensor over the same memory, which takes no lock.
 
-    If this is read-only, a write to it stays private, and that page stops following the store.
+    If this is read-only, a write to it stays private, and that page stops following the store. On a
+    GPU there is no such protection.
     """
     try:
         from tensord._torch import view
@@ -140,7 +147,12 @@ def _dlpack(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> object:
-    if stream not in (None, -1):
+    # On a GPU our own work has finished already, so the consumer's stream has nothing to wait for.
+    if self.is_cuda and dl_device == (1, 0):
+        if copy is False:
+            raise BufferError("a tensor on a GPU reaches the CPU only as a copy")
+        self, copy, stream = self.cpu(), False, None
+    if not self.is_cuda and stream not in (None, -1):
         raise InvalidArgument("a tensor on the CPU has no stream")
     exporter = (self.clone() if copy else self)._dlpack_exporter()
     return exporter.__dlpack__(max_version=max_version, dl_device=dl_device)
@@ -148,13 +160,20 @@ def _dlpack(
 
 @method("__dlpack_device__")
 def _dlpack_device(self: Tensor) -> tuple[int, int]:
-    return 1, 0
+    return (2, int(self.device.removeprefix("cuda:"))) if self.is_cuda else (1, 0)
+
+
+@method("__cuda_array_interface__", property)
+def _cuda_array_interface(self: Tensor) -> dict[str, Any]:
+    return _cuda.interface_of(self)
 
 
 def _snapshot(self: Tensor) -> NDArray[Any]:
     """A private copy, taken under the read lock, in a dtype that NumPy has."""
     if self._dtype_name in NOT_IN_NUMPY:
         return np.array(self._floats(), dtype=np.float32).reshape(self.shape)
+    if self.is_cuda:
+        return np.frombuffer(self._row_major_bytes(), self._dtype_name).reshape(self.shape)
     with self.read():
         return _numpy(self).copy()
 
@@ -238,30 +257,44 @@ def _deepcopy(self: Tensor, memo: object) -> Tensor:
     return self.clone()
 
 
+def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
+    if self.is_cuda:
+        if not summarise:
+            with contextlib.suppress(Error), self.read(timeout=0, allow_torn=True):
+                return _snapshot(self)
+        return None
+    if self._dtype_name not in NOT_IN_NUMPY:
+        return _numpy(self)
+    values = _bits(self)
+    if summarise:  # One item stands for the middle of each dimension.
+        edges = [*range(_EDGE_ITEMS + 1), *range(-_EDGE_ITEMS, 0)]
+        values = values[np.ix_(*(edges if n > len(edges) else range(n) for n in values.shape))]
+    return np.array([self._decode(int(bits)) for bits in values.flat]).reshape(values.shape)
+
+
 @method("__repr__")
 def _repr(self: Tensor) -> str:
-    """It takes no lock, so that a debugger can always show it."""
-    narrow = self._dtype_name in NOT_IN_NUMPY
-    values = _bits(self) if narrow else _numpy(self)
+    """It waits for no lock, so that a debugger can always show it."""
     summarise = self.numel() > _SUMMARISE_ABOVE
-    if narrow:
-        if summarise:  # One item stands for the middle of each dimension.
-            edges = [*range(_EDGE_ITEMS + 1), *range(-_EDGE_ITEMS, 0)]
-            values = values[np.ix_(*(edges if n > len(edges) else range(n) for n in values.shape))]
-        values = np.array([self._decode(int(bits)) for bits in values.flat]).reshape(values.shape)
+    values = _shown_values(self, summarise)
     prefix = "tensord.Tensor("
-    text = np.array2string(
-        values,
-        max_line_width=100,
-        precision=4,
-        separator=", ",
-        prefix=prefix,
-        threshold=0 if summarise else _SUMMARISE_ABOVE,
-        edgeitems=_EDGE_ITEMS,
+    text = (
+        "..."
+        if values is None
+        else np.array2string(
+            values,
+            max_line_width=100,
+            precision=4,
+            separator=", ",
+            prefix=prefix,
+            threshold=0 if summarise else _SUMMARISE_ABOVE,
+            edgeitems=_EDGE_ITEMS,
+        )
     )
     notes = {
-        f"shape={self.shape}": summarise or self.numel() == 0,
+        f"shape={self.shape}": summarise or values is None or self.numel() == 0,
         f"dtype={self.dtype}": True,
+        f"device={self.device!r}": self.is_cuda,
         f"name={self.name!r}": self.name is not None,
         "readonly=True": self.readonly,
         "torn=True": self.torn,

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.multiprocessing import reductions
+from torch.utils.dlpack import from_dlpack
 
 from tensord import _native, _pickling
 from tensord._native import Export, Tensor
@@ -23,14 +24,14 @@ def view(tensor: Tensor, export: Export) -> torch.Tensor:
     """The same elements, with no copy. `export` is of the tensor's storage."""
     dtype = getattr(torch, tensor._dtype_name)
     storage = _storage_of(export)
-    empty = torch.empty(0, dtype=dtype, device="cpu")
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
     return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:
     """What `tensor` is to its storage, over the storage of `copy`."""
     with torch.inference_mode(tensor.is_inference()):
-        result = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        result = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         storage = _storage_of(copy._writable_export())
         result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         result = result.conj() if tensor.is_conj() else result
@@ -39,7 +40,9 @@ def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:
 
 def _export_behind(storage: Storage) -> Export | None:
     """Our storage that holds this one's bytes, if there is one."""
-    return _native.find_export(storage.data_ptr()) if storage.device.type == "cpu" else None
+    return (
+        _native.find_export(storage.data_ptr()) if storage.device.type in ("cpu", "cuda") else None
+    )
 
 
 def _storage_of(export: Export) -> Storage:
@@ -55,7 +58,9 @@ def _storage_of(export: Export) -> Storage:
 
 def _part_of(export: Export, start: int, size: int) -> Storage:
     if size == 0:
-        return torch.empty(0, device="cpu").untyped_storage()
+        return torch.empty(0, device=export.storage.device).untyped_storage()
+    if export.storage.is_cuda:
+        return from_dlpack(export.storage[start : start + size]).untyped_storage()
     return torch.frombuffer(export, dtype=torch.uint8, offset=start, count=size).untyped_storage()
 
 
@@ -67,6 +72,7 @@ def rebuild_storage(socket: bytes, reference: bytes, start: int, size: int) -> S
 
 def _teach_pytorch() -> None:
     reduce_theirs = ForkingPickler._extra_reducers[Storage]  # type: ignore[attr-defined]
+    reduce_their_tensor: Any = reductions.reduce_tensor
     share_theirs: Any = Storage.share_memory_
     is_theirs_shared = Storage.is_shared
 
@@ -83,7 +89,18 @@ def _teach_pytorch() -> None:
     def is_shared(self: Storage) -> bool:
         return _export_behind(self) is not None or is_theirs_shared(self)
 
+    def reduce_tensor(tensor: torch.Tensor) -> Any:
+        """PyTorch would ask the driver for a handle of its own, without reducing the storage."""
+        plain = tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
+        ours = plain and _export_behind(tensor.untyped_storage()) is not None
+        if not ours or (tensor.requires_grad and not tensor.is_leaf):
+            return reduce_their_tensor(tensor)
+        layout = (tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad)
+        return reductions.rebuild_tensor, (type(tensor), tensor._typed_storage(), layout)  # type: ignore[no-untyped-call]
+
     ForkingPickler.register(Storage, reduce)
+    for kind in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(kind, reduce_tensor)
     Storage.share_memory_ = share_memory_  # type: ignore[method-assign]
     Storage.is_shared = is_shared  # type: ignore[method-assign, assignment]
 

@@ -54,9 +54,9 @@ TEST_F(Names, BadRequestsNameTheCauseAndChangeNothing) {
   EXPECT_ERROR(kInvalidArgument, "no dtype", store.create("x", {1}, static_cast<DType>(99)));
   EXPECT_ERROR(kInvalidArgument, "does not fit",
                store.create("x", {1}, DType::kInt8, {.fill = 128}));
-  EXPECT_ERROR(kUnsupported, "no CUDA support",
+  EXPECT_ERROR(kUnsupported, "CUDA is unavailable",
                store.create("x", {1}, DType::kInt8, {.device = "cuda:1"}));
-  EXPECT_ERROR(kUnsupported, "no CUDA support",
+  EXPECT_ERROR(kUnsupported, "CUDA is unavailable",
                store.create(kUnnamed, {1}, DType::kInt8, {.device = "cuda"}));
   EXPECT_ERROR(kInvalidArgument, "unknown device", Device("gpu"));
   EXPECT_ERROR(kOutOfMemory, "--memory-limit", store.create("x", {1LL << 50}));

@@ -12,9 +12,13 @@ trap 'if [[ -S $TENSORD_SOCKET ]]; then venv/bin/tensorctl shutdown --purge; fi;
 
 python3 -m venv venv
 install=(venv/bin/pip install --quiet --disable-pip-version-check)
+obstacle="CUDA is unavailable"
 case $1 in
   source) "${install[@]}" "$source" ;;
-  git) "${install[@]}" "git+file://$source" ;;
+  git) # Also the build that has no CUDA Toolkit.
+    "${install[@]}" -C cmake.define.TENSORD_CUDA=OFF "git+file://$source"
+    obstacle="built without the CUDA Toolkit"
+    ;;
   wheel)
     "$source/scripts/build-wheel" wheels 2>repair.log || { cat repair.log; exit 1; }
     "${install[@]}" wheels/*.whl "numpy==1.26.*"  # The oldest that we support.
@@ -39,6 +43,7 @@ done
 sed -n '/^```python$/,/^```$/{/^```/!p}' "$source/README.md" >example.py
 venv/bin/python example.py
 [[ $(venv/bin/tensorctl cat weights --slice 0,:2) == "[42.0, 1.0]" ]]
+[[ $(venv/bin/tensorctl create gpu --shape 1 --device cuda 2>&1) == *"$obstacle"* ]]
 
 # The library finds the daemon in the package, and NumPy gets writable views either way.
 venv/bin/python -c '

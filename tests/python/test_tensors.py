@@ -99,7 +99,7 @@ def test_no_misuse_crashes_the_interpreter(store):
         staged = store.stage("staged", {"x": (2, "int8")})
         for subject in (*tensors, staged, store, tensord):
             for name in getattr(subject, "__all__", dir(subject)):
-                method = getattr(subject, name)
+                method = getattr(subject, name, None)
                 private = name.startswith("_") and not name.startswith("__")
                 if name in skipped or private or not callable(method) or isinstance(method, type):
                     continue

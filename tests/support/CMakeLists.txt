@@ -1,4 +1,3 @@
 add_library(tensord_test_processes STATIC daemon.cc process.cc)
 target_include_directories(tensord_test_processes PUBLIC ${PROJECT_SOURCE_DIR})
-target_compile_definitions(tensord_test_processes PRIVATE TENSORD_PROGRAMS="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 target_link_libraries(tensord_test_processes PUBLIC tensord::client)

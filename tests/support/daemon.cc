@@ -22,12 +22,13 @@ Daemon::~Daemon() {
   fs::remove_all(state_folder_, ignored);
 }
 
-void Daemon::start() {
+void Daemon::start(const std::function<void()>& prepare) {
   std::vector<std::string> command = {program("tensord"), "--socket", socket_};
   command.insert(command.end(), arguments_.begin(), arguments_.end());
   const std::string log_path = folder_ / "log";
   process_.emplace([&] {
     dup2(creat(log_path.c_str(), 0600), STDERR_FILENO);
+    prepare();
     exec(command);
   });
   for (int attempt = 0;; ++attempt) {
@@ -55,7 +56,9 @@ std::vector<std::string> Daemon::segment_files() const {
   return files;
 }
 
-std::string program(const std::string& name) { return TENSORD_PROGRAMS "/" + name; }
+std::string program(const std::string& name) {
+  return fs::read_symlink("/proc/self/exe").replace_filename(name);
+}
 
 std::string state_folder_of(std::int64_t pid) {
   for (const auto& fd : fs::directory_iterator("/proc/" + std::to_string(pid) + "/fd")) {

@@ -21,8 +21,8 @@ class Daemon {
   Child& process() { return process_.value(); }
   std::string log() const { return read_file(folder_ / "log"); }
 
-  // Returns once it serves.
-  void start();
+  // Returns once it serves. `prepare` runs in the new process, before the program does.
+  void start(const std::function<void()>& prepare = [] {});
   void kill() { process_.reset(); }
   int terminate();  // With SIGTERM. Returns the exit status.
 
@@ -38,7 +38,7 @@ class Daemon {
   std::string state_folder_;
 };
 
-// The path of one of the project's programs.
+// The path of one of the project's programs, which are beside this one.
 std::string program(const std::string& name);
 
 // The folder in /dev/shm that the daemon with this pid has open.

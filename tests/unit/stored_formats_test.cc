@@ -56,8 +56,10 @@ TEST(CatalogFormat, Version1Opens) {
   const test::TemporaryFolder folder;
   server::sqlite::Database(folder / "db").execute(R"(
     CREATE TABLE store (id); INSERT INTO store VALUES (-2);
-    CREATE TABLE segments (id INTEGER PRIMARY KEY, kind, ticket, slot_count, data_bytes);
-    INSERT INTO segments VALUES (5, 2, x'01000000000000000200000000000000', 3, 65536);
+    CREATE TABLE segments (id INTEGER PRIMARY KEY, kind, ticket, slot_count, data_bytes, gpu);
+    INSERT INTO segments VALUES (5, 2, x'01000000000000000200000000000000', 3, 65536, NULL);
+    INSERT INTO segments VALUES (6, 1, x'01000000000000000200000000000000', 1, 4096,
+      x'0a0147' || x'1008' || x'1802' || x'220168' || x'2805');
     CREATE TABLE entries (revision INTEGER PRIMARY KEY, name, kind, segment, contents);
     INSERT INTO entries VALUES (9, x'6d', 2, 5,
       x'0a17' || x'0a0177' || x'1206080110401818' || x'180c' || x'22020203' || x'2a020301' || x'3000'
@@ -73,6 +75,10 @@ TEST(CatalogFormat, Version1Opens) {
   EXPECT_EQ(std::tuple(segment.kind, segment.ticket, segment.header.id, segment.header.slot_count,
                        segment.header.data_bytes),
             std::tuple(server::SegmentKind::kBundle, shm::Ticket{1, 2}, 5, 3, 65536));
+  EXPECT_FALSE(segment.gpu);
+  const GpuBuffer gpu = catalog.segments().at(1).gpu.value();
+  EXPECT_EQ(std::tuple(gpu.uuid, gpu.bytes, gpu.sharing, gpu.ipc_handle, gpu.grace.count()),
+            std::tuple("G", 8, CudaSharing::kIpc, "h", 5));
   std::map<std::string, server::EntryRecord> entries;
   catalog.for_each_entry(
       [&](const std::string& name, const server::EntryRecord& entry) { entries[name] = entry; });

@@ -24,7 +24,7 @@ struct WriteOptions {
 };
 
 // Holds one lock or several until it is destroyed or released. Releasing a write lock makes a new
-// version.
+// version. On a GPU, a release first waits for the work that was issued there: see StreamScope.
 //
 // The locks belong to the thread that took them, which may take them again: ops work under a guard,
 // but on another thread they would wait for it. The guard keeps its tensors' memory alive, and may

@@ -50,6 +50,7 @@ struct ArrayView {
   DType dtype;
   Shape shape;
   Strides strides;
+  bool is_cuda = false;  // `data` is in a GPU's memory.
 
  private:
   TENSORD_API void check_count(std::size_t count) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensord/bundle.h>
+#include <tensord/cuda.h>
 #include <tensord/tensor.h>
 
 #include <chrono>
@@ -22,7 +23,8 @@ inline constexpr std::nullopt_t kUnnamed = std::nullopt;
 struct CreateOptions {
   Device device{};
   Scalar fill{};
-  bool exist_ok = false;  // Open a tensor of that name, dtype and shape if there is one.
+  bool exist_ok = false;  // Open a tensor of that name, dtype, shape and device if there is one.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 // Where a tensor's elements are in a storage. Strides and the offset count elements.
@@ -34,11 +36,12 @@ struct Placement {
 };
 
 struct PutOptions {
-  Device device{};
-  std::optional<DType> dtype{};  // Converts as copy_ does.
+  std::optional<Device> device{};  // By default the source's.
+  std::optional<DType> dtype{};    // Converts as copy_ does.
   // Makes the tensor this view of the copied bytes, and not the contiguous copy itself.
   std::optional<Placement> placement{};
   bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 struct OpenOptions {
@@ -71,13 +74,15 @@ struct StageOptions {
   Metadata metadata{};
   // commit() throws Conflict unless this is the current version. 0 stands for no bundle.
   std::optional<std::uint64_t> if_version{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 struct PublishOptions {
-  Device device{};
+  std::optional<Device> device{};  // By default the sources', if they are all on one.
   Metadata metadata{};
   std::optional<std::uint64_t> if_version{};  // As in StageOptions.
   std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 struct LoadOptions {
@@ -87,6 +92,7 @@ struct LoadOptions {
   // Told of each entry that is skipped. By default that goes to the standard error.
   std::function<void(const std::string&)> on_warning{};
   std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 enum class EventType { kCreated = 1, kPublished = 2, kDeleted = 3 };
@@ -106,8 +112,18 @@ struct Entry {
   std::uint64_t member_count = 0;  // 1 for a tensor.
   DType dtype = DType::kFloat32;   // These two are for a tensor.
   Shape shape;
+  std::string device;  // "cpu", or a GPU's UUID.
+  bool lost = false;   // Its memory on a GPU went with an earlier daemon.
 };
 
+struct GpuStatus {
+  std::string uuid;
+  std::string name;  // The model.
+  std::uint64_t limit_bytes = 0;
+  std::uint64_t used_bytes = 0;
+};
+
+// Apart from `gpus`, the bytes are those of host memory.
 struct Status {
   std::string version;  // The daemon's release.
   std::int64_t pid = 0;
@@ -119,6 +135,7 @@ struct Status {
   std::uint64_t tensor_count = 0;
   std::uint64_t bundle_count = 0;
   std::uint64_t segment_count = 0;
+  std::vector<GpuStatus> gpus;  // Those that the daemon sees.
 };
 
 // A connection to a daemon. If the daemon restarts, calls wait for it and are applied once.

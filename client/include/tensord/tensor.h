@@ -47,7 +47,8 @@ class TENSORD_API Tensor {
   Store store() const;
 
   // --- Direct access. It takes no lock, and changes the version only under write(). T must be the
-  // dtype's element type, and const if the tensor is read-only.
+  // dtype's element type, and const if the tensor is read-only. On a GPU the addresses are the
+  // device's, and span() and at() are refused.
 
   void* data_ptr() const;
 
@@ -69,6 +70,7 @@ class TENSORD_API Tensor {
 
   // The start of a new, writable mapping of the storage, for code that cannot be told that memory
   // is read-only. A write stays private, and its page stops following the store. Calls the daemon.
+  // A GPU has no such mappings.
   std::shared_ptr<void> map_copy_on_write() const;
 
   // --- Passing it on
@@ -160,6 +162,7 @@ class TENSORD_API Tensor {
   Tensor flatten(std::int64_t start_dim = 0, std::int64_t end_dim = -1) const;
   Tensor to(DType dtype) const;
   Tensor to(const Device& device) const;
+  Tensor to(const Device& device, DType dtype) const;
   Tensor cpu() const { return to(Device()); }
   Tensor cuda() const { return to(Device("cuda")); }
 

@@ -1,0 +1,128 @@
+#include "ops/transfer.h"
+
+#include <new>
+
+#include "core/cast.h"
+#include "core/fail.h"
+#include "ops/accelerator.h"
+
+namespace tensord::ops {
+namespace {
+
+Layout contiguous_like(Dims shape, DType dtype) {
+  return contiguous_layout({shape.begin(), shape.end()}, dtype);
+}
+
+std::shared_ptr<std::byte> host_scratch(std::uint64_t bytes) {
+  auto* const data = static_cast<std::byte*>(::operator new(bytes, std::nothrow));
+  if (data == nullptr) {
+    fail(ErrorCode::kOutOfMemory, "cannot allocate ", format_bytes(bytes),
+         " for a copy of an operand");
+  }
+  return {data, [](std::byte* unused) { ::operator delete(unused); }};
+}
+
+// The part of `view` that has that shape and begins at `start`.
+View box_of(View view, Dims start, Dims shape) {
+  for (std::size_t d = 0; d < start.size(); ++d)
+    view.data += start[d] * view.strides[d] * static_cast<std::int64_t>(element_size(view.dtype));
+  view.shape = shape;
+  return view;
+}
+
+// Halves the outermost dimension that can be.
+void split(const View& whole, std::int64_t most, Shape& start, Shape& shape,
+           const std::function<void(const View&, Dims)>& visit) {
+  if (numel(shape) <= most) return visit(box_of(whole, start, shape), start);
+  std::size_t d = 0;
+  while (shape[d] == 1) ++d;
+  const std::int64_t size = shape[d];
+  shape[d] = size / 2;
+  split(whole, most, start, shape, visit);
+  start[d] += size / 2;
+  shape[d] = size - size / 2;
+  split(whole, most, start, shape, visit);
+  start[d] -= size / 2;
+  shape[d] = size;
+}
+
+void upload(const View& out, const View& source) {
+  for_each_chunk(out, element_size(out.dtype), [&](const View& chunk, Dims start) {
+    write_from_host(
+        chunk, [&](const View& staged) { copy({staged}, box_of(source, start, chunk.shape)); });
+  });
+}
+
+void download(const View& out, const View& source) {
+  for_each_chunk(source, element_size(source.dtype), [&](const View& chunk, Dims start) {
+    std::optional<PrivateCopy> gathered;
+    const View dense = is_contiguous(chunk.shape, chunk.strides)
+                           ? chunk
+                           : gathered.emplace(chunk, chunk.dtype, chunk.accelerator).view();
+    const Layout layout = contiguous_like(chunk.shape, chunk.dtype);
+    source.accelerator->download({dense.data, nbytes(layout)}, [&](std::byte* staged) {
+      copy({box_of(out, start, chunk.shape)}, view_of(staged, layout));
+    });
+  });
+}
+
+}  // namespace
+
+Scratch::Scratch(Dims shape, DType dtype, const Accelerator* accelerator)
+    : layout_(contiguous_like(shape, dtype)),
+      accelerator_(accelerator),
+      bytes_(accelerator != nullptr ? accelerator->scratch(nbytes(layout_))
+                                    : host_scratch(nbytes(layout_))) {}
+
+PrivateCopy::PrivateCopy(const View& source, DType dtype, const Accelerator* accelerator)
+    : Scratch(source.shape, dtype, accelerator) {
+  if (numel(source.shape) > 0) copy({view()}, source);
+}
+
+HostBytes::HostBytes(const View& view) {
+  const bool will_do = view.accelerator == nullptr && is_contiguous(view.shape, view.strides);
+  bytes_ = {will_do ? view.data : copy_.emplace(view, view.dtype).view().data,
+            static_cast<std::size_t>(numel(view.shape)) * element_size(view.dtype)};
+}
+
+Scalar read_scalar(const View& view) {
+  return load_scalar(HostBytes(view).get().data(), view.dtype);
+}
+
+void for_each_chunk(const View& view, std::size_t element_bytes,
+                    const std::function<void(const View&, Dims)>& visit) {
+  Shape start(view.shape.size());
+  Shape shape(view.shape.begin(), view.shape.end());
+  const auto most = static_cast<std::int64_t>(Accelerator::kLargestTransfer / element_bytes);
+  if (numel(shape) > 0) split(view, most, start, shape, visit);
+}
+
+void write_from_host(const View& chunk, const std::function<void(const View&)>& produce) {
+  if (chunk.accelerator == nullptr) return produce(chunk);
+  if (!is_contiguous(chunk.shape, chunk.strides)) {
+    const Scratch dense(chunk.shape, chunk.dtype, chunk.accelerator);
+    write_from_host(dense.view(), produce);
+    return copy({chunk}, dense.view());
+  }
+  const Layout layout = contiguous_like(chunk.shape, chunk.dtype);
+  chunk.accelerator->upload({chunk.data, nbytes(layout)},
+                            [&](std::byte* staged) { produce(view_of(staged, layout)); });
+}
+
+void start_copy(const View& out, const View& source) {
+  const bool is_upload = out.accelerator != nullptr && source.accelerator != out.accelerator;
+  is_upload ? upload(out, source) : copy({out}, source);
+}
+
+void transfer(const Destination& out, const View& source) {
+  const Accelerator* const target = out.view.accelerator;
+  for (const Accelerator* side : {target, source.accelerator}) {
+    if (side != nullptr) side->begin();
+  }
+  if (out.before_writing) out.before_writing();
+  if (target == nullptr) return download(out.view, source);
+  upload(out.view, source);
+  target->finish();
+}
+
+}  // namespace tensord::ops

@@ -1,0 +1,64 @@
+// Copies of views, wherever their memory is.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "ops/ops.h"
+
+namespace tensord::ops {
+
+// Contiguous and uninitialised, in memory of its own: the accelerator's, or else the host's.
+class Scratch {
+ public:
+  Scratch(Dims shape, DType dtype, const Accelerator* accelerator);
+
+  View view() const { return view_of(bytes_.get(), layout_, accelerator_); }
+
+ private:
+  Layout layout_;
+  const Accelerator* accelerator_;
+  std::shared_ptr<std::byte> bytes_;
+};
+
+class PrivateCopy : public Scratch {
+ public:
+  PrivateCopy(const View& source, DType dtype, const Accelerator* accelerator = nullptr);
+};
+
+// A view's elements in host memory, row-major: its own if they are so already, else a copy.
+class HostBytes {
+ public:
+  explicit HostBytes(const View& view);
+
+  std::span<std::byte> get() const noexcept { return bytes_; }
+
+ private:
+  std::optional<PrivateCopy> copy_;
+  std::span<std::byte> bytes_;
+};
+
+// For a view of one element.
+Scalar read_scalar(const View& view);
+
+// Cuts a view into boxes that follow each other in row-major order, and that fit an accelerator's
+// staging buffer at that many bytes an element. `visit` gets each with the index of its first
+// element.
+void for_each_chunk(const View& view, std::size_t element_bytes,
+                    const std::function<void(const View&, Dims)>& visit);
+
+// Has `produce` write a chunk's elements through a view of host memory: the chunk itself, or a
+// staging buffer, which may still be on its way on return.
+void write_from_host(const View& chunk, const std::function<void(const View&)>& produce);
+
+// copy() into contiguous memory that no queued work uses. It may still be running on return, but
+// has finished with `source`, which has the same shape.
+void start_copy(const View& out, const View& source);
+
+// copy() between views of one shape, with elements, that are not on the same device. On an
+// accelerator, `out` is contiguous.
+void transfer(const Destination& out, const View& source);
+
+}  // namespace tensord::ops

@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Gathers a build's GPU check, with every library that it needs but the C and C++ runtimes, into a
+# folder that runs from anywhere.
+#   assemble_pack.sh BUILD FOLDER
+set -euo pipefail
+source=$(realpath "$(dirname "$0")/../..")
+build=$(realpath "$1")
+venv=$("$source/scripts/python-env")
+packages=$(echo "$venv"/lib/python*/site-packages)
+mkdir -p "$2"/{bin,lib,python,native/include}
+cd "$2"
+
+cp "$source/tests/cuda/run_pack.sh" run
+cp -r "$build/simulated" .
+cp "$build"/bin/{tensord,tensorctl,cuda_tests} bin
+cp "$build/lib/libtensord_hdf5.so" lib
+ldd "$build"/bin/{tensord,tensorctl,cuda_tests} "$build/lib/libtensord_hdf5.so" |
+  awk '$2 == "=>" && $1 !~ /^lib(c|m|resolv|gcc_s|stdc\+\+)\.so/ { print $3 }' | sort -u | xargs cp -L -t lib
+for file in bin/* lib/*; do
+  # shellcheck disable=SC2016  # The loader expands it.
+  "$venv/bin/patchelf" --set-rpath '$ORIGIN/../lib' "$file"
+done
+
+# The extension is compiled there, for whichever Python that machine has.
+cp -r "$source"/{core,client}/include/tensord native/include
+cp -r "$packages"/nanobind/{include,ext/robin_map/include} native
+cp -r "$packages/nanobind/src" native/nanobind
+(cd "$source" && cp -r --parents python/src "$OLDPWD/native")
+cp -r "$source/python/tensord" "$packages"/{pytest,_pytest,pluggy,iniconfig,packaging,pygments,py.py} python
+cp -r "$source/tests/cuda/python" tests
+mkdir benchmarks
+cp "$source"/benchmarks/{cuda_peers,timing}.py benchmarks
+find . -name __pycache__ -prune -exec rm -r {} +

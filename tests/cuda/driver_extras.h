@@ -1,0 +1,9 @@
+// The driver's functions that the tests need besides the library's, in the form of cuda/driver.h.
+#pragma once
+
+#define TENSORD_CUDA_TEST_FUNCTIONS(X)          \
+  X(create_stream, cuStreamCreate, 2000)        \
+  X(query_stream, cuStreamQuery, 2000)          \
+  X(set_words, cuMemsetD32Async, 3020)          \
+  X(begin_capture, cuStreamBeginCapture, 10010) \
+  X(end_capture, cuStreamEndCapture, 10000)

@@ -1,0 +1,157 @@
+"""The Python package on a GPU, real or simulated, with no other library."""
+
+import ctypes
+import gc
+import multiprocessing
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+import tensord
+
+spawn = multiprocessing.get_context("spawn")
+
+
+class Foreign:
+    """Another library's array on the GPU."""
+
+    def __init__(self, tensor, **changes):
+        self.owner = tensor
+        self.__cuda_array_interface__ = tensor.__cuda_array_interface__ | changes
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("dtype", ctypes.c_uint8 * 4),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def count(tensor):
+    for _ in range(100):
+        tensor.add_(1)
+
+
+def test_workers_share_an_unnamed_tensor(store, sharing):
+    tensor = store.create(None, 3, "int32", device="cuda", fill=1, cuda_sharing=sharing)
+    workers = [spawn.Process(target=count, args=(tensor[1:],)) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert (tensor.tolist(), tensor.version) == ([1, 201, 201], 200)
+
+
+def test_devices_follow_the_source_unless_given(store):
+    there = store.put("x", np.arange(4.0), device="cuda")
+    assert (there.device, there.is_cuda, there.dtype) == ("cuda:0", True, "float64")
+    assert there.cuda() is there.to("cuda:0") is there
+    assert store.as_tensor(there).shares_storage(there)
+    for derived in (store.put("y", there), store.tensor(there), there * 2, there.half()):
+        assert derived.device == "cuda:0"
+    here = there.to("cpu", "int8")
+    assert (here.device, here.dtype, here.numpy().tolist()) == ("cpu", "int8", [0, 1, 2, 3])
+    assert here.to(there).device == store.as_tensor([1], device="cuda").device == "cuda:0"
+    (gpu, *_) = store.status().gpus
+    assert (store.list("x")[0].device, store.list("x")[0].lost) == (gpu.uuid, False)
+    assert 0 < gpu.used_bytes <= gpu.limit_bytes
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int16", "bfloat16", "float64", "complex128"])
+def test_values_can_be_read_and_assigned(store, dtype):
+    tensor = store.create(None, (2, 3), dtype, device="cuda")
+    tensor[0] = [1, 0, 1]
+    tensor[1, 1] = 1
+    assert tensor.t().tolist() == [[1, 0], [0, 1], [1, 0]]
+    assert (tensor == 1).sum() == 3
+    assert tensor[0, 2].item() == 1
+    assert repr(tensor) == repr(tensor.cpu())[:-1] + ", device='cuda:0')"
+
+
+def test_numpy_says_to_copy_first(store):
+    tensor = store.create(None, 2000, device="cuda")
+    for convert in (tensord.Tensor.numpy, np.asarray, memoryview):
+        with pytest.raises((tensord.InvalidArgument, BufferError), match=r"call \.cpu\(\) first"):
+            convert(tensor)
+    assert repr(tensor) == "tensord.Tensor(..., shape=(2000,), dtype=float32, device='cuda:0')"
+    assert not hasattr(tensor.cpu(), "__cuda_array_interface__")
+
+
+def test_dlpack_describes_the_devices_memory(store):
+    store.create("x", (4, 6), device="cuda")
+    view = store.open("x", readonly=True)[1:, ::2]
+    assert view.__dlpack_device__() == (2, 0)
+    capsule = view.__dlpack__(stream=1)
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    described = DLTensor.from_address(
+        pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    )
+    assert (described.data, described.byte_offset) == (view.data_ptr(), 0)
+    assert (described.device[:], described.shape[:2], described.strides[:2]) == (
+        [2, 0],
+        [3, 3],
+        [6, 2],
+    )
+    store.delete("x")
+    del view
+    assert store.status().gpus[0].used_bytes > 0  # The capsule keeps it.
+    assert np.from_dlpack(store.tensor([1, 2], device="cuda"), device="cpu").tolist() == [1, 2]
+
+
+def test_the_array_interface_works_both_ways(store):
+    tensor = store.put("x", np.arange(6, dtype=np.int32).reshape(2, 3), device="cuda")
+    assert tensor[1].__cuda_array_interface__ == {
+        "version": 3,
+        "typestr": "<i4",
+        "shape": (3,),
+        "strides": None,
+        "data": (tensor.data_ptr() + 12, False),
+        "stream": None,
+    }
+    foreign = Foreign(tensor.t())
+    assert tensord.handle(foreign).shares_storage(tensor)
+    assert store.put("y", foreign).tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert tensor.add_(Foreign(tensor[0])).tolist() == [[0, 2, 4], [3, 5, 7]]
+    store.publish("m", {"a": foreign})
+    assert store.bundle("m")["a"].device == "cuda:0"
+    with pytest.raises(tensord.InvalidArgument, match="not in a GPU's memory"):
+        store.put("z", Foreign(tensor, data=(4096, False)))
+    with pytest.raises(tensord.Unsupported, match="bfloat16"):
+        Foreign(tensor.bfloat16())
+    owner = weakref.ref(foreign.owner)
+    del foreign
+    gc.collect()
+    assert owner() is None
+
+
+def test_bundles(store, sharing, tmp_path):
+    store.publish("m", {"a": np.ones(3, np.float32)}, device="cuda", cuda_sharing=sharing)
+    with store.stage("n", {"a": (3, "int8")}, device="cuda", cuda_sharing=sharing) as staged:
+        staged["a"].copy_(store.bundle("m")["a"]).mul_(2)
+    store.save("n", tmp_path / "n.safetensors")
+    store.load("o", tmp_path / "n.safetensors", device="cuda", cuda_sharing=sharing)
+    bundle = pickle.loads(pickle.dumps(store.bundle("o")))
+    with bundle.read():
+        assert (bundle["a"].device, bundle["a"].tolist()) == ("cuda:0", [2, 2, 2])
+    assert store.get_or_publish("p", lambda: {"a": [1]}, device="cuda")["a"].is_cuda
+    with pytest.raises(tensord.InvalidArgument, match="a bundle is on one device"):
+        store.publish("m", {"a": bundle["a"], "b": np.ones(1)})
+
+
+def test_locks_and_streams(store):
+    tensor = store.create(None, 1, device="cuda")
+    with tensord.stream(0), tensor.write(), tensor.write():
+        tensor.add_(1)
+    with pytest.raises(KeyError), tensord.lock(write=[tensor]):
+        raise KeyError
+    assert (tensor.item(), tensor.version, tensor.torn) == (1, 2, False)
+    with pytest.raises(TypeError, match="CUDA stream"), tensord.stream("default"):
+        pass
+    with pytest.raises(tensord.InvalidArgument, match="use vmm or ipc"):
+        store.create(None, 1, device="cuda", cuda_sharing="fast")

@@ -1,0 +1,288 @@
+// The simulated driver's memory, and both ways of sharing it.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <map>
+
+#include "tests/cuda/simulated/simulator.h"
+
+namespace tensord::simulated {
+namespace {
+
+// A range of addresses. The host reaches what is behind it at `shadow`.
+struct Region {
+  enum Kind { kReserved, kAllocated, kScratch, kOpened } kind;
+  std::size_t size;
+  int ordinal = -1;  // Of the GPU that may access it.
+  std::byte* shadow = nullptr;
+  int file = -1;
+};
+
+struct IpcHandle {
+  pid_t exporter;
+  int file;
+  ino_t inode;
+  std::size_t size;
+};
+
+auto& regions = *new std::map<CUdeviceptr, Region>;
+auto& pinned = *new std::map<const std::byte*, std::size_t>;
+
+struct stat status_of(int file) {
+  struct stat status {};
+  fstat(file, &status);
+  return status;
+}
+
+std::string name_on(int ordinal) {
+  return "simulated-gpu-" + std::to_string(physical_gpu(ordinal));
+}
+
+std::string path_of(pid_t process, int file) {
+  return "/proc/" + std::to_string(process) + "/fd/" + std::to_string(file);
+}
+
+bool is_on(int file, int ordinal) {
+  std::string target(100, '\0');
+  return readlink(path_of(getpid(), file).c_str(), target.data(), target.size()) > 0 &&
+         target.find(name_on(ordinal)) != std::string::npos;
+}
+
+std::byte* map_shadow(int file, std::size_t size) {
+  void* const address = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  if (address == MAP_FAILED) violation("the simulation itself is out of memory");
+  return static_cast<std::byte*>(address);
+}
+
+// -1 if the GPU has no room. Only this process's memory counts.
+int make_file(int ordinal, std::size_t size) {
+  std::size_t used = 0;
+  for (const auto& [address, region] : regions) used += region.ordinal == ordinal ? region.size : 0;
+  if (used + size > kDeviceBytes) return -1;
+  const int file = memfd_create(name_on(ordinal).c_str(), MFD_CLOEXEC);
+  if (file < 0 || ftruncate(file, static_cast<off_t>(size)) != 0)
+    violation("the simulation itself is out of files");
+  munmap(std::memset(map_shadow(file, size), 0xA5, size), size);
+  return file;
+}
+
+CUdeviceptr add_region(const Region& region) {
+  const auto address = reinterpret_cast<CUdeviceptr>(
+      mmap(nullptr, region.size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  regions.emplace(address, region);
+  return address;
+}
+
+Region& region_at(CUdeviceptr address, Region::Kind kind) {
+  const auto found = regions.find(address);
+  if (found == regions.end() || found->second.kind != kind)
+    violation("the address is not the base of such an allocation");
+  return found->second;
+}
+
+std::pair<const CUdeviceptr, Region>* region_around(CUdeviceptr address) {
+  auto found = regions.upper_bound(address);
+  if (found == regions.begin()) return nullptr;
+  --found;
+  return address - found->first < found->second.size ? &*found : nullptr;
+}
+
+void unmap(CUdeviceptr address, Region& region) {
+  if (has_pending_work(address, region.size))
+    violation("memory was unmapped under work that still uses it");
+  munmap(region.shadow, region.size);
+  if (region.file >= 0) close(region.file);
+  region = {region.kind, region.size};
+}
+
+void remove_region(CUdeviceptr address, Region::Kind kind) {
+  Region& region = region_at(address, kind);
+  if (region.shadow != nullptr) unmap(address, region);
+  munmap(reinterpret_cast<void*>(address), region.size);  // NOLINT(performance-no-int-to-ptr)
+  regions.erase(address);
+}
+
+CUresult allocate(CUdeviceptr* address, std::size_t size, Region::Kind kind) {
+  if (size == 0) return CUDA_ERROR_INVALID_VALUE;
+  const int ordinal = current_context().ordinal;
+  const int file = make_file(ordinal, size);
+  if (file < 0) return CUDA_ERROR_OUT_OF_MEMORY;
+  *address = add_region({kind, size, ordinal, map_shadow(file, size), file});
+  return CUDA_SUCCESS;
+}
+
+}  // namespace
+
+std::byte* resolve(CUdeviceptr address, std::size_t size) {
+  const auto* const found = region_around(address);
+  if (found == nullptr || found->second.ordinal != current_context().ordinal ||
+      size > found->first + found->second.size - address)
+    violation("an access is outside the memory that this GPU has mapped");
+  return found->second.shadow + (address - found->first);
+}
+
+bool is_pinned(const void* address) {
+  const auto after = pinned.upper_bound(static_cast<const std::byte*>(address));
+  return after != pinned.begin() && address < std::prev(after)->first + std::prev(after)->second;
+}
+
+}  // namespace tensord::simulated
+
+using namespace tensord::simulated;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute /*the ordinal*/,
+                               CUdeviceptr address) {
+  const auto* const found = region_around(address);
+  if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  *static_cast<int*>(value) = found->second.ordinal;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
+  *free = *total = kDeviceBytes;
+  for (const auto& [address, region] : regions)
+    *free -= region.ordinal == current_context().ordinal ? region.size : 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** address, std::size_t size, unsigned /*flags*/) {
+  *address = pinned.size() < 64 ? new std::byte[size] : nullptr;
+  if (*address == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  pinned[static_cast<std::byte*>(*address)] = size;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, std::size_t size) {
+  return allocate(address, size, Region::kAllocated);
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+  struct flock importers = {
+      .l_type = F_WRLCK, .l_whence = SEEK_SET, .l_start = 0, .l_len = 1, .l_pid = 0};
+  fcntl(region_at(address, Region::kAllocated).file, F_OFD_GETLK, &importers);
+  if (importers.l_type != F_UNLCK)
+    violation("memory was freed while another process has its handle open");
+  remove_region(address, Region::kAllocated);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* address, std::size_t size, CUstream /*stream*/) {
+  return allocate(address, size, Region::kScratch);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  enqueue(stream, {}, [address] { remove_region(address, Region::kScratch); });
+  return CUDA_SUCCESS;
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  const Region& region = region_at(address, Region::kAllocated);
+  if (region.size % kGranule != 0) violation("a handle exposes the allocation's neighbours");
+  const IpcHandle described{getpid(), region.file, status_of(region.file).st_ino, region.size};
+  std::memcpy(handle, &described, sizeof described);
+  return CUDA_SUCCESS;
+}
+
+// The lock on the file tells the exporter that the handle is open.
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned /*flags*/) {
+  IpcHandle described{};
+  std::memcpy(&described, &handle, sizeof described);
+  if (described.exporter == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
+  const int ordinal = current_context().ordinal;
+  const int file = open(path_of(described.exporter, described.file).c_str(), O_RDWR | O_CLOEXEC);
+  const bool valid = file >= 0 && status_of(file).st_ino == described.inode && is_on(file, ordinal);
+  if (valid) {
+    struct flock in_use = {
+        .l_type = F_RDLCK, .l_whence = SEEK_SET, .l_start = 0, .l_len = 1, .l_pid = 0};
+    fcntl(file, F_OFD_SETLK, &in_use);
+    std::byte* const shadow = map_shadow(file, described.size);
+    madvise(shadow, described.size, MADV_DONTFORK);
+    *address = add_region({Region::kOpened, described.size, ordinal, shadow});
+  }
+  if (file >= 0) close(file);
+  return valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+  remove_region(address, Region::kOpened);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetAllocationGranularity(std::size_t* granule,
+                                       const CUmemAllocationProp* /*properties*/,
+                                       CUmemAllocationGranularity_flags /*which*/) {
+  *granule = kGranule;
+  return CUDA_SUCCESS;
+}
+
+// A handle is a descriptor of our own.
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
+                     const CUmemAllocationProp* properties, unsigned long long /*flags*/) {
+  if (size == 0 || size % kGranule != 0 ||
+      properties->requestedHandleTypes != CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+    return CUDA_ERROR_INVALID_VALUE;
+  const int file = make_file(properties->location.id, size);
+  *handle = static_cast<CUmemGenericAllocationHandle>(file);
+  return file >= 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  return close(static_cast<int>(handle)) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemExportToShareableHandle(void* shared, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType /*type*/,
+                                      unsigned long long /*flags*/) {
+  *static_cast<int*>(shared) = dup(static_cast<int>(handle));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shared,
+                                        CUmemAllocationHandleType /*type*/) {
+  const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(shared));
+  if (!is_on(file, current_context().ordinal)) return CUDA_ERROR_INVALID_VALUE;
+  *handle = static_cast<CUmemGenericAllocationHandle>(fcntl(file, F_DUPFD_CLOEXEC, 0));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr* address, std::size_t size, std::size_t /*alignment*/,
+                             CUdeviceptr /*hint*/, unsigned long long /*flags*/) {
+  if (size == 0 || size % kGranule != 0) return CUDA_ERROR_INVALID_VALUE;
+  *address = add_region({Region::kReserved, size});
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr address, std::size_t /*size*/) {
+  if (region_at(address, Region::kReserved).shadow != nullptr)
+    violation("addresses were freed while mapped");
+  remove_region(address, Region::kReserved);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr address, std::size_t size, std::size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long /*flags*/) {
+  Region& region = region_at(address, Region::kReserved);
+  const auto file = static_cast<int>(handle);
+  if (offset != 0 || size != region.size || static_cast<off_t>(size) != status_of(file).st_size)
+    return CUDA_ERROR_INVALID_VALUE;
+  region.shadow = map_shadow(file, size);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr address, std::size_t /*size*/) {
+  unmap(address, region_at(address, Region::kReserved));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr address, std::size_t /*size*/, const CUmemAccessDesc* access,
+                        std::size_t /*count*/) {
+  Region& region = region_at(address, Region::kReserved);
+  if (region.shadow == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  region.ordinal = access->location.id;
+  return CUDA_SUCCESS;
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
