@@ -78,7 +78,7 @@ void report_idle_daemon() {
   const auto before = static_cast<double>(wakeups(pid));
   std::this_thread::sleep_for(std::chrono::seconds(kSeconds));
   std::printf(
-      "\nIdle daemon with one client: %.1f MiB resident (target: under 30), %.1f wake-ups a "
+      "Idle daemon with one client: %.1f MiB resident (target: under 30), %.1f wake-ups a "
       "second.\n",
       static_cast<double>(test::process_status(pid, "VmRSS")) / 1024,
       (static_cast<double>(wakeups(pid)) - before) / kSeconds);

@@ -11,7 +11,7 @@ from typing import Any
 import tensord
 import torch
 import torch.multiprocessing as multiprocessing
-from timing import MI, Case, Timer, report, seconds_of
+from timing import MI, Case, Timer, measure, report, seconds_of
 
 SKIPPED = 77
 TENSORS = 300
@@ -97,7 +97,7 @@ def main(device: str = "cuda:0") -> None:
         print("PyTorch sees no GPU.")
         sys.exit(SKIPPED)
     with tensord.temporary() as store, tempfile.TemporaryDirectory() as folder:
-        report([*op_cases(store, device), *model_cases(store, device, folder)])
+        report(map(measure, [*op_cases(store, device), *model_cases(store, device, folder)]))
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ BENCHMARK(boost_lock<false>);
 
 const bool kCompared = compare({
     {"write lock + unlock / Boost's `interprocess_sharable_mutex`", "write_lock",
-     "boost_lock<true>", 1},
+     "boost_lock<true>", 1, "write lock in C++ / Boost"},
     {"read lock + unlock / the same, shared", "read_lock", "boost_lock<false>", 1},
 });
 

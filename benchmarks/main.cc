@@ -1,5 +1,7 @@
 // Runs the benchmarks in shuffled rounds, so that a noisy moment hits both sides of a pair alike,
-// and prints the ratios of their medians.
+// and prints their medians for benchmarks/run.py.
+//
+//   tensord_benchmarks --rows=WORDS_OF_A_TITLE | --idle
 #include <cstdio>
 #include <map>
 #include <thread>
@@ -15,19 +17,10 @@ std::vector<Comparison>& all_comparisons() {
   return comparisons;
 }
 
-std::string format_time(double seconds) {
-  const char* const unit = seconds < 1e-6 ? "ns" : seconds < 1e-3 ? "us" : "ms";
-  std::array<char, 32> text{};
-  std::snprintf(text.data(), text.size(), "%.1f %s",
-                seconds * (seconds < 1e-6   ? 1e9
-                           : seconds < 1e-3 ? 1e6
-                                            : 1e3),
-                unit);
-  return text.data();
-}
-
-class RatioReporter : public benchmark::BenchmarkReporter {
+class RowReporter : public benchmark::BenchmarkReporter {
  public:
+  explicit RowReporter(std::vector<Comparison> rows) : rows_(std::move(rows)) {}
+
   bool ReportContext(const Context& context) override {
     PrintBasicContext(&GetErrorStream(), context);
     return true;
@@ -43,20 +36,18 @@ class RatioReporter : public benchmark::BenchmarkReporter {
   }
 
   void Finalize() override {
-    std::printf("| Case | tensord | Baseline | Ratio | Target |\n|---|---|---|---|---|\n");
-    for (const Comparison& row : all_comparisons()) {
-      if (!medians_.contains(row.subject) || !medians_.contains(row.baseline)) continue;
-      const double ratio = medians_[row.subject] / medians_[row.baseline];
-      std::printf("| %s | %s | %s | %.2f | ", row.title.c_str(),
-                  format_time(medians_[row.subject]).c_str(),
-                  format_time(medians_[row.baseline]).c_str(), ratio);
-      row.target > 0
-          ? std::printf("%.2f: %s |\n", row.target, ratio <= row.target ? "met" : "MISSED")
-          : std::printf("|\n");
+    for (const Comparison& row : rows_) {
+      if (!medians_.contains(row.subject) || !medians_.contains(row.baseline)) {
+        GetErrorStream() << "skipped: " << row.title << '\n';
+        continue;
+      }
+      std::printf("%s\t%g\t%g\t%g\t%s\n", row.title.c_str(), medians_[row.subject],
+                  medians_[row.baseline], row.target > 0 ? 1 / row.target : 0, row.label.c_str());
     }
   }
 
  private:
+  std::vector<Comparison> rows_;
   std::map<std::string, double> medians_;
 };
 
@@ -75,21 +66,31 @@ const Store& shared_store() {
 }  // namespace tensord::bench
 
 int main(int argc, char** argv) {
-  // Defaults, which the command line overrides.
-  std::vector<std::string> words = {argv[0], "--benchmark_repetitions=11",
-                                    "--benchmark_min_time=0.1",
-                                    "--benchmark_enable_random_interleaving=true"};
-  words.insert(words.end(), argv + 1, argv + argc);
+  using namespace tensord::bench;
+  constexpr std::string_view kRows = "--rows=";
+  const std::string request = argc == 2 ? argv[1] : "";
+  if (request == "--idle") return report_idle_daemon(), 0;
+  if (!request.starts_with(kRows)) return std::fputs("use scripts/benchmark\n", stderr), 2;
+
+  std::vector<Comparison> rows;
+  std::string names;
+  for (const Comparison& row : all_comparisons()) {
+    if (("C++: " + row.title).find(request.substr(kRows.size())) == std::string::npos) continue;
+    rows.push_back(row);
+    names += (names.empty() ? "" : "|") + row.subject + "|" + row.baseline;
+  }
+  if (rows.empty()) return 0;
+  std::vector<std::string> words = {
+      argv[0], "--benchmark_repetitions=11", "--benchmark_min_time=0.1",
+      "--benchmark_enable_random_interleaving=true", "--benchmark_filter=^(" + names + ")(/|$)"};
   std::vector<char*> pointers;
   pointers.reserve(words.size());
   for (std::string& word : words) pointers.push_back(word.data());
   int count = static_cast<int>(pointers.size());
   benchmark::Initialize(&count, pointers.data());
-  if (benchmark::ReportUnrecognizedArguments(count, pointers.data())) return 2;
 
   // Once a process has had a thread, reference counts are atomic. Most real programs have had one.
   std::thread([] {}).join();
-  tensord::bench::RatioReporter reporter;
+  RowReporter reporter(rows);
   benchmark::RunSpecifiedBenchmarks(&reporter);
-  if (benchmark::GetBenchmarkFilter().size() <= 1) tensord::bench::report_idle_daemon();
 }

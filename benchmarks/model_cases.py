@@ -95,10 +95,25 @@ def model_cases(store: tensord.Store) -> Iterator[Case]:
 
         return timer(3000), timer(300)
 
-    yield Case("model: attach as NumPy / receiving by `torch.multiprocessing`", 30, by_queue)
-    yield Case("model: attach as torch / `safetensors.torch.load_file`", 1, by_file)
+    yield Case(
+        "model: attach as NumPy / receiving by `torch.multiprocessing`",
+        30,
+        by_queue,
+        "attach a model / torch.multiprocessing",
+    )
+    yield Case(
+        "model: attach as torch / `safetensors.torch.load_file`",
+        1,
+        by_file,
+        "attach a model / safetensors",
+    )
     yield Case("model: `publish` again, 1 thread / `numpy.copyto`", 1 / 1.5, republish)
-    yield Case("model: cold `load` / `load_file` + `share_memory_()`", 2, load)
+    yield Case(
+        "model: cold `load` / `load_file` + `share_memory_()`",
+        2,
+        load,
+        "load a model / safetensors + share_memory_",
+    )
     yield Case("model: publish and attach 3,000 small tensors / 300", 1 / 12, scaling)
 
 

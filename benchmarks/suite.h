@@ -15,7 +15,8 @@ struct Comparison {
   std::string title;
   std::string subject;
   std::string baseline;
-  double target = 0;  // The largest ratio that meets the target, or 0 if there is none.
+  double target = 0;    // The largest ratio that meets the target, or 0 if there is none.
+  std::string label{};  // If set, the row is in the chart under this.
 };
 
 // For a namespace-scope initialiser.

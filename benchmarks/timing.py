@@ -14,8 +14,22 @@ Timer = Callable[[], float]  # Runs a round, and returns the seconds for one ope
 @dataclass
 class Case:
     title: str
-    speedup: float  # The least that meets the target.
+    target: float  # The least speed-up that meets it, or 0 if there is none.
     prepare: Callable[[], tuple[Timer, Timer]]  # Ours, then the peer's.
+    label: str = ""  # If set, the row is in the chart under this.
+
+
+@dataclass
+class Row:
+    title: str
+    ours: float
+    theirs: float
+    target: float
+    label: str
+
+    @property
+    def speedup(self) -> float:
+        return self.theirs / self.ours
 
 
 def seconds_of(action: Callable[[], object]) -> float:
@@ -29,13 +43,21 @@ def format_time(seconds: float) -> str:
     return f"{seconds * scale:.1f} {unit}"
 
 
-def report(cases: Iterable[Case]) -> None:
-    """Times each pair in alternating rounds, and prints the ratio of the medians."""
+def measure(case: Case) -> Row:
+    """The medians of alternating rounds."""
+    timers = case.prepare()
+    rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
+    ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
+    return Row(case.title, ours, theirs, case.target, case.label)
+
+
+def report(rows: Iterable[Row]) -> list[Row]:
+    """Prints each as it comes."""
     print("| Case | tensord | Peer | Speed-up | Target |\n|---|---|---|---|---|")
-    for case in cases:
-        timers = case.prepare()
-        rounds = [[timer() for timer in timers] for _ in range(ROUNDS)]
-        ours, theirs = (statistics.median(times) for times in zip(*rounds, strict=True))
-        verdict = "met" if theirs / ours >= case.speedup else "MISSED"
-        cells = [case.title, format_time(ours), format_time(theirs), f"{theirs / ours:.2f}"]
-        print("| " + " | ".join([*cells, f"{case.speedup:.2f}: {verdict}"]) + " |", flush=True)
+    printed = []
+    for row in rows:
+        verdict = f"{row.target:.2f}: {'met' if row.speedup >= row.target else 'MISSED'}"
+        cells = [row.title, format_time(row.ours), format_time(row.theirs), f"{row.speedup:.2f}"]
+        print("| " + " | ".join([*cells, verdict if row.target else ""]) + " |", flush=True)
+        printed.append(row)
+    return printed

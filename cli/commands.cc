@@ -80,7 +80,8 @@ Json describe_name(const Store& store, const std::string& name) {
     const std::vector<Entry> entries =
         error.code() == ErrorCode::kInvalidArgument ? store.list(name) : std::vector<Entry>();
     if (entries.empty() || entries[0].name != name) throw;
-    return describe(store.bundle(name));
+    return entries[0].kind == EntryKind::kChannel ? describe(store.channel(name))
+                                                  : describe(store.bundle(name));
   }
 }
 

@@ -76,12 +76,12 @@ class CommandLine {
   }
 
   void add_reading_commands() {
-    command("ls", "List tensors and bundles", run_ls)
+    command("ls", "List tensors, bundles and channels", run_ls)
         ->add_option("PREFIX", call_.name, "Only the names that start with this")
         ->type_name("");
 
-    required(command("info", "Describe a tensor or a bundle", run_info), "NAME", call_.name,
-             "A name, or BUNDLE:KEY");
+    required(command("info", "Describe a tensor, a bundle or a channel", run_info), "NAME",
+             call_.name, "A name, or BUNDLE:KEY");
 
     CLI::App* const cat = command(
         "cat", "Print a tensor's values exactly", run_cat,

@@ -94,10 +94,30 @@ Json describe(const Bundle& bundle) {
           {"members", std::move(members)}};
 }
 
+Json describe(const Channel& channel) {
+  Json fields = Json::array();
+  for (const MemberSpec& field : channel.fields())
+    fields.push_back({{"key", field.key.empty() ? Json() : Json(field.key)},
+                      {"dtype", to_string(field.dtype)},
+                      {"shape", field.shape}});
+  const ChannelStatus status = channel.status();
+  return {{"name", channel.name()},
+          {"kind", "channel"},
+          {"slots", channel.slots()},
+          {"overflow", channel.overflow() == Overflow::kBlock ? "block" : "drop_oldest"},
+          {"pending", status.pending},
+          {"filling", status.filling},
+          {"held", status.held},
+          {"sent", status.sent},
+          {"dropped", status.dropped},
+          {"closed", status.closed},
+          {"fields", std::move(fields)}};
+}
+
 Json describe(const Entry& entry) {
   const bool is_tensor = entry.kind == EntryKind::kTensor;
   return {{"name", entry.name},
-          {"kind", is_tensor ? "tensor" : "bundle"},
+          {"kind", to_string(entry.kind)},
           {"nbytes", entry.nbytes},
           {"dtype", is_tensor ? Json(to_string(entry.dtype)) : Json()},
           {"shape", is_tensor ? Json(entry.shape) : Json()},
@@ -122,6 +142,7 @@ Json describe(const Status& status) {
           {"pooled_bytes", status.pooled_bytes},
           {"tensor_count", status.tensor_count},
           {"bundle_count", status.bundle_count},
+          {"channel_count", status.channel_count},
           {"segment_count", status.segment_count},
           {"gpus", std::move(gpus)}};
 }

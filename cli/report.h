@@ -13,6 +13,7 @@ using Json = nlohmann::ordered_json;
 
 Json describe(const Tensor& tensor);
 Json describe(const Bundle& bundle);
+Json describe(const Channel& channel);
 Json describe(const Entry& entry);
 Json describe(const Status& status);
 

@@ -1,5 +1,5 @@
 add_library(tensord_client SHARED
-  attach.cc bundle.cc connect.cc daemon_link.cc gpu_data.cc grpc_connection.cc launcher.cc locks.cc operands.cc
+  attach.cc bundle.cc channel.cc connect.cc daemon_link.cc gpu_data.cc grpc_connection.cc launcher.cc locks.cc operands.cc
   publish.cc references.cc store.cc store_files.cc store_impl.cc tensor.cc tensor_copies.cc
   tensor_ops.cc tensor_views.cc)
 add_library(tensord::client ALIAS tensord_client)

@@ -12,6 +12,7 @@
 #include "core/fail.h"
 #include "ops/ops.h"
 #include "shm/lock_set.h"
+#include "shm/ring.h"
 
 namespace tensord::internal {
 
@@ -69,6 +70,23 @@ struct Staging {
   bool committed = false;
 };
 
+// Immutable, apart from the ring.
+struct ChannelImpl {
+  ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view given_name, Attached attached);
+
+  std::span<const Tensor> fields_of(std::uint32_t slot) const noexcept {
+    return std::span(tensors).subspan(slot * contents.members.size(), contents.members.size());
+  }
+
+  std::shared_ptr<StoreImpl> store;
+  std::string name;
+  std::shared_ptr<const shm::Segment> segment;
+  Contents contents;
+  std::optional<std::int64_t> rows;  // The first dimension, if all the fields have the same.
+  shm::Ring ring;
+  std::vector<Tensor> tensors;  // Made once, so that a message allocates nothing.
+};
+
 struct Access {
   static const TensorPtr& pointer(const Tensor& tensor) {
     if (!tensor.impl_) [[unlikely]]
@@ -83,6 +101,7 @@ struct Access {
   static const auto& value(const Operand& operand) { return operand.value_; }
   static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
   static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
+  static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }
   static StagedBundle staged(std::unique_ptr<Staging> staging) {
     return StagedBundle(std::move(staging));
   }
@@ -99,6 +118,14 @@ Tensor make_tensor(std::shared_ptr<StoreImpl> store, std::shared_ptr<const shm::
 
 Bundle make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                    Attached attached);
+
+inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,
+                            Attached attached) {
+  return Access::channel(std::make_shared<ChannelImpl>(store, name, std::move(attached)));
+}
+
+// Refuses another kind, and says how to open that.
+void check_kind(const Attached& attached, EntryKind wanted, std::string_view name);
 
 StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                          const std::vector<MemberSpec>& members, const StageOptions& options,

@@ -41,8 +41,7 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
     wire::Reference reference;
     if (!reference.ParseFromString(bytes) || reference.kind() != static_cast<v1::Kind>(kind) ||
         (kind == EntryKind::kTensor && reference.contents().members_size() != 1)) {
-      fail_invalid("the bytes are not a reference to a ",
-                   kind == EntryKind::kTensor ? "tensor" : "bundle");
+      fail_invalid("the bytes are not a reference to a ", to_string(kind));
     }
     const auto access = reference.readonly() ? shm::Access::kReadOnly : shm::Access::kReadWrite;
     Attached attached{kind, reference.version(),
@@ -52,8 +51,7 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
       fail(ErrorCode::kNotFound,
            "it has been freed: its reference expired or was claimed already, and nobody holds it");
     }
-    check_placement(attached.contents, attached.segment->slot_count(),
-                    attached.segment->data().size());
+    attached.check();
 
     v1::UnpinRequest request;
     request.set_pin_id(reference.pin_id());
@@ -94,6 +92,16 @@ std::string Bundle::make_reference(Timeout lifetime) const {
   for (const auto& [key, tensor] : *this)
     whole.contents.members.push_back({key, impl_of(tensor).storage, impl_of(tensor).layout});
   return pin(*impl_->store, name(), whole, lifetime);
+}
+
+std::string Channel::make_reference(Timeout lifetime) const {
+  return pin(*impl_->store, name(), {EntryKind::kChannel, 0, impl_->segment, impl_->contents},
+             lifetime);
+}
+
+Channel Store::claim_channel(const std::string& reference) const {
+  auto [name, attached] = redeem(*impl_, reference, EntryKind::kChannel);
+  return make_channel(impl_, name, std::move(attached));
 }
 
 Tensor Store::claim(const std::string& reference) const {

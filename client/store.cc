@@ -24,10 +24,7 @@ shm::Access access_for(bool readonly) {
 
 Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
                    Attached attached) {
-  if (attached.kind != EntryKind::kTensor) {
-    fail_invalid("it is a bundle, not a tensor; name one of its members as ",
-                 quote(str_cat(name, ":KEY")));
-  }
+  internal::check_kind(attached, EntryKind::kTensor, name);
   return make_tensor(store, std::move(attached.segment), std::string(name),
                      std::move(attached.contents.members.at(0)));
 }
@@ -45,6 +42,25 @@ Layout layout_for_copy_of(const ops::Operand& source, std::optional<DType> wante
 }
 
 }  // namespace
+
+std::string_view to_string(EntryKind kind) noexcept {
+  switch (kind) {
+    case EntryKind::kTensor: return "tensor";
+    case EntryKind::kBundle: return "bundle";
+    case EntryKind::kChannel: return "channel";
+  }
+  return "unknown";
+}
+
+void internal::check_kind(const Attached& attached, EntryKind wanted, std::string_view name) {
+  if (attached.kind == wanted) return;
+  const std::string remedy = attached.kind == EntryKind::kTensor    ? "use open"
+                             : attached.kind == EntryKind::kChannel ? "use channel"
+                             : wanted == EntryKind::kTensor
+                                 ? "name one of its members as " + quote(str_cat(name, ":KEY"))
+                                 : "use bundle";
+  fail_invalid("it is a ", to_string(attached.kind), ", not a ", to_string(wanted), "; ", remedy);
+}
 
 const std::string& Store::socket() const noexcept { return impl_->socket(); }
 
@@ -125,7 +141,7 @@ Bundle Store::bundle(std::string_view name, const BundleOptions& options) const 
     check_name(name);
     Attached attached =
         impl_->open(name, access_for(options.readonly), options.newer_than, options.timeout);
-    if (attached.kind != EntryKind::kBundle) fail_invalid("it is a tensor, not a bundle; use open");
+    internal::check_kind(attached, EntryKind::kBundle, name);
     return make_bundle(impl_, name, std::move(attached));
   });
 }

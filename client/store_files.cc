@@ -124,6 +124,8 @@ void Store::save(std::string_view name, const std::string& path) const {
   internal::operation("save", name, [&] {
     const Address address = parse_address(name);
     internal::Attached attached = impl_->open(name, shm::Access::kReadOnly, 0, kNoWait);
+    if (attached.kind == EntryKind::kChannel)
+      fail_invalid("it is a channel, which cannot be saved");
     if (attached.kind == EntryKind::kTensor) {
       attached.contents.members.at(0).key = address.key.value_or(address.name);
     } else if (formats::format_to_write(path) == formats::Format::kNpy) {

@@ -12,6 +12,7 @@
 #include "core/random.h"
 #include "proto/convert.h"
 #include "shm/file_lock.h"
+#include "shm/ring_format.h"
 #include "shm/socket.h"
 
 namespace tensord::internal {
@@ -29,18 +30,23 @@ void set_place(Request& request, const Place& place) {
 // Null if the segment is gone already.
 std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
                                      shm::Access access) {
-  if (entry.kind() != v1::KIND_TENSOR && entry.kind() != v1::KIND_BUNDLE) {
+  if (!v1::Kind_IsValid(entry.kind())) {
     fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
   }
   auto segment = client::attach(link, entry.segment(), access);
   if (!segment) return std::nullopt;
-  Contents contents = proto::decode(entry.contents());
-  check_placement(contents, segment->slot_count(), segment->data().size());
-  return Attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment),
-                  std::move(contents)};
+  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment),
+                    proto::decode(entry.contents())};
+  attached.check();
+  return attached;
 }
 
 }  // namespace
+
+void Attached::check() const {
+  (kind == EntryKind::kChannel ? shm::check_channel : check_placement)(
+      contents, segment->slot_count(), segment->data().size());
+}
 
 void StoreImpl::ping(bool patient) {
   v1::PingResponse response;
@@ -70,6 +76,24 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
     throw;
   }
   fail(ErrorCode::kNotFound, "it was created, but deleted or replaced before it could be attached");
+}
+
+Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
+                                   const ChannelOptions& options) {
+  v1::CreateChannelRequest request;
+  request.set_name(std::string(name.value_or("")));
+  for (const Member& field : one_slot.members) proto::encode(field, *request.add_fields());
+  if (options.slots) request.mutable_queue()->set_slots(static_cast<std::uint32_t>(*options.slots));
+  if (options.overflow)
+    request.mutable_queue()->set_overflow(static_cast<v1::Overflow>(*options.overflow));
+  const double bytes =
+      static_cast<double>(storage_bytes(one_slot)) * static_cast<double>(options.slots.value_or(8));
+  for (v1::CreateChannelResponse response;;) {
+    request.set_request_id(random_u64());
+    link_.call("CreateChannel", request, response, {time_to_allocate(bytes)});
+    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+      return std::move(*attached);
+  }
 }
 
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
@@ -201,7 +225,7 @@ Status StoreImpl::status() {
   return {response.version(),       response.pid(),           response.limit_bytes(),
           response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
           response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
-          response.segment_count(), std::move(gpus)};
+          response.channel_count(), response.segment_count(), std::move(gpus)};
 }
 
 void StoreImpl::shutdown(bool purge) {

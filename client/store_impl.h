@@ -19,6 +19,9 @@ struct Attached {
   std::uint64_t revision = 0;
   std::shared_ptr<const shm::Segment> segment;
   Contents contents;
+
+  // Refuses contents that reach outside the segment.
+  void check() const;
 };
 
 // Writable storages without a name, mapped into this process.
@@ -53,6 +56,7 @@ class StoreImpl {
 
   void ping(bool patient);
   Attached create(std::string_view name, const Layout& layout, const CreateOptions& options);
+  Attached create_channel(Name name, const Contents& one_slot, const ChannelOptions& options);
 
   // Without a kind, for an unnamed tensor.
   Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,

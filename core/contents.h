@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,12 +27,24 @@ struct Member {
   std::string key;
   Storage storage;
   Layout layout;
+
+  friend bool operator==(const Member&, const Member&) = default;
 };
 
-// A tensor is one member with an empty key. Tied members of a bundle have equal storages.
+// What makes a channel of some members.
+struct Queue {
+  std::uint32_t slots = 0;
+  bool drops_oldest = false;
+
+  friend bool operator==(const Queue&, const Queue&) = default;
+};
+
+// A tensor is one member with an empty key. Tied members of a bundle have equal storages. A
+// channel's members are the fields of its first slot.
 struct Contents {
   std::vector<Member> members;
   std::map<std::string, std::string> metadata;
+  std::optional<Queue> queue{};
 };
 
 // Refuses too many members, a bad or repeated key, and metadata that is not UTF-8.

@@ -5,7 +5,7 @@ if(NOT TARGET tensord::client)
   find_package(tensord REQUIRED)
 endif()
 
-foreach(example make_checkpoint survive_a_kill update_weights)
+foreach(example make_checkpoint send_frames survive_a_kill update_weights)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE tensord::client)
 endforeach()

@@ -85,6 +85,10 @@ void encode(const Member& member, v1::Member& out) {
 void encode(const Contents& contents, v1::Contents& out) {
   for (const Member& member : contents.members) encode(member, *out.add_members());
   for (const auto& [key, value] : contents.metadata) (*out.mutable_metadata())[key] = value;
+  if (!contents.queue) return;
+  out.mutable_queue()->set_slots(contents.queue->slots);
+  out.mutable_queue()->set_overflow(contents.queue->drops_oldest ? v1::OVERFLOW_DROP_OLDEST
+                                                                 : v1::OVERFLOW_BLOCK);
 }
 
 Member decode(const v1::Member& member) {
@@ -105,6 +109,8 @@ Contents decode(const v1::Contents& contents) {
   out.members.reserve(static_cast<std::size_t>(contents.members_size()));
   for (const v1::Member& member : contents.members()) out.members.push_back(decode(member));
   for (const auto& item : contents.metadata()) out.metadata.emplace(item.first, item.second);
+  if (contents.has_queue())
+    out.queue = {contents.queue().slots(), contents.queue().overflow() == v1::OVERFLOW_DROP_OLDEST};
   return out;
 }
 

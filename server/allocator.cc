@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/fail.h"
+#include "shm/ring_format.h"
 
 namespace tensord::server {
 namespace {
@@ -51,6 +52,14 @@ Allocation Allocator::for_bundle(const Place& place, std::span<const std::uint64
     fail_invalid("there are ", sizes.size(), " storages; the limit is ", kMaxMembers);
   }
   return dedicated(place, SegmentKind::kBundle, sizes, filling);
+}
+
+SegmentTable::Lease Allocator::for_channel(const Contents& channel) {
+  const std::uint64_t bytes = shm::channel_bytes(channel);
+  auto [lease, is_zeroed] =
+      table_.create({}, SegmentKind::kChannel, shm::channel_lock_count(channel), bytes);
+  fill(lease.record(), {0, 0, bytes}, Filling::zeros(), is_zeroed);
+  return std::move(lease);
 }
 
 Allocation Allocator::dedicated(const Place& place, SegmentKind kind,

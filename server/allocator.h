@@ -43,6 +43,9 @@ class Allocator {
   Allocation for_bundle(const Place& place, std::span<const std::uint64_t> sizes,
                         const Filling& filling);
 
+  // Zeros, for what shm::plan_channel() has made.
+  SegmentTable::Lease for_channel(const Contents& channel);
+
  private:
   Allocation dedicated(const Place& place, SegmentKind kind, std::span<const std::uint64_t> sizes,
                        const Filling& filling);

@@ -71,8 +71,9 @@ bool serve(const Instance& instance, const DaemonOptions& options,
     const SocketServer sockets(instance, store,
                                [&rpc](Fd connection) { rpc.serve(std::move(connection)); });
     const Registry::Counts counts = store.registry().counts();
-    spdlog::info("tensord {} serves {} tensors and {} bundles on {}, within {}", TENSORD_VERSION,
-                 counts.tensors, counts.bundles, instance.socket(), format_bytes(budget));
+    spdlog::info("tensord {} serves {} tensors, {} bundles and {} channels on {}, within {}",
+                 TENSORD_VERSION, counts.tensors, counts.bundles, counts.channels,
+                 instance.socket(), format_bytes(budget));
     on_ready();
 
     std::array<pollfd, 2> stops = {{{signals.get(), POLLIN, 0}, {owner.get(), POLLIN, 0}}};

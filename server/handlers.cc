@@ -8,6 +8,7 @@
 #include "core/names.h"
 
 #include "proto/convert.h"
+#include "shm/ring_format.h"
 
 namespace tensord::server {
 namespace {
@@ -22,7 +23,7 @@ Place place_for(const Store& store, const Request& request) {
 
 EntryKind decode(v1::Kind kind) {
   if (kind != v1::KIND_TENSOR && kind != v1::KIND_BUNDLE)
-    fail_invalid("no kind has the number ", static_cast<int>(kind));
+    fail_invalid("the kind must be a tensor or a bundle, not number ", static_cast<int>(kind));
   return static_cast<EntryKind>(kind);
 }
 
@@ -42,7 +43,7 @@ void encode(const Store& store, const Entry& entry, std::optional<std::string_vi
   out.set_revision(record.revision);
   encode(store, entry.lease, *out.mutable_segment());
   if (!key) return proto::encode(record.contents, *out.mutable_contents());
-  if (record.kind != EntryKind::kBundle) fail_invalid("it is a tensor, so it has no members");
+  if (record.kind != EntryKind::kBundle) fail_invalid("it is not a bundle, so it has no members");
   const std::vector<Member>& members = record.contents.members;
   const auto member =
       std::find_if(members.begin(), members.end(), [&](const Member& m) { return m.key == *key; });
@@ -82,6 +83,29 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
       place_for(call.store, request)};
   const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
   encode(call.store, *entry, std::nullopt, *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::CreateChannelRequest& request,
+            v1::CreateChannelResponse& response) {
+  constexpr std::uint32_t kDefaultSlots = 8;
+  const v1::Queue& queue = request.queue();
+  if (!v1::Overflow_IsValid(queue.overflow()))
+    fail_invalid("no overflow has the number ", static_cast<int>(queue.overflow()));
+  std::vector<Member> fields;
+  for (const v1::Member& field : request.fields()) fields.push_back(proto::decode(field));
+  const Registry::CreateChannel create{
+      shm::plan_channel(std::move(fields), queue.slots() != 0 ? queue.slots() : kDefaultSlots,
+                        queue.overflow() == v1::OVERFLOW_DROP_OLDEST),
+      queue.slots() != 0, queue.overflow() != v1::OVERFLOW_UNSPECIFIED, request.request_id()};
+  if (!request.name().empty()) {
+    const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
+    return encode(call.store, *entry, std::nullopt, *response.mutable_entry());
+  }
+  SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
+  EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
+  const Entry unnamed{std::move(record), 0, std::move(lease)};
+  call.store.segments().await_client(unnamed.lease);
+  encode(call.store, unnamed, std::nullopt, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
@@ -169,6 +193,7 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_pooled_bytes(usage.pooled_bytes);
   response.set_tensor_count(counts.tensors);
   response.set_bundle_count(counts.bundles);
+  response.set_channel_count(counts.channels);
   response.set_segment_count(usage.segment_count);
   for (const GpuUsage& gpu : call.store.gpus().usage()) {
     v1::GpuStatus& out = *response.add_gpus();

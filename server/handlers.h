@@ -13,6 +13,8 @@ struct CallContext {
 
 void handle(const CallContext& call, const v1::CreateRequest& request,
             v1::CreateResponse& response);
+void handle(const CallContext& call, const v1::CreateChannelRequest& request,
+            v1::CreateChannelResponse& response);
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response);
 void handle(const CallContext& call, const v1::CommitRequest& request,

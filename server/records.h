@@ -11,7 +11,7 @@
 
 namespace tensord::server {
 
-enum class SegmentKind { kTensor = 1, kBundle = 2, kNamedSlab = 3, kUnnamedSlab = 4 };
+enum class SegmentKind { kTensor = 1, kBundle = 2, kNamedSlab = 3, kUnnamedSlab = 4, kChannel = 5 };
 
 struct SegmentRecord {
   SegmentKind kind = SegmentKind::kTensor;
@@ -23,7 +23,7 @@ struct SegmentRecord {
   std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };
 
-enum class EntryKind { kTensor = 1, kBundle = 2 };
+enum class EntryKind { kTensor = 1, kBundle = 2, kChannel = 3 };
 
 struct EntryRecord {
   EntryKind kind = EntryKind::kTensor;

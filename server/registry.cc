@@ -2,10 +2,12 @@
 
 #include <spdlog/spdlog.h>
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "core/fail.h"
 #include "core/names.h"
+#include "shm/ring_format.h"
 
 namespace tensord::server {
 namespace {
@@ -13,28 +15,85 @@ namespace {
 // How soon a waiting call notices that its client has gone.
 constexpr std::chrono::milliseconds kCancellationInterval{250};
 
+std::string describe(const Contents& channel) {
+  std::string text = str_cat("a channel of ", channel.queue->slots, " slots that ",
+                             channel.queue->drops_oldest ? "drops" : "blocks", ", for");
+  for (const Member& field : channel.members)
+    text += str_cat(field.key.empty() ? "" : " " + quote(field.key), " ", field.layout.dtype, " ",
+                    field.layout.shape);
+  return text;
+}
+
 std::string describe(const EntryRecord& entry) {
   if (entry.kind == EntryKind::kBundle) return "a bundle";
+  if (entry.kind == EntryKind::kChannel) return describe(entry.contents);
   const Layout& layout = entry.contents.members[0].layout;
   return str_cat("a ", layout.dtype, " tensor of shape ", layout.shape);
 }
 
+template <typename... Parts>
+[[noreturn]] void fail_taken(const Entry& entry, const Parts&... difference) {
+  fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(entry.record), difference...);
+}
+
+void check_agrees(const Entry& entry, const Registry::Create& create) {
+  const EntryRecord& record = entry.record;
+  if (!create.exist_ok) fail_taken(entry);
+  if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout)
+    fail_taken(entry, ", not a contiguous ", create.layout.dtype, " tensor of shape ",
+               create.layout.shape);
+  if (!create.place.is_where(entry.lease.record()))
+    fail_taken(entry, " on another device, or shared in another way");
+}
+
+// The order of the fields does not matter.
+void check_agrees(const Entry& entry, const Registry::CreateChannel& create) {
+  if (entry.record.kind != EntryKind::kChannel) fail_taken(entry);
+  const Contents& actual = entry.record.contents;
+  Contents wanted = create.planned;
+  if (!create.slots_matter) wanted.queue->slots = actual.queue->slots;
+  if (!create.overflow_matters) wanted.queue->drops_oldest = actual.queue->drops_oldest;
+  const auto same = [](const Member& a, const Member& b) {
+    return a.key == b.key && a.layout == b.layout;
+  };
+  if (wanted.queue != actual.queue ||
+      !std::is_permutation(actual.members.begin(), actual.members.end(), wanted.members.begin(),
+                           wanted.members.end(), same)) {
+    fail_taken(entry, ", not ", describe(wanted));
+  }
+}
+
+std::uint64_t payload_bytes(const Contents& contents) {
+  return storage_bytes(contents) * (contents.queue ? contents.queue->slots : 1);
+}
+
+// The kind of thing that may live in such a segment.
+std::optional<EntryKind> kind_in(SegmentKind segment) {
+  switch (segment) {
+    case SegmentKind::kTensor:
+    case SegmentKind::kNamedSlab: return EntryKind::kTensor;
+    case SegmentKind::kBundle: return EntryKind::kBundle;
+    case SegmentKind::kChannel: return EntryKind::kChannel;
+    default: return std::nullopt;
+  }
+}
+
 void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
-  const bool is_bundle = entry.kind == EntryKind::kBundle;
-  if (is_bundle != (segment.kind == SegmentKind::kBundle) ||
-      segment.kind == SegmentKind::kUnnamedSlab) {
+  const Contents& contents = entry.contents;
+  if (kind_in(segment.kind) != entry.kind)
     fail_invalid("the segment was allocated for another kind of thing");
-  }
-  if (!is_bundle && entry.contents.members.size() != 1) {
-    fail_invalid("a tensor has one member, not ", entry.contents.members.size());
-  }
-  check_keys(entry.contents);
-  check_placement(entry.contents, segment.header.slot_count, segment.data_bytes());
+  if (entry.kind == EntryKind::kChannel)
+    return shm::check_channel(contents, segment.header.slot_count, segment.data_bytes());
+  if (contents.queue) fail_invalid("only a channel has a queue");
+  if (entry.kind == EntryKind::kTensor && contents.members.size() != 1)
+    fail_invalid("a tensor has one member, not ", contents.members.size());
+  check_keys(contents);
+  check_placement(contents, segment.header.slot_count, segment.data_bytes());
 }
 
 std::shared_ptr<Entry> checked_entry(EntryRecord record, SegmentTable& table,
                                      const shm::Ticket* ticket) {
-  const std::uint64_t bytes = storage_bytes(record.contents);
+  const std::uint64_t bytes = payload_bytes(record.contents);
   SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
   check_entry(record, lease.record());
   return std::make_shared<Entry>(Entry{std::move(record), bytes, std::move(lease)});
@@ -96,48 +155,59 @@ Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
 
 EntryPtr Registry::create(const std::string& name, const Create& create,
                           const Cancelled& cancelled) {
-  check_name(name);
   const DType dtype = create.layout.dtype;
   check_fits(create.fill, dtype);
-  std::unique_lock lock(mutex_);
-  while (creating_.contains(name)) pause(lock, Deadline(kForever), cancelled);
-  if (EntryPtr entry = existing(name, create)) return entry;
-
-  Allocation allocation = [&] {
-    const Reservation reservation(*this, lock, name);
-    return allocator_.for_named_tensor(create.place, nbytes(create.layout),
-                                       {to_element(create.fill, dtype), element_size(dtype)});
-  }();
-  if (EntryPtr entry = existing(name, create)) return entry;  // A commit does not wait for us.
-  EntryRecord record{EntryKind::kTensor,
-                     0,
-                     allocation.lease.record().header.id,
-                     {{{"", allocation.storages[0], create.layout}}, {}}};
-  return rebind(name,
-                std::make_shared<Entry>(
-                    Entry{std::move(record), nbytes(create.layout), std::move(allocation.lease)}),
-                create.request);
+  const auto make = [&] {
+    const std::uint64_t bytes = nbytes(create.layout);
+    auto [lease, storages] = allocator_.for_named_tensor(
+        create.place, bytes, {to_element(create.fill, dtype), element_size(dtype)});
+    const shm::SegmentId segment = lease.record().header.id;
+    return Entry{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
+                 bytes,
+                 std::move(lease)};
+  };
+  return find_or_make(
+      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      make);
 }
 
-// What a create returns without allocating, if anything.
-EntryPtr Registry::existing(const std::string& name, const Create& create) const {
-  EntryPtr entry = find(name);
-  if (const auto revision = catalog_.revision_made_by(create.request)) {
-    if (entry && entry->record.revision == *revision) return entry;
-    fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
+EntryPtr Registry::create(const std::string& name, const CreateChannel& create,
+                          const Cancelled& cancelled) {
+  const auto make = [&] {
+    SegmentTable::Lease lease = allocator_.for_channel(create.planned);
+    const shm::SegmentId segment = lease.record().header.id;
+    return Entry{{EntryKind::kChannel, 0, segment, create.planned},
+                 payload_bytes(create.planned),
+                 std::move(lease)};
+  };
+  return find_or_make(
+      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      make);
+}
+
+EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
+                                const Cancelled& cancelled,
+                                const std::function<void(const Entry&)>& check,
+                                const std::function<Entry()>& make) {
+  const auto existing = [&] {
+    EntryPtr entry = find(name);
+    const auto revision = catalog_.revision_made_by(request);
+    if (revision && !(entry && entry->record.revision == *revision))
+      fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
+    if (entry && !revision) check(*entry);
+    return entry;
+  };
+  check_name(name);
+  std::unique_lock lock(mutex_);
+  while (creating_.contains(name)) pause(lock, Deadline(kForever), cancelled);
+  if (EntryPtr entry = existing()) return entry;
+  std::shared_ptr<Entry> made;
+  {
+    const Reservation reservation(*this, lock, name);
+    made = std::make_shared<Entry>(make());
   }
-  if (!entry) return nullptr;
-  const EntryRecord& record = entry->record;
-  if (!create.exist_ok) fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record));
-  if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout) {
-    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record),
-         ", not a contiguous ", create.layout.dtype, " tensor of shape ", create.layout.shape);
-  }
-  if (!create.place.is_where(entry->lease.record())) {
-    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(record),
-         " on another device, or shared in another way");
-  }
-  return entry;
+  if (EntryPtr entry = existing()) return entry;  // A commit does not wait for us.
+  return rebind(name, std::move(made), request);
 }
 
 std::uint64_t Registry::commit(const std::string& name, Commit commit) {
@@ -151,9 +221,7 @@ std::uint64_t Registry::commit(const std::string& name, Commit commit) {
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
   const EntryPtr old = find(name);
   check_revision(old, commit.if_revision);
-  if (old && (!commit.overwrite || old->record.kind != commit.kind)) {
-    fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(old->record));
-  }
+  if (old && (!commit.overwrite || old->record.kind != commit.kind)) fail_taken(*old);
   // A restart marks every nameless bundle as retired, staged ones too.
   if (commit.kind == EntryKind::kBundle) files_.set_retired(commit.segment, false);
   return rebind(name, std::move(entry), commit.request)->record.revision;
@@ -256,6 +324,7 @@ void Registry::pause(std::unique_lock<std::mutex>& lock, const Deadline& deadlin
 }
 
 std::uint64_t& Registry::count_of(const Entry& entry) {
+  if (entry.record.kind == EntryKind::kChannel) return counts_.channels;
   return entry.record.kind == EntryKind::kBundle ? counts_.bundles : counts_.tensors;
 }
 

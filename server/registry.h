@@ -1,4 +1,5 @@
-// The one namespace of tensors and bundles. Every change is in the catalog before it is visible.
+// The one namespace of tensors, bundles and channels. Every change is in the catalog before it is
+// visible.
 #pragma once
 
 #include <condition_variable>
@@ -39,6 +40,14 @@ class Registry {
     Place place{};
   };
 
+  struct CreateChannel {
+    Contents planned;
+    // Whether an existing channel must agree in these too.
+    bool slots_matter = false;
+    bool overflow_matters = false;
+    RequestId request = 0;
+  };
+
   struct Commit {
     EntryKind kind = EntryKind::kTensor;
     shm::SegmentId segment = 0;
@@ -52,6 +61,7 @@ class Registry {
   struct Counts {
     std::uint64_t tensors = 0;
     std::uint64_t bundles = 0;
+    std::uint64_t channels = 0;
   };
 
   // Adopts the catalog's names.
@@ -59,6 +69,8 @@ class Registry {
            const GpuMemory& gpus);
 
   EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
+
+  EntryPtr create(const std::string& name, const CreateChannel& create, const Cancelled& cancelled);
 
   // Returns the new revision.
   std::uint64_t commit(const std::string& name, Commit commit);
@@ -85,9 +97,13 @@ class Registry {
  private:
   class Reservation;
 
+  // Binds the name to what `make` returns, unless it is taken by something that `check` accepts.
+  EntryPtr find_or_make(const std::string& name, RequestId request, const Cancelled& cancelled,
+                        const std::function<void(const Entry&)>& check,
+                        const std::function<Entry()>& make);
+
   // These need mutex_.
   EntryPtr find(std::string_view name) const;
-  EntryPtr existing(const std::string& name, const Create& create) const;
   EntryPtr rebind(const std::string& name, std::shared_ptr<Entry> entry, RequestId request);
   void pause(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
              const Cancelled& cancelled);

@@ -49,6 +49,10 @@ class Service final : public v1::TensorService::Service {
                       v1::CreateResponse* out) override {
     return run(*context, *in, *out);
   }
+  grpc::Status CreateChannel(Context* context, const v1::CreateChannelRequest* in,
+                             v1::CreateChannelResponse* out) override {
+    return run(*context, *in, *out);
+  }
   grpc::Status Allocate(Context* context, const v1::AllocateRequest* in,
                         v1::AllocateResponse* out) override {
     return run(*context, *in, *out);

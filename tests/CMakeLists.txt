@@ -17,9 +17,9 @@ endfunction()
 
 # Through the public interface alone.
 tensord_add_tests(client_tests
-  client/bundle_test.cc client/crash_test.cc client/daemon_test.cc client/files_test.cc
-  client/lock_test.cc client/memory_test.cc client/store_test.cc client/tensor_test.cc
-  client/tensorctl_test.cc)
+  client/bundle_test.cc client/channel_test.cc client/crash_test.cc client/daemon_test.cc
+  client/files_test.cc client/lock_test.cc client/memory_test.cc client/store_test.cc
+  client/tensor_test.cc client/tensorctl_test.cc)
 target_link_libraries(client_tests PRIVATE nlohmann_json::nlohmann_json)
 add_dependencies(client_tests tensorctl make_checkpoint update_weights)
 

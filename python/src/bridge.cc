@@ -140,6 +140,14 @@ std::vector<std::int64_t> to_integers(const nb::args& values, const char* what) 
   return to_integers(values.size() == 1 ? nb::handle(values[0]) : nb::handle(values), what);
 }
 
+std::vector<MemberSpec> to_specs(const nb::dict& layout) {
+  std::vector<MemberSpec> specs;
+  for (const auto& [key, spec] : layout)
+    specs.push_back({to_text(key, "each key"), to_integers(nb::handle(spec[0]), "the shape"),
+                     to_dtype(spec[1])});
+  return specs;
+}
+
 std::optional<Scalar> try_scalar(nb::handle value) {
   PyObject* const object = value.ptr();
   if (PyFloat_Check(object)) return PyFloat_AsDouble(object);

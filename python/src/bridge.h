@@ -61,6 +61,13 @@ inline const void* to_address(std::uintptr_t number) {
 
 inline DType to_dtype(nb::handle name) { return parse_dtype(to_text(name, "the dtype")); }
 
+inline std::optional<std::string> to_name(nb::handle name) {
+  return name.is_none() ? std::nullopt : std::optional(to_text(name, "the name"));
+}
+
+// From a dict of (shape, dtype).
+std::vector<MemberSpec> to_specs(const nb::dict& layout);
+
 inline std::optional<Device> to_optional_device(nb::handle name) {
   return name.is_none() ? std::nullopt : std::optional<Device>(to_text(name, "the device"));
 }
@@ -135,6 +142,7 @@ void bind_indexing(TensorClass& tensor);
 void bind_ops(nb::module_& module, TensorClass& tensor);
 void bind_locks(nb::module_& module, TensorClass& tensor);
 void bind_bundles(nb::module_& module, nb::class_<Store>& connection);
+void bind_channels(nb::module_& module, nb::class_<Store>& connection);
 void bind_store(nb::module_& module, TensorClass& tensor);
 
 }  // namespace tensord::python

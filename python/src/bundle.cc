@@ -43,16 +43,12 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
   });
 }
 
-// `layout` maps keys to (shape, dtype).
 StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
                    const nb::dict& metadata, Handle if_version, Handle device, Handle sharing) {
   StageOptions options = to_options(metadata, if_version);
   options.device = to_text(device, "the device");
   options.cuda_sharing = to_sharing(sharing);
-  std::vector<MemberSpec> members;
-  for (const auto& [key, spec] : layout)
-    members.push_back(
-        {to_text(key, "each key"), to_integers(Handle(spec[0]), "the shape"), to_dtype(spec[1])});
+  const std::vector<MemberSpec> members = to_specs(layout);
   return call(Work::kLong, [&, text = to_text(name, "the name")] {
     return store.stage(text, members, options);
   });

@@ -9,10 +9,6 @@ namespace {
 
 using Handle = nb::handle;
 
-std::optional<std::string> to_name(Handle name) {
-  return name.is_none() ? std::nullopt : std::optional(to_text(name, "the name"));
-}
-
 // From (dtype, shape, strides, offset).
 Placement to_placement(Handle fields) {
   return {to_dtype(fields[0]), to_integers(Handle(fields[1]), "each size"),
@@ -76,7 +72,7 @@ nb::list list(const Store& store, Handle prefix) {
   nb::list rows;
   for (const Entry& entry :
        call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
-    rows.append(nb::make_tuple(entry.name, entry.kind == EntryKind::kTensor, entry.nbytes,
+    rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
                                to_string(entry.dtype), to_tuple(entry.shape), entry.device,
                                entry.lost));
   }
@@ -90,7 +86,7 @@ nb::tuple status(const Store& store) {
     gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
   return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
                         s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
-                        s.segment_count, gpus);
+                        s.channel_count, s.segment_count, gpus);
 }
 
 }  // namespace
@@ -99,6 +95,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   const auto value = nb::arg().none();
   nb::class_<Store> connection(module, "Connection");
   bind_bundles(module, connection);
+  bind_channels(module, connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value)
       .def("put", put, value, value, value, value, value, value, value)

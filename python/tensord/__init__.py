@@ -11,6 +11,7 @@ Importing this package imports neither PyTorch nor gRPC.
 
 from tensord import _native, _tensor  # noqa: F401  (_tensor completes the class Tensor)
 from tensord._bundle import Bundle, StagedBundle
+from tensord._channel import Channel, ChannelStatus
 from tensord._cuda import stream
 from tensord._dtypes import DType
 from tensord._errors import (
@@ -28,6 +29,8 @@ from tensord._errors import (
     Unsupported,
 )
 from tensord._native import (
+    Message,
+    Slot,
     Tensor,
     cat,
     get_num_threads,
@@ -45,6 +48,8 @@ __version__: str = _native.version
 __all__ = [
     "AlreadyExists",
     "Bundle",
+    "Channel",
+    "ChannelStatus",
     "Closed",
     "Conflict",
     "DType",
@@ -52,9 +57,11 @@ __all__ = [
     "Error",
     "GpuStatus",
     "InvalidArgument",
+    "Message",
     "NotFound",
     "OutOfMemory",
     "PermissionDenied",
+    "Slot",
     "StagedBundle",
     "Status",
     "Store",

@@ -10,7 +10,7 @@ import numpy as np
 from tensord._cuda import read_interface
 from tensord._dtypes import NOT_IN_NUMPY, name_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
-from tensord._native import Tensor
+from tensord._native import Message, Tensor
 
 if TYPE_CHECKING:
     import torch
@@ -62,6 +62,11 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
     if isinstance(value, Tensor):
         return value
     return _describe_foreign(value, wanted, exactly)
+
+
+def describe_message(value: Any, dtype: str) -> Tensor | Description:
+    """What is copied into a slot of that dtype. A list takes the dtype if its numbers will do."""
+    return describe(value.tensor if isinstance(value, Message) else value, dtype, True)
 
 
 def describe_operand(value: object, dtype: str, copy: bool) -> object:

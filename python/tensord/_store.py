@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from tensord import _native
 from tensord._arrays import describe
 from tensord._bundle import Bundle, StagedBundle
+from tensord._channel import Channel
 from tensord._cuda import device_name
 from tensord._dtypes import DType, name_of
-from tensord._errors import Error, Unsupported, WrongType
+from tensord._errors import Error, InvalidArgument, Unsupported, WrongType
 from tensord._native import Tensor
 from tensord._views import handle
 
@@ -31,13 +32,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Entry:
-    """What a name stands for. A bundle has no dtype or shape.
+    """What a name stands for. Only a tensor has a dtype and a shape.
 
     `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
     """
 
     name: str
-    kind: Literal["tensor", "bundle"]
+    kind: Literal["tensor", "bundle", "channel"]
     nbytes: int
     dtype: DType | None
     shape: tuple[int, ...] | None
@@ -73,6 +74,7 @@ class Status:
     pooled_bytes: int
     tensor_count: int
     bundle_count: int
+    channel_count: int
     segment_count: int
     gpus: tuple[GpuStatus, ...]
 
@@ -91,6 +93,15 @@ def _as_dict(mapping: object, what: str) -> dict[Any, Any]:
     if not isinstance(mapping, Mapping | None):
         raise WrongType(f"{what} must be a dict, not {type(mapping).__name__}")
     return dict(mapping or {})
+
+
+def _specs(layout: object, what: str) -> dict[str, tuple[Any, str]]:
+    specs = {}
+    for key, spec in _as_dict(layout, what).items():
+        if not isinstance(spec, tuple | list) or len(spec) != 2:
+            raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
+        specs[key] = spec[0], name_of(spec[1])
+    return specs
 
 
 def _checkpoints() -> ModuleType:
@@ -253,11 +264,7 @@ class Store:
         `layout` maps each key to (shape, dtype). With `if_version`, the commit raises Conflict
         unless that is the current version; 0 stands for no bundle.
         """
-        members = {}
-        for key, spec in _as_dict(layout, "the layout").items():
-            if not isinstance(spec, tuple | list) or len(spec) != 2:
-                raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
-            members[key] = spec[0], name_of(spec[1])
+        members = _specs(layout, "the layout")
         text = _as_dict(metadata, "the metadata")
         return StagedBundle(
             self._connection.stage(
@@ -300,6 +307,34 @@ class Store:
                     build(staged)
 
         return Bundle(self._connection.get_or_publish(name, publish, timeout))
+
+    def channel(
+        self,
+        name: str | None,
+        shape: int | Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        slots: int | None = None,
+        overflow: Literal["block", "drop_oldest"] | None = None,
+        fields: Layout | None = None,
+        timeout: float | None = 0,
+    ) -> Channel:
+        """A channel whose messages are one tensor of that shape, or the `fields`.
+
+        `fields` maps each key to (shape, dtype). A new channel is float32, has 8 slots and blocks,
+        unless told otherwise. An existing one is opened, and raises AlreadyExists if it differs.
+        With neither `shape` nor `fields` it only opens, and a timeout waits for the name to appear.
+        """
+        if fields is not None and (shape is not None or dtype is not None):
+            raise InvalidArgument("give either fields, or a shape and a dtype")
+        if shape is not None:
+            fields = {"": (shape, "float32" if dtype is None else dtype)}
+        if fields is not None:
+            return Channel(
+                self._connection.create_channel(name, _specs(fields, "fields"), slots, overflow)
+            )
+        if name is None or any(given is not None for given in (dtype, slots, overflow)):
+            raise InvalidArgument("a new channel needs a shape or fields")
+        return Channel(self._connection.open_channel(name, timeout))
 
     def load(
         self,
@@ -346,10 +381,10 @@ class Store:
     def list(self, prefix: str = "") -> Sequence[Entry]:
         """The names that start with the prefix, in order."""
         return [
-            Entry(name, "tensor", nbytes, DType(dtype), shape, device, lost)
-            if is_tensor
-            else Entry(name, "bundle", nbytes, None, None, device, lost)
-            for name, is_tensor, nbytes, dtype, shape, device, lost in self._connection.list(prefix)
+            Entry(name, kind, nbytes, DType(dtype), shape, device, lost)
+            if kind == "tensor"
+            else Entry(name, kind, nbytes, None, None, device, lost)
+            for name, kind, nbytes, dtype, shape, device, lost in self._connection.list(prefix)
         ]
 
     def status(self) -> Status:

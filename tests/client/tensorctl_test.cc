@@ -61,6 +61,16 @@ TEST_F(Tensorctl, CreatesChangesAndPrints) {
   EXPECT_EQ(json({"ls"}), Json::array());
 }
 
+TEST_F(Tensorctl, ListsAndInspectsAChannel) {
+  store.channel("c", {{"x", {2}, DType::kInt8}}, {3, Overflow::kDropOldest}).send().commit();
+  EXPECT_EQ(json({"ls"})[0]["kind"], "channel");
+  EXPECT_EQ(json({"info", "c"}), Json::parse(R"({"name": "c", "kind": "channel", "slots": 3,
+    "overflow": "drop_oldest", "pending": 1, "filling": 0, "held": 0, "sent": 1, "dropped": 0,
+    "closed": false, "fields": [{"key": "x", "dtype": "int8", "shape": [2]}]})"));
+  EXPECT_THAT(text({"info", "c"}), HasSubstr("pending   1"));
+  expect_failure({"cat", "c"}, 1, "it is a channel");
+}
+
 TEST_F(Tensorctl, PrintsEveryKindOfValueExactly) {
   const auto shown = [&](const std::string& dtype, const std::string& value) {
     text({"create", dtype, "--shape", "[]", "--dtype", dtype, "--fill=" + value});

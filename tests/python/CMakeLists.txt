@@ -10,13 +10,14 @@ function(tensord_add_python_test name)
   set_tests_properties(Python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
 endfunction()
 
-foreach(suite bundles conformance files locks multiprocessing share_memory tensors)
+foreach(suite bundles channels conformance files locks multiprocessing share_memory tensors)
   tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/test_${suite}.py)
 endforeach()
 
-foreach(example hogwild parameter_server serve_model shared_dataset)
+foreach(example feed_training hogwild parameter_server serve_model shared_dataset)
   tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
 endforeach()
+tensord_add_python_test(example.read_frames ${Python_EXECUTABLE} examples/python/read_frames.py $<TARGET_FILE:send_frames>)
 
 # Each compiles the project, so they run alone.
 foreach(way source git wheel)

@@ -90,7 +90,7 @@ def test_no_misuse_crashes_the_interpreter(store):
                np.zeros((0, 2)), store.create(None, (), "bool"), blank]
         calls = [(), *zip(odd), *itertools.product(odd, repeat=2), *((0, a, a) for a in odd)]
         skipped = {"wait", "torch", "shutdown", "close", "__exit__", "connect", "temporary", "open",
-                   "bundle", "save",
+                   "bundle", "save", "channel",
                    "__class__", "__setattr__", "__delattr__", "__getattribute__", "__init__",
                    "__new__", "__subclasshook__", "__init_subclass__", "__format__",
                    "__reduce_ex__"}

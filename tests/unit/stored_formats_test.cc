@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "server/catalog.h"
+#include "shm/ring_format.h"
 #include "shm/segment.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
@@ -31,6 +32,24 @@ TEST(SegmentFormat, Version1IsPinned) {
   EXPECT_EQ((Offsets{shm::kOwnerShift, shm::kWriting, shm::kTorn, shm::kInUseByte}),
             (Offsets{4, 1, 2, 0}));
   EXPECT_EQ((shm::ReadRange{1, 2, 3}.pack()), 0x000003'00002'00001);
+}
+
+TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
+  using shm::RingHeader, shm::SlotState;
+  using Numbers = std::vector<std::size_t>;
+  EXPECT_EQ((Numbers{offsetof(RingHeader, closed), offsetof(RingHeader, for_receivers),
+                     offsetof(RingHeader, for_senders), offsetof(RingHeader, next_sequence),
+                     offsetof(RingHeader, dropped), sizeof(RingHeader)}),
+            (Numbers{0, 4, 8, 64, 72, 128}));
+  EXPECT_EQ(
+      (std::vector{SlotState::kFree, SlotState::kFilling, SlotState::kReady, SlotState::kHeld}),
+      (std::vector{SlotState{0}, SlotState{1}, SlotState{2}, SlotState{3}}));
+  EXPECT_EQ(shm::kRedelivered, 4);
+  const Contents channel = shm::plan_channel(
+      {{"a", {}, {DType::kInt8, {65}, {}}}, {"b", {}, {DType::kInt64, {}, {}}}}, 9, false);
+  EXPECT_EQ(shm::field_storage(channel, 0, 0), (Storage{0, 512, 65}));
+  EXPECT_EQ(shm::field_storage(channel, 2, 1), (Storage{5, 512 + 2 * 192 + 128, 8}));
+  EXPECT_EQ(shm::channel_bytes(channel), 512 + 9 * 192);
 }
 
 TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <tensord/bundle.h>
+#include <tensord/channel.h>
 #include <tensord/cuda.h>
 #include <tensord/tensor.h>
 
@@ -55,10 +56,10 @@ struct BundleOptions {
   bool readonly = true;
 };
 
-struct MemberSpec {
-  std::string key;
-  Shape shape;
-  DType dtype = DType::kFloat32;
+// What is left unset is 8 slots and kBlock for a new channel, and anything for an existing one.
+struct ChannelOptions {
+  std::optional<std::int64_t> slots{};
+  std::optional<Overflow> overflow{};
 };
 
 // A member that is any view of one of its bundle's storages. Members of one storage are tied: they
@@ -103,13 +104,15 @@ struct Event {
   std::uint64_t revision = 0;  // For a publication, the bundle's version.
 };
 
-enum class EntryKind { kTensor = 1, kBundle = 2 };
+enum class EntryKind { kTensor = 1, kBundle = 2, kChannel = 3 };
+
+TENSORD_API std::string_view to_string(EntryKind kind) noexcept;
 
 struct Entry {
   std::string name;
   EntryKind kind = EntryKind::kTensor;
   std::uint64_t nbytes = 0;
-  std::uint64_t member_count = 0;  // 1 for a tensor.
+  std::uint64_t member_count = 0;  // 1 for a tensor, and a channel's fields.
   DType dtype = DType::kFloat32;   // These two are for a tensor.
   Shape shape;
   std::string device;  // "cpu", or a GPU's UUID.
@@ -134,6 +137,7 @@ struct Status {
   std::uint64_t pooled_bytes = 0;    // Besides that: kept briefly for reuse.
   std::uint64_t tensor_count = 0;
   std::uint64_t bundle_count = 0;
+  std::uint64_t channel_count = 0;
   std::uint64_t segment_count = 0;
   std::vector<GpuStatus> gpus;  // Those that the daemon sees.
 };
@@ -160,6 +164,7 @@ class TENSORD_API Store {
   // The tensor behind Tensor::make_reference(). Later claims work while anything else keeps it.
   Tensor claim(const std::string& reference) const;
   Bundle claim_bundle(const std::string& reference) const;
+  Channel claim_channel(const std::string& reference) const;
 
   // Deletes a name. Its holders keep the memory until the last of them has gone.
   void remove(std::string_view name) const;
@@ -186,6 +191,16 @@ class TENSORD_API Store {
   // must publish the name, while the others wait. If that throws or dies, another takes over.
   Bundle get_or_publish(std::string_view name, const std::function<void()>& publish,
                         Timeout timeout = kForever) const;
+
+  // Creates a channel whose messages are one tensor, or several. If the name is a channel already,
+  // these open it, and throw AlreadyExists if it differs.
+  Channel channel(Name name, const Shape& shape, DType dtype,
+                  const ChannelOptions& options = {}) const;
+  Channel channel(Name name, const std::vector<MemberSpec>& fields,
+                  const ChannelOptions& options = {}) const;
+
+  // Opens one. The timeout is how long to wait for the name to appear.
+  Channel channel(std::string_view name, Timeout timeout = kNoWait) const;
 
   // Reports each change to a name with the prefix, in order, until `on_event` returns false. No
   // change after `on_ready` is missed silently: falling far behind throws Conflict.

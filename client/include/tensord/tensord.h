@@ -5,6 +5,7 @@
 #pragma once
 
 #include <tensord/bundle.h>
+#include <tensord/channel.h>
 #include <tensord/cuda.h>
 #include <tensord/error.h>
 #include <tensord/interrupt.h>

@@ -1,8 +1,4 @@
-"""The Python package beside PyTorch and multiprocessing, in one run.
-
-Each pair is timed in alternating rounds, and the ratio is that of the medians. An argument keeps
-only the cases whose title contains it.
-"""
+"""Single tensors, beside PyTorch and multiprocessing."""
 
 import multiprocessing
 import statistics
@@ -11,12 +7,18 @@ import sys
 import time
 import timeit
 from collections.abc import Callable, Iterator
+from multiprocessing.shared_memory import SharedMemory
 
 import numpy as np
 import tensord
 import torch
-from model_cases import model_cases, report_memory
-from timing import MI, ROUNDS, Case, Timer, report, seconds_of
+from timing import MI, ROUNDS, Case, Timer, seconds_of
+
+OP_LABELS = {
+    ("a.add_(b)", "float32", 1, 2): "add_, 4 MiB of float32 / PyTorch",
+    ("a.add_(b)", "bfloat16", 1, 2): "add_, 2 MiB of bfloat16 / PyTorch",
+    ("a.add_(b.t())", "float32", 64, 2): "add_, transposed / PyTorch",
+}
 
 
 def statement(code: str, repeats: int, **names: object) -> Timer:
@@ -46,11 +48,13 @@ def small_cases(store: tensord.Store) -> Iterator[Case]:
         "`with t.write(): pass` / `multiprocessing.Lock`",
         1,
         pair("with t.write(): pass", "with lock: pass"),
+        "lock in Python / multiprocessing.Lock",
     )
     yield Case(
         "`add_`, 16 elements / PyTorch under that lock",
         3,
         pair("t.add_(x)", "with lock: theirs.add_(y)"),
+        "locked add_ of 16 floats / PyTorch",
     )
 
 
@@ -70,7 +74,10 @@ def op_case(
 
     plural = "s" * (threads > 1)
     return Case(
-        f"`{code}`, {dtype}, {count} Mi, {threads} thread{plural} / PyTorch", speedup, prepare
+        f"`{code}`, {dtype}, {count} Mi, {threads} thread{plural} / PyTorch",
+        speedup,
+        prepare,
+        OP_LABELS.get((code, dtype, count, threads), ""),
     )
 
 
@@ -106,8 +113,66 @@ def put_cases(store: tensord.Store) -> Iterator[Case]:
 
         return ours, lambda: seconds_of(lambda: np.copyto(target, source))
 
-    yield Case("cold `put` of 256 MiB, 2 threads / `share_memory_()`", 3.5, cold)
+    yield Case(
+        "cold `put` of 256 MiB, 2 threads / `share_memory_()`",
+        3.5,
+        cold,
+        "share 256 MiB / torch's share_memory_",
+    )
     yield Case("`put` from the warm pool, 1 thread / `numpy.copyto`", 1 / 1.5, warm)
+
+
+def shared_memory_cases(store: tensord.Store) -> Iterator[Case]:
+    """The standard library's is a bare mapping, so it has no daemon to ask."""
+
+    def with_block(
+        source: "np.typing.NDArray[np.uint8]", then: Callable[[str], float]
+    ) -> tuple[float, float]:
+        start = time.perf_counter()
+        block = SharedMemory(create=True, size=source.nbytes)
+        np.ndarray(source.shape, source.dtype, block.buf)[:] = source
+        seconds = time.perf_counter() - start, then(block.name)
+        block.close()
+        block.unlink()
+        return seconds
+
+    def creating(size: int) -> tuple[Timer, Timer]:
+        source = np.ones(size, np.uint8)
+        tensord.set_num_threads(2)
+
+        def cold() -> float:
+            with tensord.temporary() as empty:
+                return seconds_of(lambda: empty.put("x", source))
+
+        if size > MI:
+            return cold, lambda: with_block(source, lambda _: 0)[0]
+        return (
+            statement("store.put('x', source, overwrite=True)", 200, store=store, source=source),
+            lambda: statistics.mean(with_block(source, lambda _: 0)[0] for _ in range(200)),
+        )
+
+    def attaching() -> tuple[Timer, Timer]:
+        source = np.ones(MI, np.uint8)
+        store.put("attached", source)
+        code = "block = SharedMemory(name); np.ndarray(MI, np.uint8, block.buf)[0]; block.close()"
+        return (
+            statement("store.open('attached').numpy()[0]", 200, store=store),
+            lambda: with_block(source, lambda name: statement(code, 200, **globals(), name=name)())[
+                1
+            ],
+        )
+
+    peer = "`multiprocessing.shared_memory`"
+    yield Case(
+        f"cold `put` of 256 MiB, 2 threads / {peer}",
+        0,
+        lambda: creating(256 * MI),
+        "share 256 MiB / shared_memory",
+    )
+    yield Case(f"`put` of 4 KiB / {peer}", 0, lambda: creating(4096), "share 4 KiB / shared_memory")
+    yield Case(
+        f"`open` one tensor of 1 MiB / {peer}", 0, attaching, "open one tensor / shared_memory"
+    )
 
 
 def report_start_up(store: tensord.Store) -> None:
@@ -121,16 +186,6 @@ def report_start_up(store: tensord.Store) -> None:
     print(f"\n`import tensord` and `connect` take {seconds * 1e3:.1f} ms after NumPy (target: 30).")
 
 
-def main() -> None:
-    wanted = " ".join(sys.argv[1:])
-    with tensord.temporary() as store:
-        cases = (*small_cases(store), *op_cases(store), *put_cases(store), *model_cases(store))
-        report(case for case in cases if wanted in case.title)
-        if not wanted:
-            report_start_up(store)
-        if wanted in "memory":
-            report_memory(store)
-
-
-if __name__ == "__main__":
-    main()
+def tensor_cases(store: tensord.Store) -> Iterator[Case]:
+    for cases in (small_cases, op_cases, put_cases, shared_memory_cases):
+        yield from cases(store)

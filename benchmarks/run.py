@@ -1,0 +1,42 @@
+"""Runs every benchmark beside its peer, and prints one table. See scripts/benchmark."""
+
+import argparse
+import itertools
+import subprocess
+from collections.abc import Iterator
+
+import chart
+import tensord
+from channel_cases import channel_cases
+from model_cases import model_cases, report_memory
+from tensor_cases import report_start_up, tensor_cases
+from timing import Row, measure, report
+
+
+def cpp_rows(program: str, words: str) -> Iterator[Row]:
+    for line in subprocess.check_output([program, f"--rows={words}"], text=True).splitlines():
+        title, ours, theirs, target, label = line.split("\t")
+        yield Row(f"C++: {title}", float(ours), float(theirs), float(target), label)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark")
+    parser.add_argument("words", nargs="?", default="", help="only the rows whose title has this")
+    parser.add_argument("--chart", default="build/benchmarks.svg", help="where a full run draws")
+    parser.add_argument("--program", required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    with tensord.temporary() as store:
+        cases = (*tensor_cases(store), *model_cases(store), *channel_cases(store))
+        ours = (measure(case) for case in cases if options.words in case.title)
+        rows = report(itertools.chain(cpp_rows(options.program, options.words), ours))
+        if options.words:
+            return
+        report_start_up(store)
+        report_memory(store)
+    subprocess.run([options.program, "--idle"], check=True)
+    chart.draw(rows, options.chart)
+    print(f"The chart is in {options.chart}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <tensord/tensor.h>
+
+#include <memory>
+#include <optional>
+#include <string_view>
+
+namespace tensord {
+namespace internal {
+struct ChannelImpl;
+}  // namespace internal
+
+// A contiguous tensor's description.
+struct MemberSpec {
+  std::string key;
+  Shape shape;
+  DType dtype = DType::kFloat32;
+};
+
+// What a sender does when no slot is free. The numbers are those of the protocol.
+enum class Overflow {
+  kBlock = 1,
+  kDropOldest = 2,  // It takes the slot of the oldest message that no receiver holds.
+};
+
+// One slot of a channel, which is this object's alone until it is let go. Its tensors must not be
+// used after that: they will hold another message. In a forked child it holds nothing.
+class TENSORD_API SlotView {
+ public:
+  SlotView(const SlotView&) = delete;
+  SlotView& operator=(const SlotView&) = delete;
+
+  // The field of a channel that has only one.
+  Tensor tensor() const;
+  Tensor operator[](std::string_view key) const;  // Throws NotFound.
+
+  // As tensor().span(), without making a view.
+  template <typename T>
+  std::span<T> span() const {
+    const Tensor& whole = field(std::nullopt);
+    const std::span<T> all = whole.span<T>();
+    return rows_ && !all.empty() ? all.first(all.size() / whole.size(0) * *rows_) : all;
+  }
+
+  // How much of each field's first dimension the message uses, if the sender said.
+  std::optional<std::int64_t> rows() const noexcept { return rows_; }
+
+  // Which of the channel's slots it is, for a caller that keeps something for each.
+  std::size_t index() const;
+
+ protected:
+  SlotView(std::shared_ptr<internal::ChannelImpl> channel, std::uint32_t index,
+           std::optional<std::int64_t> rows) noexcept;
+  SlotView(SlotView&& other) noexcept = default;
+  SlotView& operator=(SlotView&& other) noexcept;
+  ~SlotView();
+
+  internal::ChannelImpl& held() const;
+  const Tensor& field(std::optional<std::string_view> key) const;
+  void let_go() noexcept;
+
+  std::shared_ptr<internal::ChannelImpl> channel_;  // Null once it has been let go.
+  std::uint32_t index_;
+  std::uint32_t generation_;
+  std::optional<std::int64_t> rows_;
+};
+
+// A message in the making. At first it holds whatever an earlier one left. If it is destroyed
+// without commit(), or its process dies, nothing is sent.
+class TENSORD_API Slot : public SlotView {
+ public:
+  // Unlike a tensor's, these neither convert nor broadcast: another dtype or shape is refused.
+  void copy_(const Operand& source) const;
+  void copy_(std::string_view key, const Operand& source) const;
+
+  // Sends it, and returns its sequence number.
+  std::uint64_t commit();
+
+ private:
+  friend class Channel;
+  using SlotView::SlotView;
+};
+
+// A received message. Releasing or destroying it consumes it. If its process dies first, it goes to
+// another receiver.
+class TENSORD_API Message : public SlotView {
+ public:
+  // From 0, in the order of the commits.
+  std::uint64_t sequence() const noexcept { return sequence_; }
+
+  // Whether an earlier receiver died with it.
+  bool redelivered() const noexcept { return redelivered_; }
+
+  void release() noexcept { let_go(); }
+
+ private:
+  friend class Channel;
+  using SlotView::SlotView;
+
+  std::uint64_t sequence_ = 0;
+  bool redelivered_ = false;
+};
+
+struct SendOptions {
+  Timeout timeout = kForever;
+  // Use only that much of each field's first dimension, which they must all share.
+  std::optional<std::int64_t> rows{};
+};
+
+// It may be out of date on return.
+struct ChannelStatus {
+  std::uint64_t pending = 0;  // Messages that wait for a receiver.
+  std::uint64_t filling = 0;  // Slots that senders have.
+  std::uint64_t held = 0;     // Slots that receivers have.
+  std::uint64_t sent = 0;
+  std::uint64_t dropped = 0;
+  bool closed = false;
+};
+
+// A bounded queue of preallocated slots, for any number of senders and receivers. Each message goes
+// to one receiver, and a sender's messages keep their order. Traffic makes no call to the daemon.
+class TENSORD_API Channel {
+ public:
+  Channel(const Channel&) = default;  // With no move, so that no handle is ever empty.
+  Channel& operator=(const Channel&) = default;
+  ~Channel() = default;
+
+  const std::string& name() const noexcept;  // Empty for an unnamed one.
+  std::vector<MemberSpec> fields() const;    // One with an empty key, if it was given a shape.
+  std::size_t slots() const noexcept;
+  Overflow overflow() const noexcept;
+  ChannelStatus status() const noexcept;
+  Store store() const;
+
+  // Waits for a slot to fill. Throws Timeout, or Closed.
+  [[nodiscard]] Slot send(Timeout timeout = kForever) const;
+  [[nodiscard]] Slot send(const SendOptions& options) const;
+
+  // Waits for the oldest message. Throws Timeout, or Closed once the channel is closed and drained.
+  [[nodiscard]] Message receive(Timeout timeout = kForever) const;
+
+  // The same, with nothing in place of Closed: `while (auto message = channel.next())`.
+  [[nodiscard]] std::optional<Message> next(Timeout timeout = kForever) const;
+
+  // For everyone, and for good. Slots that are being filled can still be committed.
+  void close_send() const noexcept;
+
+  // As Tensor's, for Store::claim_channel().
+  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
+
+ private:
+  friend struct internal::Access;
+  explicit Channel(std::shared_ptr<internal::ChannelImpl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<internal::ChannelImpl> impl_;
+};
+
+}  // namespace tensord

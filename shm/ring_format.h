@@ -1,0 +1,56 @@
+// The layout of a channel in its segment's data area. It is part of the segment's format, and a
+// test pins it. All zeros is an empty channel.
+//
+//   RingHeader | state words | sequence numbers | row counts | slot 0's fields | slot 1's fields |
+//   ...
+//
+// Each of the three arrays has a u64 for each slot, and is padded to whole cache lines. They are
+// apart so that a message moves only the first between cores.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+#include "core/contents.h"
+
+namespace tensord::shm {
+
+inline constexpr std::uint32_t kMaxChannelSlots = 4096;
+inline constexpr std::size_t kMaxChannelFields = 64;
+
+struct RingHeader {
+  alignas(64) std::atomic<std::uint32_t> closed;
+  std::atomic<std::uint32_t> for_receivers;  // Signals, as in futex.h.
+  std::atomic<std::uint32_t> for_senders;
+  alignas(64) std::atomic<std::uint64_t> next_sequence;
+  std::atomic<std::uint64_t> dropped;
+};
+
+// A state word is `value << kOwnerShift | flags | state`.
+enum class SlotState : std::uint64_t {
+  kFree = 0,
+  kFilling = 1,  // The value is the sender's session.
+  kReady = 2,    // The value is the message's sequence number.
+  kHeld = 3,     // The value is the receiver's session.
+};
+inline constexpr std::uint64_t kStateMask = 3;
+inline constexpr std::uint64_t kRedelivered = 4;
+
+constexpr std::uint64_t ring_array_bytes(std::uint32_t slots) {
+  return round_up(slots * sizeof(std::uint64_t), 64);
+}
+
+// Checks a channel's description, and gives its fields the storages that they have in slot 0. Of
+// each field it takes the key, dtype and shape.
+Contents plan_channel(std::vector<Member> fields, std::uint32_t slots, bool drops_oldest);
+
+// These take what plan_channel() has made.
+std::uint32_t channel_lock_count(const Contents& channel);
+std::uint64_t channel_bytes(const Contents& channel);
+Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t field);
+
+// Refuses what plan_channel() did not make, or a segment that is too small for it.
+void check_channel(const Contents& channel, std::uint32_t lock_count, std::uint64_t data_bytes);
+
+}  // namespace tensord::shm
