@@ -56,7 +56,7 @@ class Plan {
       };
       if (all([&](std::size_t i) { return ops::same_elements(first, sources_[i]); })) {
         add_compact(group.members);
-      } else if (all([&](std::size_t i) { return can_place(sources_[i]); })) {
+      } else if (all([&](std::size_t i) { return can_place(sources_[i], first); })) {
         add_range(group);
       } else {
         for (const std::size_t i : group.members) add_compact({i});
@@ -66,17 +66,18 @@ class Plan {
 
   void fill(const StagedBundle& staged) const {
     for (const Copy& copy : copies_) {
+      const ops::View& source = sources_[copy.member];
       const Tensor member = staged[members[copy.member].key];
-      if (copy.range == nullptr) {
-        ops::start_copy(internal::impl_of(member).view(), sources_[copy.member]);
+      if (!copy.range) {
+        ops::start_copy(internal::impl_of(member).view(), source);
         continue;
       }
-      const Tensor bytes = member.storage().slice(0, copy.lead);
-      ops::start_copy(internal::impl_of(bytes).view(),
-                      {copy.range, DType::kUInt8, bytes.shape(), bytes.stride(),
-                       sources_[copy.member].accelerator});
-      if (copy.lead > 0)
-        ops::fill({internal::impl_of(member.storage().slice(0, 0, copy.lead)).view()}, Scalar(0));
+      const auto& [start, unit, lead] = *copy.range;
+      const Tensor whole = member.storage().view_dtype(stored_dtype(unit));
+      const Tensor copied = whole.slice(0, lead);
+      ops::start_copy(internal::impl_of(copied).view(),
+                      {start, unit, copied.shape(), copied.stride(), source.accelerator});
+      if (lead > 0) ops::fill({internal::impl_of(whole.slice(0, 0, lead)).view()}, Scalar(0));
     }
   }
 
@@ -84,18 +85,24 @@ class Plan {
   std::vector<PlacedMember> members;
 
  private:
-  struct Copy {
-    std::size_t member;
-    std::byte* range = nullptr;  // If set, the storage is these bytes, after `lead` of padding.
-    std::int64_t lead = 0;
+  // A storage that is the elements from `start` on, after `lead` of padding.
+  struct Range {
+    std::byte* start;
+    DType unit;
+    std::int64_t lead;
   };
 
-  DType stored_dtype(const ops::View& view) const {
-    return internal::converted_dtype(view.dtype, floats_);
-  }
+  struct Copy {
+    std::size_t member;
+    std::optional<Range> range{};  // Without one, the storage is that member.
+  };
 
-  bool can_place(const ops::View& view) const {
-    return stored_dtype(view) == view.dtype &&
+  DType stored_dtype(DType dtype) const { return internal::converted_dtype(dtype, floats_); }
+  bool converts(const ops::View& view) const { return stored_dtype(view.dtype) != view.dtype; }
+
+  // A range is converted as a whole or not at all.
+  bool can_place(const ops::View& view, const ops::View& first) const {
+    return (view.dtype == first.dtype || !(converts(view) || converts(first))) &&
            reinterpret_cast<std::uintptr_t>(view.data) % element_size(view.dtype) == 0 &&
            std::all_of(view.strides.begin(), view.strides.end(),
                        [](std::int64_t stride) { return stride >= 0; });
@@ -105,7 +112,7 @@ class Plan {
   void add_compact(const std::vector<std::size_t>& indices) {
     const ops::View& view = sources_[indices[0]];
     const Layout layout =
-        contiguous_layout({view.shape.begin(), view.shape.end()}, stored_dtype(view));
+        contiguous_layout({view.shape.begin(), view.shape.end()}, stored_dtype(view.dtype));
     for (const std::size_t i : indices)
       members[i] = {"", sizes.size(), {layout.dtype, layout.shape, layout.strides}};
     sizes.push_back(nbytes(layout));
@@ -114,21 +121,24 @@ class Plan {
 
   // Different views of one range: all of it is copied, and each keeps its strides and alignment.
   void add_range(const Group& group) {
-    const std::int64_t lead = group.low % static_cast<std::int64_t>(kLargestElement);
+    const ops::View& first = sources_[group.members[0]];
+    const auto width = [](DType dtype) { return static_cast<std::intptr_t>(element_size(dtype)); };
+    const std::intptr_t origin =
+        group.low - group.low % static_cast<std::intptr_t>(kLargestElement);
     for (const std::size_t i : group.members) {
       const ops::View& view = sources_[i];
-      const std::int64_t offset = reinterpret_cast<std::intptr_t>(view.data) - group.low;
-      if (offset == 0 &&
-          (copies_.empty() || members[copies_.back().member].storage != sizes.size()))
-        copies_.push_back({i, view.data, lead});
       members[i] = {"",
                     sizes.size(),
-                    {view.dtype,
+                    {stored_dtype(view.dtype),
                      {view.shape.begin(), view.shape.end()},
                      {view.strides.begin(), view.strides.end()},
-                     (lead + offset) / static_cast<std::int64_t>(element_size(view.dtype))}};
+                     (reinterpret_cast<std::intptr_t>(view.data) - origin) / width(view.dtype)}};
     }
-    sizes.push_back(static_cast<std::uint64_t>(lead + group.high - group.low));
+    const DType unit = converts(first) ? first.dtype : DType::kUInt8;
+    std::byte* const start = first.data - (reinterpret_cast<std::intptr_t>(first.data) - group.low);
+    copies_.push_back({group.members[0], Range{start, unit, (group.low - origin) / width(unit)}});
+    sizes.push_back(static_cast<std::uint64_t>((group.high - origin) / width(unit) *
+                                               width(stored_dtype(unit))));
   }
 
   std::vector<ops::View> sources_;

@@ -94,6 +94,19 @@ TEST_F(Bundles, PublishCopiesAndGetOrPublishBuildsOnce) {
   EXPECT_ERROR(kTorn, "source", build());
 }
 
+TEST_F(Bundles, OverlappingViewsStayTiedWhenConverted) {
+  const Tensor source = arange(kUnnamed, {8});
+  for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat64}) {
+    store.publish("m", {{"odd", source.slice(0, 3, 8, 2)}, {"front", source.slice(0, 1, 5)}},
+                  {.dtype = dtype});
+    const Bundle bundle = store.bundle("m", {.readonly = false});
+    EXPECT_EQ(bundle["odd"].dtype(), dtype);
+    bundle["odd"].neg_();
+    EXPECT_THAT(bundle["odd"].tolist<int>(), ElementsAre(-3, -5, -7));
+    EXPECT_THAT(bundle["front"].tolist<int>(), ElementsAre(1, 2, -3, 4));
+  }
+}
+
 TEST_F(Bundles, AWatchReportsEachChangeOnceAcrossARestart) {
   const Signal ready;
   const Signal seen;
