@@ -5,7 +5,7 @@ option(TENSORD_BUILD_TESTS "Build the tests" OFF)
 option(TENSORD_BUILD_BENCHMARKS "Build the benchmarks" OFF)
 option(TENSORD_BUILD_EXAMPLES "Build the examples" ON)
 option(TENSORD_BUILD_PYTHON "Build the Python package" OFF)
-option(TENSORD_WERROR "Treat warnings as errors" OFF)
+option(TENSORD_WERROR "Treat warnings as errors" $ENV{TENSORD_WERROR})
 set(TENSORD_CUDA AUTO CACHE STRING "Build with the CUDA Toolkit: ON, OFF, or AUTO if it is there")
 set(TENSORD_SANITIZE "" CACHE STRING "The value of -fsanitize=, such as address,undefined")
 

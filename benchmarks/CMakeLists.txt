@@ -2,7 +2,7 @@ find_package(benchmark CONFIG REQUIRED)
 find_package(iceoryx_posh CONFIG REQUIRED)
 
 add_executable(tensord_benchmarks
-  allocation.cc channels.cc control.cc locks.cc main.cc ops.cc plain_loop.cc)
+  allocation.cc channels.cc control.cc figures.cc locks.cc main.cc ops.cc plain_loop.cc)
 target_link_libraries(tensord_benchmarks PRIVATE
   tensord_test_processes benchmark::benchmark Boost::headers)
 

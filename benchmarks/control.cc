@@ -1,10 +1,8 @@
 // Calls to the daemon. The argument is how many tensors it holds.
-#include <cstdio>
+
 #include <map>
-#include <thread>
 
 #include "benchmarks/suite.h"
-#include "tests/support/daemon.h"
 
 namespace tensord::bench {
 namespace {
@@ -58,30 +56,5 @@ const bool kCompared = compare({
     {"the same among 100,000", "open_small/100000", "empty_rpc/100000", 2},
 });
 
-// Summed over the threads that are alive.
-std::uint64_t wakeups(pid_t pid) {
-  std::uint64_t count = 0;
-  for (const auto& task :
-       std::filesystem::directory_iterator("/proc/" + std::to_string(pid) + "/task")) {
-    count += test::process_status(std::stoi(task.path().filename()), "voluntary_ctxt_switches");
-  }
-  return count;
-}
-
 }  // namespace
-
-void report_idle_daemon() {
-  constexpr int kSeconds = 10;
-  const Populated few(10);
-  const auto pid = static_cast<pid_t>(few.store.status().pid);
-  std::this_thread::sleep_for(std::chrono::seconds(1));
-  const auto before = static_cast<double>(wakeups(pid));
-  std::this_thread::sleep_for(std::chrono::seconds(kSeconds));
-  std::printf(
-      "Idle daemon with one client: %.1f MiB resident (target: under 30), %.1f wake-ups a "
-      "second.\n",
-      static_cast<double>(test::process_status(pid, "VmRSS")) / 1024,
-      (static_cast<double>(wakeups(pid)) - before) / kSeconds);
-}
-
 }  // namespace tensord::bench

@@ -1,7 +1,7 @@
 // Runs the benchmarks in shuffled rounds, so that a noisy moment hits both sides of a pair alike,
 // and prints their medians for benchmarks/run.py.
 //
-//   tensord_benchmarks --rows=WORDS_OF_A_TITLE | --idle
+//   tensord_benchmarks --rows=WORDS_OF_A_TITLE | --figures
 #include <cstdio>
 #include <map>
 #include <thread>
@@ -69,7 +69,7 @@ int main(int argc, char** argv) {
   using namespace tensord::bench;
   constexpr std::string_view kRows = "--rows=";
   const std::string request = argc == 2 ? argv[1] : "";
-  if (request == "--idle") return report_idle_daemon(), 0;
+  if (request == "--figures") return report_figures(), 0;
   if (!request.starts_with(kRows)) return std::fputs("use scripts/benchmark\n", stderr), 2;
 
   std::vector<Comparison> rows;

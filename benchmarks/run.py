@@ -33,7 +33,7 @@ def main() -> None:
             return
         report_start_up(store)
         report_memory(store)
-    subprocess.run([options.program, "--idle"], check=True)
+    subprocess.run([options.program, "--figures"], check=True)
     chart.draw(rows, options.chart)
     print(f"The chart is in {options.chart}.")
 

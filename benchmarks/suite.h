@@ -25,7 +25,7 @@ bool compare(std::initializer_list<Comparison> comparisons);
 // A private daemon for the whole run.
 const Store& shared_store();
 
-// Prints what an idle daemon costs.
-void report_idle_daemon();
+// Measures and prints what has no peer.
+void report_figures();
 
 }  // namespace tensord::bench

@@ -35,6 +35,8 @@ Fd dial(const std::string& path, int type, const Deadline& deadline) {
   if (status.code == kCancelled || status.code == proto::status_code(ErrorCode::kUnavailable)) {
     throw Disconnected(status.message);
   }
+  if (status.code == proto::status_code(ErrorCode::kOutOfMemory))
+    fail(ErrorCode::kOutOfMemory, "the daemon is overloaded: ", status.message);
   if (status.code == proto::status_code(ErrorCode::kUnsupported)) {
     fail(ErrorCode::kUnsupported, "the daemon does not know this call; upgrade it");
   }
@@ -95,15 +97,18 @@ shm::Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
   persevere({}, [&](Connections& connections, const Deadline& deadline) {
     Fd& socket = connections.descriptors;
     if (!socket) socket = dial(shm::fd_socket_path(socket_), SOCK_SEQPACKET, deadline);
-    if (!shm::send_packet(socket.get(), bytes_of(request), {}))
-      throw Disconnected("the connection was closed");
-    for (packet.reset(); !packet;
-         packet = shm::receive_packet(socket.get(), writable_bytes_of(reply),
-                                      std::tuple_size_v<shm::Descriptors>)) {
+    const auto receive = [&] {
+      return shm::receive_packet(socket.get(), writable_bytes_of(reply),
+                                 std::tuple_size_v<shm::Descriptors>);
+    };
+    const bool sent = shm::send_packet(socket.get(), bytes_of(request), {});
+    for (packet.reset(); sent && !packet; packet = receive()) {
       if (!wait_for_events(socket.get(), POLLIN, deadline))
         fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }
-    if (packet->size != sizeof reply) throw Disconnected("the connection was closed");
+    // If it turned the connection away, the kernel reports the reset before the reason.
+    if (!packet || packet->size == 0) packet = receive();
+    if (!packet || packet->size != sizeof reply) throw Disconnected("the connection was closed");
   });
   if (reply.error != 0) {
     throw Error(static_cast<ErrorCode>(reply.error),
@@ -125,6 +130,7 @@ void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
       return give_back(std::move(connections));
     } catch (const Error& error) {
       // Out of descriptors, the connections are sound and could not be replaced.
+      if (connections->grpc && !connections->grpc->can_call()) connections->grpc.reset();
       if (error.code() == ErrorCode::kOutOfMemory && !options.on_response)
         give_back(std::move(connections));
       throw;

@@ -122,6 +122,14 @@ struct GrpcConnection::Call {
     return update(session, stream, [](Call& call) { call.closed = true; });
   }
 
+  static int on_frame(nghttp2_session* /*session*/, const nghttp2_frame* frame, void* user) {
+    auto& refusal = static_cast<GrpcConnection*>(user)->refusal_;
+    if (frame->hd.type == NGHTTP2_GOAWAY && frame->goaway.error_code == NGHTTP2_ENHANCE_YOUR_CALM)
+      as_text(frame->goaway.opaque_data, frame->goaway.opaque_data_len)
+          .copy(refusal.data(), refusal.size() - 1);
+    return 0;
+  }
+
   // Passes on every whole message. False if the receiver wants no more.
   bool deliver(const OnMessage& on_message) {
     std::string_view rest = received;
@@ -147,8 +155,9 @@ GrpcConnection::GrpcConnection(Fd socket)
   nghttp2_session_callbacks_set_on_header_callback(callbacks, Call::on_header);
   nghttp2_session_callbacks_set_on_data_chunk_recv_callback(callbacks, Call::on_data);
   nghttp2_session_callbacks_set_on_stream_close_callback(callbacks, Call::on_close);
+  nghttp2_session_callbacks_set_on_frame_recv_callback(callbacks, Call::on_frame);
   nghttp2_session* session = nullptr;
-  const int result = nghttp2_session_client_new(&session, callbacks, nullptr);
+  const int result = nghttp2_session_client_new(&session, callbacks, this);
   nghttp2_session_callbacks_del(callbacks);
   session_.reset(session);
   checked(result);
@@ -213,7 +222,10 @@ bool GrpcConnection::send_pending() {
     if (unsent_.empty()) return true;
     const ssize_t sent = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
     if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    if (sent < 0) throw Disconnected("the connection was closed");
+    if (sent < 0) {
+      receive();  // The server may have said why.
+      throw Disconnected("the connection was closed");
+    }
     unsent_.erase(0, static_cast<std::size_t>(sent));
   }
 }
@@ -224,6 +236,7 @@ void GrpcConnection::receive() {
   if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
   if (size <= 0) throw Disconnected("the connection was closed");
   checked(nghttp2_session_mem_recv(session_.get(), buffer.data(), static_cast<std::size_t>(size)));
+  if (refusal_[0] != 0) fail(ErrorCode::kOutOfMemory, refusal_.data());
 }
 
 }  // namespace tensord::client

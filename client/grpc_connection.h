@@ -4,6 +4,7 @@
 // other copies of gRPC in the same process.
 #pragma once
 
+#include <array>
 #include <functional>
 #include <memory>
 #include <stdexcept>
@@ -38,7 +39,8 @@ class GrpcConnection {
   GrpcConnection& operator=(const GrpcConnection&) = delete;
   ~GrpcConnection();
 
-  // A unary or server-streaming call to "/package.Service/Method". Throws Disconnected, or Timeout.
+  // A unary or server-streaming call to "/package.Service/Method". Throws Disconnected, Timeout,
+  // or OutOfMemory if the server has no room for the connection.
   GrpcStatus call(std::string_view method, std::string_view request, const Deadline& deadline,
                   const OnMessage& on_message);
 
@@ -54,6 +56,7 @@ class GrpcConnection {
   Fd socket_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
   std::string unsent_;
+  std::array<char, 256> refusal_{};  // Why the server turned the connection away, if it said.
 };
 
 }  // namespace tensord::client

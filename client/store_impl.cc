@@ -7,6 +7,7 @@
 
 #include "client/attach.h"
 #include "client/gpu_data.h"
+#include "core/crash_point.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
 #include "core/random.h"
@@ -115,9 +116,11 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   Allocated allocated;
   while (!allocated.segment) {
     link_.call("Allocate", request, response, {time_to_allocate(bytes)});
+    crash_point("a client has allocated");
     allocated.segment = client::attach(link_, response.segment(), shm::Access::kReadWrite);
   }
 
+  crash_point("a client has attached");
   for (const v1::Storage& storage : response.storages())
     allocated.storages.push_back(proto::decode(storage));
   if (response.is_slab()) {
@@ -146,7 +149,9 @@ std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const All
   if (if_revision) request.set_if_revision(*if_revision);
   request.set_request_id(random_u64());
   v1::CommitResponse response;
+  crash_point("a client has filled");
   link_.call("Commit", request, response);
+  crash_point("a client has committed");
   return response.revision();
 }
 

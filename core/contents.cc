@@ -33,7 +33,11 @@ void check_keys(const Contents& contents) {
     if (!keys.insert(member.key).second)
       fail_invalid("the key ", quote(member.key), " is repeated");
   }
+  std::size_t metadata_bytes = 0;
   for (const auto& [key, value] : contents.metadata) {
+    metadata_bytes += key.size() + value.size();
+    if (metadata_bytes > kMaxMetadataBytes)
+      fail_invalid("the metadata is larger than the limit of ", format_bytes(kMaxMetadataBytes));
     if (!is_utf8(key) || !is_utf8(value)) {
       fail_invalid("the metadata under ", quote(key), " is not valid UTF-8");
     }

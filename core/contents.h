@@ -13,6 +13,7 @@ namespace tensord {
 
 inline constexpr std::uint64_t kStorageAlignment = 64;
 inline constexpr std::size_t kMaxMembers = 250'000;
+inline constexpr std::size_t kMaxMetadataBytes = 16 << 20;
 
 // A range of a segment's data area, and the slot of its lock.
 struct Storage {
@@ -47,7 +48,7 @@ struct Contents {
   std::optional<Queue> queue{};
 };
 
-// Refuses too many members, a bad or repeated key, and metadata that is not UTF-8.
+// Refuses too many members, a bad or repeated key, and metadata that is too large or not UTF-8.
 void check_keys(const Contents& contents);
 
 // Refuses a member that reaches outside its storage, a storage outside the segment, and storages

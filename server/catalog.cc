@@ -1,11 +1,7 @@
 #include "server/catalog.h"
 
-#include <spdlog/spdlog.h>
-
-#include "core/fail.h"
-#include "core/random.h"
+#include "core/crash_point.h"
 #include "proto/convert.h"
-#include "shm/segment.h"
 
 namespace tensord::server {
 namespace {
@@ -34,59 +30,57 @@ constexpr const char* kSchema = R"(
                         request_id INTEGER NOT NULL);
   CREATE TABLE pins (id INTEGER PRIMARY KEY, segment INTEGER NOT NULL,
                      expiry_unix_micros INTEGER NOT NULL);
+  CREATE TABLE strays (id INTEGER PRIMARY KEY);
   PRAGMA user_version = 1;
 )";
 
-std::uint64_t query_integer(sqlite::Database& database, const char* sql) {
-  sqlite::Statement query(database, sql);
-  if (!query.next_row()) fail(ErrorCode::kUnavailable, "the catalog is damaged: no row for ", sql);
-  return query.integer(0);
+// A new catalog is left in its first transaction.
+sqlite::Database open(const std::string& path) {
+  sqlite::Database database(path);
+  database.execute(kSettings);
+  if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
+  return database;
 }
 
-// Returns the store's id.
-std::uint64_t prepare(sqlite::Database& database, const std::string& path) {
-  database.execute("PRAGMA locking_mode = EXCLUSIVE");
-  const std::uint64_t version = query_integer(database, "PRAGMA user_version");
-  if (version > Catalog::kFormatVersion) {
-    fail(ErrorCode::kUnsupported, "the catalog ", path, " has format ", version,
-         " but this release reads up to ", Catalog::kFormatVersion, "; upgrade tensord");
-  }
-  database.execute(kSettings);
-  if (version == 0) {
-    database.execute(kSchema);
-    sqlite::Statement(database, "INSERT INTO store VALUES (?)").run(random_u64());
-    database.execute("COMMIT");
-  }
-  return query_integer(database, "SELECT id FROM store");
+std::string serialized(const Contents& contents) {
+  v1::Contents message;
+  proto::encode(contents, message);
+  return message.SerializeAsString();
 }
 
 }  // namespace
 
-Catalog::Catalog(const std::string& path)
-    : database_(path), store_id_(prepare(database_, path)), requests_(kRememberedRequests) {
-  sqlite::Statement changes(database_, "SELECT revision, request_id FROM changes");
-  while (changes.next_row()) remember(changes.integer(0), changes.integer(1));
+Catalog::Catalog(const std::string& path, const Snapshot& snapshot)
+    : database_(open(path)), store_id_(snapshot.store_id), requests_(kRememberedRequests) {
+  if (database_.in_transaction()) write(snapshot);
+  for (const auto& [revision, request] : snapshot.changes) remember(revision, request);
+  for (const auto& [name, entry] : snapshot.entries)
+    revision_ = std::max(revision_, entry.revision);
+}
+
+void Catalog::write(const Snapshot& snapshot) {
+  sqlite::Statement(database_, "INSERT INTO store VALUES (?)").run(snapshot.store_id);
+  for (const SegmentRecord& segment : snapshot.segments) add_segment(segment);
+  for (const auto& [name, entry] : snapshot.entries)
+    insert(name, entry.revision, entry, serialized(entry.contents));
+  for (const auto& [revision, request] : snapshot.changes)
+    insert_change_.run(revision % kRememberedRequests, revision, request);
+  for (const PinRecord& pin : snapshot.pins) add_pin(pin);
+  sqlite::Statement insert_stray(database_, "INSERT INTO strays VALUES (?)");
+  for (const shm::SegmentId id : snapshot.strays) insert_stray.run(id);
+  crash_point("a new catalog is written");
+  commit_.run();
+}
+
+void Catalog::insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
+                     const std::string& contents) {
+  insert_entry_.run(revision, name, static_cast<std::uint64_t>(entry.kind), entry.segment,
+                    contents);
 }
 
 std::uint64_t Catalog::revision() {
   const std::lock_guard lock(mutex_);
   return revision_;
-}
-
-std::vector<SegmentRecord> Catalog::segments() {
-  const std::lock_guard lock(mutex_);
-  std::vector<SegmentRecord> segments;
-  sqlite::Statement rows(database_,
-                         "SELECT id, kind, ticket, slot_count, data_bytes, gpu FROM segments");
-  while (rows.next_row()) {
-    segments.push_back(
-        {static_cast<SegmentKind>(rows.integer(1)), proto::decode_ticket(rows.bytes(2)),
-         shm::make_header(rows.integer(0), static_cast<std::uint32_t>(rows.integer(3)),
-                          rows.integer(4))});
-    if (v1::GpuBuffer gpu; gpu.ParseFromString(rows.bytes(5)) && gpu.byte_size() != 0)
-      segments.back().gpu = proto::decode(gpu);
-  }
-  return segments;
 }
 
 void Catalog::add_segment(const SegmentRecord& segment) {
@@ -103,17 +97,6 @@ void Catalog::remove_segment(shm::SegmentId id) {
   delete_segment_.run(id);
 }
 
-std::vector<PinRecord> Catalog::pins() {
-  const std::lock_guard lock(mutex_);
-  std::vector<PinRecord> pins;
-  sqlite::Statement rows(database_, "SELECT id, segment, expiry_unix_micros FROM pins");
-  while (rows.next_row()) {
-    pins.push_back({rows.integer(0), rows.integer(1),
-                    WallClock::time_point(std::chrono::microseconds(rows.integer(2)))});
-  }
-  return pins;
-}
-
 void Catalog::add_pin(const PinRecord& pin) {
   const auto expiry = std::chrono::ceil<std::chrono::microseconds>(pin.expiry.time_since_epoch());
   const std::lock_guard lock(mutex_);
@@ -125,39 +108,23 @@ void Catalog::remove_pin(std::uint64_t id) {
   delete_pin_.run(id);
 }
 
-void Catalog::for_each_entry(const std::function<void(std::string, EntryRecord)>& visit) {
-  const std::lock_guard lock(mutex_);
-  sqlite::Statement rows(database_, "SELECT name, kind, revision, segment, contents FROM entries");
-  for (v1::Contents contents; rows.next_row();) {
-    try {
-      if (!contents.ParseFromString(rows.bytes(4))) fail_invalid("its record is unreadable");
-      visit(rows.bytes(0), {static_cast<EntryKind>(rows.integer(1)), rows.integer(2),
-                            rows.integer(3), proto::decode(contents)});
-    } catch (const Error& error) {
-      spdlog::error("cannot serve {}: {}", quote(rows.bytes(0)), error.what());
-    }
-  }
-}
-
 std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
                               const EntryRecord* entry, RequestId request) {
-  v1::Contents contents;
-  if (entry != nullptr) proto::encode(entry->contents, contents);
+  const std::string contents = entry != nullptr ? serialized(entry->contents) : "";
   const std::lock_guard lock(mutex_);
   const std::uint64_t revision = revision_ + 1;
   begin_.run();
   try {
     if (replaced != 0) delete_entry_.run(replaced);
-    if (entry != nullptr) {
-      insert_entry_.run(revision, name, static_cast<std::uint64_t>(entry->kind), entry->segment,
-                        contents.SerializeAsString());
-    }
+    if (entry != nullptr) insert(name, revision, *entry, contents);
     insert_change_.run(revision % kRememberedRequests, revision, request);
+    crash_point("a change is written");
     commit_.run();
   } catch (...) {
     if (database_.in_transaction()) rollback_.run();  // Some failures roll back by themselves.
     throw;
   }
+  crash_point("a change is committed");
   remember(revision, request);
   return revision;
 }

@@ -2,7 +2,6 @@
 // the daemon's death. It is on the same tmpfs as the segments, so it need not outlive the machine.
 #pragma once
 
-#include <functional>
 #include <mutex>
 #include <optional>
 #include <unordered_map>
@@ -19,23 +18,18 @@ class Catalog {
   static constexpr std::uint64_t kFormatVersion = 1;
   static constexpr std::uint64_t kRememberedRequests = 65536;
 
-  // Creates the file if there is none. Refuses one of a newer format, and leaves it alone.
-  explicit Catalog(const std::string& path);
+  // `snapshot` is what read_catalog() found in the file, or else what to start a new one with.
+  Catalog(const std::string& path, const Snapshot& snapshot);
 
   std::uint64_t store_id() const noexcept { return store_id_; }
 
   std::uint64_t revision();
 
-  std::vector<SegmentRecord> segments();
   void add_segment(const SegmentRecord& segment);
   void remove_segment(shm::SegmentId id);
 
-  std::vector<PinRecord> pins();
   void add_pin(const PinRecord& pin);
   void remove_pin(std::uint64_t id);
-
-  // Logs and skips an entry that cannot be read.
-  void for_each_entry(const std::function<void(std::string, EntryRecord)>& visit);
 
   // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
   // remembers the request. Returns the new revision, under which `entry` is stored.
@@ -46,6 +40,9 @@ class Catalog {
   std::optional<std::uint64_t> revision_made_by(RequestId request);
 
  private:
+  void write(const Snapshot& snapshot);
+  void insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
+              const std::string& contents);
   void remember(std::uint64_t revision, RequestId request);
 
   std::mutex mutex_;

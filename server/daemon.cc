@@ -62,14 +62,14 @@ bool serve(const Instance& instance, const DaemonOptions& options,
 
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
-  Store store(instance, budget, options.gpu);
+  Store store(instance, budget, options.gpu, options.limits);
   {
-    RpcServer rpc(store, [&purge](bool with_purge) {
+    RpcServer rpc(store, options.limits, [&purge](bool with_purge) {
       if (with_purge) purge = true;
       kill(getpid(), SIGTERM);
     });
-    const SocketServer sockets(instance, store,
-                               [&rpc](Fd connection) { rpc.serve(std::move(connection)); });
+    SocketServer sockets(instance, store, options.limits,
+                         [&rpc](Fd connection) { rpc.serve(std::move(connection)); });
     const Registry::Counts counts = store.registry().counts();
     spdlog::info("tensord {} serves {} tensors, {} bundles and {} channels on {}, within {}",
                  TENSORD_VERSION, counts.tensors, counts.bundles, counts.channels,
@@ -80,6 +80,8 @@ bool serve(const Instance& instance, const DaemonOptions& options,
     while (poll(stops.data(), stops.size(), -1) <= 0) {
     }
     rpc.drain();
+    sockets.stop();
+    rpc.stop([&sockets] { sockets.disconnect_all(); });
   }
   return purge;
 }

@@ -8,12 +8,14 @@
 
 #include "server/gpu_memory.h"
 #include "server/instance.h"
+#include "server/limits.h"
 
 namespace tensord::server {
 
 struct DaemonOptions {
   std::optional<std::uint64_t> memory_limit;
   GpuOptions gpu;
+  Limits limits;
   // A temporary daemon stops when this process ends, and purges however it stops.
   std::optional<pid_t> owner;
 };

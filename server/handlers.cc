@@ -212,7 +212,8 @@ void watch(const CallContext& call, const v1::WatchRequest& request,
                                                      : registry.revision());
   while (send(response)) {
     response.clear_events();
-    for (const Event& event : registry.events_after(response.revision(), call.cancelled)) {
+    for (const Event& event :
+         registry.events_after(response.revision(), request.prefix(), call.cancelled)) {
       response.set_revision(event.revision);
       if (!event.name.starts_with(request.prefix())) continue;
       v1::Event& out = *response.add_events();

@@ -8,7 +8,7 @@ namespace tensord::server {
 
 struct CallContext {
   Store& store;
-  Registry::Cancelled cancelled;
+  Cancelled cancelled;
 };
 
 void handle(const CallContext& call, const v1::CreateRequest& request,

@@ -4,6 +4,8 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <charconv>
 #include <filesystem>
 
 #include "core/fail.h"
@@ -67,6 +69,30 @@ Instance::Instance(std::string socket, std::optional<gid_t> group)
   state_lock_ = lock_exclusively(state_folder_ + "/lock", socket_);
 }
 
+std::string Instance::catalog_path(int generation) const {
+  return str_cat(state_folder_, "/catalog", generation > 0 ? str_cat(".", generation) : "", ".db");
+}
+
+std::vector<int> Instance::catalog_generations() const {
+  std::vector<int> generations;
+  for (const fs::directory_entry& file : fs::directory_iterator(state_folder_)) {
+    const std::string number = file.path().stem().extension().string() + ".";
+    int generation = 0;
+    std::from_chars(number.data() + 1, number.data() + number.size(), generation);
+    if (file.path() == catalog_path(generation)) generations.push_back(generation);
+  }
+  std::sort(generations.begin(), generations.end());
+  return generations;
+}
+
+std::vector<std::string> Instance::segment_paths() const {
+  std::vector<std::string> paths;
+  for (const fs::directory_entry& file : fs::directory_iterator(kShmFolder)) {
+    if (file.path().filename().string().starts_with(name_ + "-")) paths.push_back(file.path());
+  }
+  return paths;
+}
+
 Fd Instance::listen(const std::string& path, int type) const {
   unlink(path.c_str());
   Fd listener = shm::listen_on(path, type);
@@ -77,10 +103,11 @@ Fd Instance::listen(const std::string& path, int type) const {
 void Instance::purge() const {
   // The catalog goes first, so that a purge cut short leaves no name without its memory.
   std::error_code ignored;
-  fs::remove(catalog_path(), ignored);
-  for (const fs::directory_entry& file : fs::directory_iterator(kShmFolder, ignored)) {
-    if (file.path().filename().string().starts_with(name_ + "-")) fs::remove(file, ignored);
+  if (fs::exists(state_folder_, ignored)) {
+    for (const int generation : catalog_generations())
+      fs::remove(catalog_path(generation), ignored);
   }
+  for (const std::string& path : segment_paths()) fs::remove(path, ignored);
   fs::remove_all(state_folder_, ignored);
   for (const std::string& path : {socket_, shm::fd_socket_path(socket_),
                                   shm::log_file_path(socket_), shm::lock_file_path(socket_)}) {

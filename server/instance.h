@@ -5,6 +5,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/file.h"
 
@@ -27,7 +28,13 @@ class Instance {
   // "tensord-<hash of the socket path and uid>". It starts the name of all we keep in kShmFolder.
   const std::string& name() const noexcept { return name_; }
 
-  std::string catalog_path() const { return state_folder_ + "/catalog.db"; }
+  // Generation 0 is the only one, unless a catalog has had to be left alone.
+  std::string catalog_path(int generation) const;
+  std::vector<int> catalog_generations() const;  // Those that exist, in order.
+
+  // Of any store that this instance has had.
+  std::vector<std::string> segment_paths() const;
+
   std::string liveness_path() const { return state_folder_ + "/liveness"; }
 
   // Replaces a socket that an earlier daemon left.

@@ -99,6 +99,18 @@ void add_cuda_options(CLI::App& app, GpuOptions& gpu) {
                  "Use GPUs under MPS, where a killed client can corrupt the others");
 }
 
+void add_limit_options(CLI::App& app, Limits& limits) {
+  CLI::App& group = *app.add_option_group("Limits");
+  const auto add = [&group](const char* flag, std::size_t& value, const char* help) {
+    group.add_option(flag, value, str_cat(help, ". Default: ", value))
+        ->check(CLI::Range(4, 1'000'000'000).description(""))
+        ->type_name("N");
+  };
+  add("--max-names", limits.names, "Tensors, bundles and channels");
+  add("--max-waiting-calls", limits.waiting_calls, "Calls that wait for a name, and watches");
+  add("--max-connections", limits.connections, "On both sockets together");
+}
+
 int run(int argc, char** argv) {
   Arguments arguments;
   CLI::App app(
@@ -127,6 +139,7 @@ int run(int argc, char** argv) {
          "Also admit this group. Default: only this user")
       ->type_name("NAME");
   add_cuda_options(app, arguments.daemon.gpu);
+  add_limit_options(app, arguments.daemon.limits);
   // For the client library alone.
   app.add_flag("--detach", arguments.detach)->group("");
   app.add_option("--owner-pid", arguments.daemon.owner)->group("");

@@ -6,8 +6,9 @@
 
 namespace tensord::server {
 
-Pins::Pins(Catalog& catalog, SegmentTable& table) : catalog_(catalog), table_(table) {
-  for (const PinRecord& record : catalog.pins()) {
+Pins::Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table)
+    : catalog_(catalog), table_(table) {
+  for (const PinRecord& record : adopted) {
     if (table.data_bytes(record.segment) == 0) {
       catalog.remove_pin(record.id);
     } else {

@@ -16,8 +16,7 @@ class Pins {
  public:
   static constexpr std::size_t kMost = 1'000'000;
 
-  // Adopts the catalog's pins.
-  Pins(Catalog& catalog, SegmentTable& table);
+  Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table);
 
   // Both do nothing the second time.
   void add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& ticket,

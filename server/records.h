@@ -43,4 +43,19 @@ struct PinRecord {
 
 using RequestId = std::uint64_t;  // 0 if the client gave none.
 
+struct Change {
+  std::uint64_t revision = 0;
+  RequestId request = 0;
+};
+
+// All of a catalog.
+struct Snapshot {
+  std::uint64_t store_id = 0;
+  std::vector<SegmentRecord> segments;
+  std::vector<std::pair<std::string, EntryRecord>> entries;
+  std::vector<Change> changes;
+  std::vector<PinRecord> pins;
+  std::vector<shm::SegmentId> strays;  // Files whose records were lost. They are never removed.
+};
+
 }  // namespace tensord::server

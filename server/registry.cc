@@ -5,31 +5,13 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "core/crash_point.h"
 #include "core/fail.h"
 #include "core/names.h"
-#include "shm/ring_format.h"
+#include "server/entry_checks.h"
 
 namespace tensord::server {
 namespace {
-
-// How soon a waiting call notices that its client has gone.
-constexpr std::chrono::milliseconds kCancellationInterval{250};
-
-std::string describe(const Contents& channel) {
-  std::string text = str_cat("a channel of ", channel.queue->slots, " slots that ",
-                             channel.queue->drops_oldest ? "drops" : "blocks", ", for");
-  for (const Member& field : channel.members)
-    text += str_cat(field.key.empty() ? "" : " " + quote(field.key), " ", field.layout.dtype, " ",
-                    field.layout.shape);
-  return text;
-}
-
-std::string describe(const EntryRecord& entry) {
-  if (entry.kind == EntryKind::kBundle) return "a bundle";
-  if (entry.kind == EntryKind::kChannel) return describe(entry.contents);
-  const Layout& layout = entry.contents.members[0].layout;
-  return str_cat("a ", layout.dtype, " tensor of shape ", layout.shape);
-}
 
 template <typename... Parts>
 [[noreturn]] void fail_taken(const Entry& entry, const Parts&... difference) {
@@ -59,43 +41,13 @@ void check_agrees(const Entry& entry, const Registry::CreateChannel& create) {
   if (wanted.queue != actual.queue ||
       !std::is_permutation(actual.members.begin(), actual.members.end(), wanted.members.begin(),
                            wanted.members.end(), same)) {
-    fail_taken(entry, ", not ", describe(wanted));
+    fail_taken(entry, ", not ", describe_channel(wanted));
   }
 }
 
-std::uint64_t payload_bytes(const Contents& contents) {
-  return storage_bytes(contents) * (contents.queue ? contents.queue->slots : 1);
-}
-
-// The kind of thing that may live in such a segment.
-std::optional<EntryKind> kind_in(SegmentKind segment) {
-  switch (segment) {
-    case SegmentKind::kTensor:
-    case SegmentKind::kNamedSlab: return EntryKind::kTensor;
-    case SegmentKind::kBundle: return EntryKind::kBundle;
-    case SegmentKind::kChannel: return EntryKind::kChannel;
-    default: return std::nullopt;
-  }
-}
-
-void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
-  const Contents& contents = entry.contents;
-  if (kind_in(segment.kind) != entry.kind)
-    fail_invalid("the segment was allocated for another kind of thing");
-  if (entry.kind == EntryKind::kChannel)
-    return shm::check_channel(contents, segment.header.slot_count, segment.data_bytes());
-  if (contents.queue) fail_invalid("only a channel has a queue");
-  if (entry.kind == EntryKind::kTensor && contents.members.size() != 1)
-    fail_invalid("a tensor has one member, not ", contents.members.size());
-  check_keys(contents);
-  check_placement(contents, segment.header.slot_count, segment.data_bytes());
-}
-
-std::shared_ptr<Entry> checked_entry(EntryRecord record, SegmentTable& table,
-                                     const shm::Ticket* ticket) {
+std::shared_ptr<Entry> leased(EntryRecord record, SegmentTable& table, const shm::Ticket* ticket) {
   const std::uint64_t bytes = payload_bytes(record.contents);
   SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
-  check_entry(record, lease.record());
   return std::make_shared<Entry>(Entry{std::move(record), bytes, std::move(lease)});
 }
 
@@ -121,8 +73,8 @@ class Registry::Reservation {
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() {
     lock_.lock();
+    registry_.waiters_.wake(*place_);
     registry_.creating_.erase(place_);
-    registry_.changed_.notify_all();
   }
 
  private:
@@ -131,26 +83,29 @@ class Registry::Reservation {
   std::set<std::string>::iterator place_;
 };
 
-Registry::Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator,
-                   const SegmentFiles& files, const GpuMemory& gpus)
+Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>> adopted,
+                   SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
+                   const GpuMemory& gpus, const Limits& limits)
     : catalog_(catalog),
       table_(table),
       allocator_(allocator),
       files_(files),
       gpus_(gpus),
+      max_names_(limits.names),
+      waiters_(limits.waiting_calls),
       log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
-  catalog.for_each_entry([&](std::string name, EntryRecord record) {
+  for (auto& [name, record] : adopted) {
     const auto [known, is_new] = damage.try_emplace(record.segment);
     if (is_new) known->second = files.damage(record.segment);
     // The name stays, so that opening it explains the damage and deleting it works.
     if (known->second) spdlog::error("cannot serve {}: {}", quote(name), *known->second);
-    EntryPtr entry = checked_entry(std::move(record), table, nullptr);
+    const EntryPtr entry = leased(std::move(record), table, nullptr);
     if (gpus.is_lost(entry->lease.record()))
       spdlog::error("{} was on a GPU, and is lost", quote(name));
-    ++count_of(*entry);
-    entries_.emplace(std::move(name), std::move(entry));
-  });
+    count(*entry, 1);
+    entries_.emplace(std::move(name), entry);
+  }
 }
 
 EntryPtr Registry::create(const std::string& name, const Create& create,
@@ -199,12 +154,13 @@ EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
   };
   check_name(name);
   std::unique_lock lock(mutex_);
-  while (creating_.contains(name)) pause(lock, Deadline(kForever), cancelled);
+  while (creating_.contains(name)) waiters_.pause(lock, {name}, Deadline(kForever), cancelled);
   if (EntryPtr entry = existing()) return entry;
   std::shared_ptr<Entry> made;
   {
     const Reservation reservation(*this, lock, name);
     made = std::make_shared<Entry>(make());
+    crash_point("a tensor is filled");
   }
   if (EntryPtr entry = existing()) return entry;  // A commit does not wait for us.
   return rebind(name, std::move(made), request);
@@ -214,8 +170,9 @@ std::uint64_t Registry::commit(const std::string& name, Commit commit) {
   check_name(name);
   // Before the segment is looked up: it may be gone again by the time of a retry.
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
-  auto entry = checked_entry({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_,
-                             &commit.ticket);
+  auto entry =
+      leased({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_, &commit.ticket);
+  check_entry(entry->record, entry->lease.record());
   gpus_.check_not_lost(entry->lease.record());
   const std::lock_guard lock(mutex_);
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
@@ -240,7 +197,7 @@ EntryPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout
       fail(ErrorCode::kTimeout, "the name did not appear in time");
     }
     entry.reset();  // Waiting must not keep an old version's memory.
-    pause(lock, deadline, cancelled);
+    waiters_.pause(lock, {name}, deadline, cancelled);
   }
 }
 
@@ -272,9 +229,11 @@ std::uint64_t Registry::revision() {
   return log_.revision();
 }
 
-std::vector<Event> Registry::events_after(std::uint64_t revision, const Cancelled& cancelled) {
+std::vector<Event> Registry::events_after(std::uint64_t revision, std::string_view prefix,
+                                          const Cancelled& cancelled) {
   std::unique_lock lock(mutex_);
-  while (log_.revision() == revision) pause(lock, Deadline(kForever), cancelled);
+  while (log_.revision() == revision)
+    waiters_.pause(lock, {prefix, true}, Deadline(kForever), cancelled);
   return log_.after(revision);
 }
 
@@ -285,8 +244,7 @@ Registry::Counts Registry::counts() {
 
 void Registry::interrupt_waits() {
   const std::lock_guard lock(mutex_);
-  interrupted_ = true;
-  changed_.notify_all();
+  waiters_.interrupt();
 }
 
 EntryPtr Registry::find(std::string_view name) const {
@@ -298,34 +256,46 @@ EntryPtr Registry::find(std::string_view name) const {
 EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
                           RequestId request) {
   const EntryPtr old = find(name);
+  if (entry) check_room(old.get(), *entry);
   const std::uint64_t revision = catalog_.change(name, old ? old->record.revision : 0,
                                                  entry ? &entry->record : nullptr, request);
   if (entry) {
     entry->record.revision = revision;
-    ++count_of(*entry);
+    count(*entry, 1);
     entries_[name] = entry;
   } else {
     entries_.erase(name);
   }
   if (old) {
-    --count_of(*old);
+    count(*old, -1);
     if (old->record.kind == EntryKind::kBundle) files_.set_retired(old->record.segment, true);
   }
   log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
-  changed_.notify_all();
+  waiters_.wake(name);
+  crash_point("a change is applied");
   return entry;
 }
 
-void Registry::pause(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
-                     const Cancelled& cancelled) {
-  if (interrupted_) throw Interrupted();
-  changed_.wait_for(lock, deadline.remaining(kCancellationInterval));
-  if (cancelled()) throw Interrupted();
+void Registry::check_room(const Entry* old, const Entry& entry) const {
+  if (old == nullptr && entries_.size() >= max_names_)
+    fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
+         " names is reached; delete some, or raise --max-names");
+  const std::uint64_t freed = old != nullptr ? description_bytes(old->record.contents) : 0;
+  if (description_bytes_ - freed + description_bytes(entry.record.contents) >
+      kMaxDescriptionBytes) {
+    fail(ErrorCode::kOutOfMemory,
+         "the keys, shapes and metadata of all the names would pass the limit of ",
+         format_bytes(kMaxDescriptionBytes), "; delete some");
+  }
 }
 
-std::uint64_t& Registry::count_of(const Entry& entry) {
-  if (entry.record.kind == EntryKind::kChannel) return counts_.channels;
-  return entry.record.kind == EntryKind::kBundle ? counts_.bundles : counts_.tensors;
+// `change` is 1 or -1.
+void Registry::count(const Entry& entry, int change) {
+  const EntryKind kind = entry.record.kind;
+  (kind == EntryKind::kTensor   ? counts_.tensors
+   : kind == EntryKind::kBundle ? counts_.bundles
+                                : counts_.channels) += change;
+  description_bytes_ += change * description_bytes(entry.record.contents);
 }
 
 }  // namespace tensord::server

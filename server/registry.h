@@ -2,7 +2,6 @@
 // visible.
 #pragma once
 
-#include <condition_variable>
 #include <functional>
 #include <map>
 #include <memory>
@@ -11,6 +10,8 @@
 
 #include "server/allocator.h"
 #include "server/event_log.h"
+#include "server/limits.h"
+#include "server/waiters.h"
 
 namespace tensord::server {
 
@@ -23,15 +24,9 @@ struct Entry {
 
 using EntryPtr = std::shared_ptr<const Entry>;
 
-// Thrown by a call that gave up waiting because its client left or the daemon is stopping.
-struct Interrupted : std::exception {};
-
 // Thread-safe.
 class Registry {
  public:
-  // Whether the caller has stopped caring.
-  using Cancelled = std::function<bool()>;
-
   struct Create {
     Layout layout;
     Scalar fill;
@@ -64,9 +59,9 @@ class Registry {
     std::uint64_t channels = 0;
   };
 
-  // Adopts the catalog's names.
-  Registry(Catalog& catalog, SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
-           const GpuMemory& gpus);
+  Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>> adopted,
+           SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
+           const GpuMemory& gpus, const Limits& limits);
 
   EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
 
@@ -86,8 +81,9 @@ class Registry {
 
   std::uint64_t revision();
 
-  // Waits until there are some.
-  std::vector<Event> events_after(std::uint64_t revision, const Cancelled& cancelled);
+  // Waits until there are some. Those for names without the prefix may take a moment longer.
+  std::vector<Event> events_after(std::uint64_t revision, std::string_view prefix,
+                                  const Cancelled& cancelled);
 
   Counts counts();
 
@@ -105,23 +101,23 @@ class Registry {
   // These need mutex_.
   EntryPtr find(std::string_view name) const;
   EntryPtr rebind(const std::string& name, std::shared_ptr<Entry> entry, RequestId request);
-  void pause(std::unique_lock<std::mutex>& lock, const Deadline& deadline,
-             const Cancelled& cancelled);
-  std::uint64_t& count_of(const Entry& entry);
+  void check_room(const Entry* old, const Entry& entry) const;
+  void count(const Entry& entry, int change);
 
   Catalog& catalog_;
   SegmentTable& table_;
   Allocator& allocator_;
   const SegmentFiles& files_;
   const GpuMemory& gpus_;
+  const std::size_t max_names_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
+  Waiters waiters_;
   std::map<std::string, EntryPtr, std::less<>> entries_;
   std::set<std::string> creating_;  // So that racing creators do not each allocate.
   EventLog log_;
   Counts counts_;
-  bool interrupted_ = false;
+  std::uint64_t description_bytes_ = 0;
 };
 
 }  // namespace tensord::server

@@ -1,14 +1,20 @@
 #include "server/rpc_server.h"
 
+#include <grpc/grpc.h>
+#include <grpc/support/log.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
 #include <spdlog/spdlog.h>
 
+#include <future>
 #include <shared_mutex>
+#include <thread>
 
+#include "core/text.h"
 #include "proto/convert.h"
 #include "server/handlers.h"
 #include "tensord/v1/tensord.grpc.pb.h"
@@ -21,6 +27,10 @@ using Context = grpc::ServerContext;
 // For replies to leave. Idle clients of our library do not answer gRPC's farewell, so a stop with
 // any of them connected takes all of this time.
 constexpr std::chrono::milliseconds kGoodbyeTime{100};
+
+constexpr int kCallsPerConnection = 128;
+constexpr int kWorkingCalls = 2048;  // Besides those that wait.
+constexpr std::size_t kBufferBytes = 1 << 30;
 
 grpc::Status to_status(ErrorCode code, const std::string& message) {
   return {static_cast<grpc::StatusCode>(proto::status_code(code)), message,
@@ -137,13 +147,25 @@ struct RpcServer::State {
   std::unique_ptr<grpc::Server> server;
 };
 
-RpcServer::RpcServer(Store& store, std::function<void(bool)> request_stop)
+RpcServer::RpcServer(Store& store, const Limits& limits, std::function<void(bool)> request_stop)
     : state_(std::make_unique<State>(store, std::move(request_stop))) {
+  // Never undone, since gRPC's own clean-up takes 10 s once a write has had to wait.
+  grpc_init();
+  // What gRPC calls errors are mostly malformed clients, which must not be able to fill the log.
+  gpr_set_log_function(
+      [](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", quote(entry->message)); });
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   builder.RegisterService(&state_->service);
   builder.SetMaxReceiveMessageSize(proto::kMaxRequestBytes);
+  // A call has a thread until its reply has left, so one connection must not be able to take them
+  // all.
+  builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
+  builder.SetResourceQuota(
+      grpc::ResourceQuota()
+          .SetMaxThreads(static_cast<int>(limits.waiting_calls) + kWorkingCalls)
+          .Resize(kBufferBytes));
   // Bandwidth probes and keepalives are pings, which a client without threads answers only during
   // its next call. A Unix socket needs neither.
   builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
@@ -157,8 +179,15 @@ RpcServer::RpcServer(Store& store, std::function<void(bool)> request_stop)
                                                             true);
 }
 
-RpcServer::~RpcServer() {
+RpcServer::~RpcServer() = default;
+
+void RpcServer::stop(const std::function<void()>& disconnect) {
+  std::promise<void> stopped;
+  const std::jthread watchdog([&disconnect, done = stopped.get_future()] {
+    if (done.wait_for(2 * kGoodbyeTime) == std::future_status::timeout) disconnect();
+  });
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
+  stopped.set_value();
 }
 
 void RpcServer::serve(Fd connection) {

@@ -11,7 +11,7 @@ namespace tensord::server {
 class RpcServer {
  public:
   // A Shutdown call invokes `request_stop`, from any thread, with whether to purge.
-  RpcServer(Store& store, std::function<void(bool)> request_stop);
+  RpcServer(Store& store, const Limits& limits, std::function<void(bool)> request_stop);
   RpcServer(const RpcServer&) = delete;
   RpcServer& operator=(const RpcServer&) = delete;
   ~RpcServer();
@@ -21,6 +21,10 @@ class RpcServer {
 
   // Refuses new calls, interrupts those that wait, and lets the rest finish.
   void drain();
+
+  // After drain(). gRPC would wait for ever on a client that does not read, so unless the replies
+  // leave soon, this calls `disconnect` from another thread.
+  void stop(const std::function<void()>& disconnect);
 
  private:
   struct State;

@@ -8,6 +8,7 @@
 #include <charconv>
 #include <filesystem>
 
+#include "core/crash_point.h"
 #include "core/fail.h"
 #include "ops/thread_pool.h"
 #include "shm/file_lock.h"
@@ -88,6 +89,7 @@ void SegmentFiles::create(const shm::Header& header) const {
     const ipc::shared_memory_object object(ipc::create_only, name_of(header.id).c_str(),
                                            ipc::read_write, ipc::permissions(0600));
     const int fd = object.get_mapping_handle().handle;
+    crash_point("a file is created");
     if (group_) admit(path_of(header.id), group_);
     resize(fd, shm::file_bytes(header));
     try_huge_pages(fd, shm::file_bytes(header));
@@ -102,6 +104,7 @@ void SegmentFiles::recycle(shm::SegmentId old_id, const shm::Header& header) con
   const Fd fd = open_existing(old_id);
   if (rename(path_of(old_id).c_str(), path_of(header.id).c_str()) != 0)
     fail_os("cannot rename ", path_of(old_id));
+  crash_point("a warm file is renamed");
   resize(fd.get(), shm::file_bytes(header));
   reserve(fd.get(), shm::file_bytes(header));
   write_pattern(fd.get(), 0, header.data_offset, bytes_of(std::byte{0}));
@@ -148,14 +151,16 @@ void SegmentFiles::remove(shm::SegmentId id) const noexcept {
   ipc::shared_memory_object::remove(name_of(id).c_str());
 }
 
+std::optional<shm::SegmentId> SegmentFiles::id_of(const std::string& path) const {
+  shm::SegmentId id = 0;
+  std::from_chars(path.data() + path.rfind('-') + 1, path.data() + path.size(), id, 16);
+  return path == path_of(id) ? std::optional(id) : std::nullopt;
+}
+
 std::vector<shm::SegmentId> SegmentFiles::list() const {
   std::vector<shm::SegmentId> ids;
   for (const auto& file : std::filesystem::directory_iterator(kShmFolder)) {
-    const std::string name = file.path().filename();
-    if (!name.starts_with(prefix_)) continue;
-    shm::SegmentId id = 0;
-    std::from_chars(name.data() + prefix_.size(), name.data() + name.size(), id, 16);
-    if (name == name_of(id)) ids.push_back(id);
+    if (const std::optional<shm::SegmentId> id = id_of(file.path())) ids.push_back(*id);
   }
   return ids;
 }

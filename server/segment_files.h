@@ -43,6 +43,9 @@ class SegmentFiles {
 
   void remove(shm::SegmentId id) const noexcept;
 
+  // Nothing unless the file is one of this store's.
+  std::optional<shm::SegmentId> id_of(const std::string& path) const;
+
   // The files of this store that exist.
   std::vector<shm::SegmentId> list() const;
 

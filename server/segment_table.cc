@@ -3,7 +3,9 @@
 #include <spdlog/spdlog.h>
 
 #include <algorithm>
+#include <unordered_set>
 
+#include "core/crash_point.h"
 #include "core/fail.h"
 #include "core/random.h"
 #include "server/budget.h"
@@ -47,20 +49,20 @@ SegmentTable::Lease::~Lease() {
   if (--segment_->leases == 0) table_->watch(*segment_);
 }
 
-SegmentTable::SegmentTable(Catalog& catalog, const SegmentFiles& files, GpuMemory& gpus,
-                           std::uint64_t limit_bytes)
+SegmentTable::SegmentTable(Catalog& catalog, const Snapshot& snapshot, const SegmentFiles& files,
+                           GpuMemory& gpus, std::uint64_t limit_bytes)
     : catalog_(catalog), files_(files), gpus_(gpus), limit_bytes_(limit_bytes) {
-  const std::vector<SegmentRecord> records = catalog.segments();
-  gpus.adopt(records);
-  for (const SegmentRecord& record : records) {
+  gpus.adopt(snapshot.segments);
+  for (const SegmentRecord& record : snapshot.segments) {
     Segment& segment = insert(record);
     used_bytes_ += shm::file_bytes(record.header);
     // How far a slab was carved is not stored, so none of it is handed out again.
     segment.carved_slots = record.header.slot_count;
     segment.carved_bytes = record.data_bytes();
   }
+  const std::unordered_set strays(snapshot.strays.begin(), snapshot.strays.end());
   for (const shm::SegmentId id : files.list()) {
-    if (!segments_.contains(id)) files.remove(id);
+    if (!segments_.contains(id) && !strays.contains(id)) files.remove(id);
   }
 }
 
@@ -104,7 +106,9 @@ SegmentTable::Created SegmentTable::create(const Place& place, SegmentKind kind,
     // The file comes before its row: a crash between them leaves an orphan, which is removed.
     warm ? files_.recycle(*warm, record.header) : files_.create(record.header);
     if (place.gpu != nullptr) record.gpu = allocate_on_gpu(record.header.id, place, data_bytes);
+    crash_point("a segment is allocated");
     catalog_.add_segment(record);
+    crash_point("a segment is recorded");
   } catch (...) {
     if (record.gpu) gpus_.free(record.header.id);
     if (warm) files_.remove(*warm);
@@ -254,6 +258,7 @@ void SegmentTable::sweep(Probe probe) {
       // Freeing the memory may be what the catalog needs. The next daemon drops the stale row.
       spdlog::warn("while freeing segment {}: {}", format_hex(id), error.what());
     }
+    crash_point("a segment is forgotten");
     const std::uint64_t bytes = shm::file_bytes(segment.record.header);
     used_bytes_ -= bytes;
     if (bytes >= shm::kHugePageBytes && !is_slab(segment.record) && !files_.damage(id)) {

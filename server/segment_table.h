@@ -71,9 +71,9 @@ class SegmentTable {
     int gpu_descriptor;  // Valid while `file` is open, or -1.
   };
 
-  // Adopts the catalog's segments, and removes this store's files that it does not list.
-  SegmentTable(Catalog& catalog, const SegmentFiles& files, GpuMemory& gpus,
-               std::uint64_t limit_bytes);
+  // Adopts the snapshot's segments, and removes this store's files that it does not list.
+  SegmentTable(Catalog& catalog, const Snapshot& snapshot, const SegmentFiles& files,
+               GpuMemory& gpus, std::uint64_t limit_bytes);
 
   // Call once every name has its lease. Until it is destroyed, the thread frees what nobody needs.
   [[nodiscard]] std::jthread start_janitor();

@@ -9,12 +9,32 @@
 #include "shm/socket.h"
 
 namespace tensord::server {
+namespace {
+
+shm::FdReply reply_for(const Error& error) {
+  shm::FdReply reply{static_cast<std::uint32_t>(error.code())};
+  std::string_view(error.what()).copy(reply.message.data(), reply.message.size() - 1);
+  return reply;
+}
+
+// An empty SETTINGS frame, which must come first, then GOAWAY with ENHANCE_YOUR_CALM and the
+// reason.
+std::string http2_refusal(std::string_view reason) {
+  reason = reason.substr(0, 200);
+  const auto frame = [](char type, const std::string& payload) {
+    return std::string{0, 0, static_cast<char>(payload.size()), type, 0, 0, 0, 0, 0} + payload;
+  };
+  return frame(4, "") + frame(7, std::string{0, 0, 0, 0, 0, 0, 0, 11}.append(reason));
+}
+
+}  // namespace
 
 // The gRPC socket comes second, so a client that reaches it can reach the other.
-SocketServer::SocketServer(const Instance& instance, Store& store,
+SocketServer::SocketServer(const Instance& instance, Store& store, const Limits& limits,
                            std::function<void(Fd)> serve_rpc)
     : store_(store),
       serve_rpc_(std::move(serve_rpc)),
+      admission_(limits.connections),
       fd_listener_(instance.listen(shm::fd_socket_path(instance.socket()), SOCK_SEQPACKET)),
       rpc_listener_(instance.listen(instance.socket(), SOCK_STREAM)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
@@ -26,9 +46,12 @@ SocketServer::SocketServer(const Instance& instance, Store& store,
   thread_ = std::thread([this] { run(); });
 }
 
-SocketServer::~SocketServer() {
+void SocketServer::stop() {
+  if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
+  rpc_listener_ = Fd();
+  fd_listener_ = Fd();
 }
 
 bool SocketServer::watch(int fd) const noexcept {
@@ -52,17 +75,35 @@ void SocketServer::run() {
   }
 }
 
+// Empty if there was none, or it was refused.
 Fd SocketServer::accept_from(int listener) {
-  Fd client(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
-  if (!client && (errno == EMFILE || errno == ENFILE)) {
+  constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+  Fd client(accept4(listener, nullptr, nullptr, kFlags));
+  if (client) {
+    const std::optional<std::string> objection = admission_.admit(client.get());
+    if (!objection) return client;
+    refuse(listener, client.get(), {ErrorCode::kOutOfMemory, *objection});
+  } else if (errno == EMFILE || errno == ENFILE) {
     // Left in the backlog, the connection would keep this thread spinning.
-    spdlog::warn("{}", os_error(errno, "refused a connection").what());
+    const Error reason = os_error(errno, "the daemon cannot accept a connection");
     spare_ = Fd();
-    spare_ = Fd(accept4(listener, nullptr, nullptr, SOCK_CLOEXEC));
-    spare_ = Fd();
+    refuse(listener, Fd(accept4(listener, nullptr, nullptr, kFlags)).get(), reason);
     spare_ = Fd(eventfd(0, EFD_CLOEXEC));
   }
-  return client;
+  return {};
+}
+
+void SocketServer::refuse(int listener, int client, const Error& reason) {
+  if (next_warning_.expired()) {
+    spdlog::warn("refused a connection: {}", reason.what());
+    next_warning_ = Deadline(std::chrono::seconds(10));
+  }
+  if (listener == fd_listener_.get()) {
+    shm::send_packet(client, bytes_of(reply_for(reason)), {});
+  } else {
+    const std::string frames = http2_refusal(reason.what());
+    shm::send_packet(client, std::as_bytes(std::span(frames)), {});
+  }
 }
 
 // False if the client is to be dropped.
@@ -71,7 +112,6 @@ bool SocketServer::answer(int client) {
   const auto packet = shm::receive_packet(client, writable_bytes_of(request), 0);
   if (!packet) return true;
   if (packet->size == 0) return false;
-  shm::FdReply reply;
   try {
     if (packet->size != sizeof request || request.version != shm::kFdProtocolVersion) {
       fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
@@ -81,11 +121,9 @@ bool SocketServer::answer(int client) {
     std::vector fds = {opened.file.get()};
     if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
     if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
-    return shm::send_packet(client, bytes_of(reply), fds);
+    return shm::send_packet(client, bytes_of(shm::FdReply()), fds);
   } catch (const Error& error) {
-    reply.error = static_cast<std::uint32_t>(error.code());
-    std::string_view(error.what()).copy(reply.message.data(), reply.message.size() - 1);
-    return shm::send_packet(client, bytes_of(reply), {});
+    return shm::send_packet(client, bytes_of(reply_for(error)), {});
   }
 }
 

@@ -6,13 +6,25 @@
 
 namespace tensord::server::sqlite {
 
-Database::Database(const std::string& path) : path_(path), handle_(nullptr, sqlite3_close) {
+Database::Database(const std::string& path, Use use)
+    : path_(path), handle_(nullptr, sqlite3_close) {
   sqlite3* handle = nullptr;
   const int result =
       sqlite3_open_v2(path.c_str(), &handle,
                       SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
   handle_.reset(handle);
   check(result);
+  // Closing would otherwise move the log into the file.
+  if (use == kLeaveAlone)
+    check(sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr));
+  execute("PRAGMA locking_mode = EXCLUSIVE");
+}
+
+std::uint64_t Database::query_integer(const char* sql) {
+  Statement query(*this, sql);
+  if (!query.next_row())
+    throw Damaged(ErrorCode::kUnavailable, str_cat("there is no row for ", sql));
+  return query.integer(0);
 }
 
 void Database::execute(const char* statements) {
@@ -25,6 +37,10 @@ bool Database::in_transaction() const noexcept {
 
 void Database::check(int result) const {
   if (result == SQLITE_OK || result == SQLITE_ROW || result == SQLITE_DONE) return;
+  if (result == SQLITE_CORRUPT || result == SQLITE_NOTADB || result == SQLITE_ERROR)
+    throw Damaged(
+        ErrorCode::kUnavailable,
+        str_cat("the catalog ", path_, " is damaged: ", quote(sqlite3_errmsg(handle_.get()))));
   const bool full = result == SQLITE_FULL || result == SQLITE_NOMEM;
   fail(full ? ErrorCode::kOutOfMemory : ErrorCode::kUnavailable, "the catalog ", path_,
        " failed: ", sqlite3_errmsg(handle_.get()));

@@ -1,6 +1,8 @@
 // As much of SQLite as the catalog needs, with RAII and our errors. Not thread-safe.
 #pragma once
 
+#include <tensord/error.h>
+
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -11,10 +13,18 @@ struct sqlite3_stmt;
 
 namespace tensord::server::sqlite {
 
+// The file is at fault.
+struct Damaged : Error {
+  using Error::Error;
+};
+
 class Database {
  public:
-  explicit Database(const std::string& path);
+  enum Use { kChange, kLeaveAlone };
 
+  explicit Database(const std::string& path, Use use = kChange);
+
+  std::uint64_t query_integer(const char* sql);
   void execute(const char* statements);
   bool in_transaction() const noexcept;
 

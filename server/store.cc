@@ -25,15 +25,21 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
 
 }  // namespace
 
-Store::Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options)
-    : catalog_(instance.catalog_path()),
+Store::Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
+             const Limits& limits)
+    : Store(instance, recover(instance), limit_bytes, gpu_options, limits) {}
+
+Store::Store(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
+             const GpuOptions& gpu_options, const Limits& limits)
+    : catalog_(recovery.catalog_path, recovery.snapshot),
       files_(instance, catalog_.store_id()),
       liveness_(open_liveness(instance, files_)),
       gpus_(gpu_options),
-      segments_(catalog_, files_, gpus_, limit_bytes),
+      segments_(catalog_, recovery.snapshot, files_, gpus_, limit_bytes),
       allocator_(segments_, files_, gpus_),
-      registry_(catalog_, segments_, allocator_, files_, gpus_),
-      pins_(catalog_, segments_),
+      registry_(catalog_, std::move(recovery.snapshot.entries), segments_, allocator_, files_,
+                gpus_, limits),
+      pins_(catalog_, recovery.snapshot.pins, segments_),
       janitor_(segments_.start_janitor()) {}
 
 }  // namespace tensord::server

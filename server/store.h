@@ -1,6 +1,7 @@
 #pragma once
 
 #include "server/pins.h"
+#include "server/recovery.h"
 #include "server/registry.h"
 
 namespace tensord::server {
@@ -8,7 +9,8 @@ namespace tensord::server {
 // Everything that the daemon serves, as the last daemon of this instance left it.
 class Store {
  public:
-  Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options);
+  Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
+        const Limits& limits);
 
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
@@ -21,6 +23,9 @@ class Store {
   int liveness_fd() const noexcept { return liveness_.get(); }
 
  private:
+  Store(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
+        const GpuOptions& gpu_options, const Limits& limits);
+
   Catalog catalog_;
   SegmentFiles files_;
   Fd liveness_;

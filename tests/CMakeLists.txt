@@ -17,23 +17,31 @@ endfunction()
 
 # Through the public interface alone.
 tensord_add_tests(client_tests
-  client/bundle_test.cc client/channel_test.cc client/crash_test.cc client/daemon_test.cc
-  client/files_test.cc client/lock_test.cc client/memory_test.cc client/store_test.cc
-  client/tensor_test.cc client/tensorctl_test.cc)
-target_link_libraries(client_tests PRIVATE nlohmann_json::nlohmann_json)
-add_dependencies(client_tests tensorctl make_checkpoint update_weights)
+  client/bundle_test.cc client/channel_test.cc client/container_test.cc client/crash_point_test.cc
+  client/crash_test.cc client/daemon_test.cc client/damage_test.cc client/files_test.cc
+  client/lock_test.cc client/memory_test.cc client/store_test.cc client/tensor_test.cc
+  client/tensorctl_test.cc support/crash_hook.cc)
+target_link_libraries(client_tests PRIVATE nlohmann_json::nlohmann_json SQLite::SQLite3)
+add_dependencies(client_tests crash_hook tensorctl make_checkpoint update_weights)
 
 tensord_add_tests(unit_tests
   unit/arrays.cc unit/budget_test.cc unit/core_test.cc unit/ops_test.cc unit/reference.cc
-  unit/stored_formats_test.cc)
+  unit/store_threads_test.cc unit/stored_formats_test.cc)
 target_link_libraries(unit_tests PRIVATE tensord_core tensord_server hwy::hwy rapidcheck)
 target_compile_options(unit_tests PRIVATE -ffp-contract=off)
 
 tensord_add_tests(protocol_tests
-  protocol/stock_client_test.cc protocol/transport_test.cc ../client/grpc_connection.cc)
+  protocol/fuzz_test.cc protocol/limits_test.cc protocol/stock_client_test.cc protocol/transport_test.cc
+  ../client/grpc_connection.cc)
 target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
+add_executable(chaos chaos/main.cc chaos/workers.cc)
+target_link_libraries(chaos PRIVATE tensord_test_processes)
+set(chaos_seconds $<IF:$<BOOL:${TENSORD_SANITIZE}>,10,45>)
+add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})
+
 if(NOT TENSORD_SANITIZE)
+  add_subdirectory(models)
   add_test(NAME Fuzz.Parsers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh ${PROJECT_BINARY_DIR}/fuzz)
   set_tests_properties(Fuzz.Parsers PROPERTIES TIMEOUT 900)
   add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND

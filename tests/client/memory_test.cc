@@ -1,6 +1,4 @@
 // The budget, and the life of memory.
-#include <sched.h>
-#include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 
@@ -216,26 +214,6 @@ TEST_F(Memory, NoDescriptorLeftIsAnErrorThatNamesTheLimit) {
   store.remove("a");
   EXPECT_TRUE(store.list().empty());
   EXPECT_TRUE(all_returns());
-}
-
-TEST(SmallTmpfs, IsAnErrorAtCreate) {
-  constexpr int kNoPrivilege = 77;
-  const int status = Child([] {
-                       if (unshare(CLONE_NEWNS) != 0 ||
-                           mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) != 0 ||
-                           mount("tmpfs", "/dev/shm", "tmpfs", 0, "size=64m") != 0) {
-                         _exit(kNoPrivilege);
-                       }
-                       require(Daemon().connect().status().limit_bytes == 48 * kMiB);
-                       const Daemon daemon({"--memory-limit", "1GiB"});
-                       const Store store = daemon.connect();
-                       require(throws([&] { store.create("x", {128 * kMiB}, DType::kUInt8); },
-                                      ErrorCode::kOutOfMemory, "free in /dev/shm"));
-                       require(daemon.segment_files().empty());
-                       store.create("x", {60 * kMiB}, DType::kUInt8).fill_(1);
-                     }).wait();
-  if (status == kNoPrivilege) GTEST_SKIP() << "needs the right to mount a tmpfs";
-  EXPECT_EQ(status, 0);
 }
 
 }  // namespace

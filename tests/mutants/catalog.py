@@ -17,6 +17,11 @@ class Mutant(NamedTuple):
 
 
 CUDA = Suite("cuda_tests", r"^Cuda\.simulated\.Sharing")
+CHAOS = Suite("chaos", "^Chaos$")
+
+
+def in_chaos(what, file, old, new):
+    return Mutant(f"chaos: {what}", CHAOS, file, old, new)
 
 
 def without_wait(what, file, statement, after="", new="{}"):
@@ -24,6 +29,55 @@ def without_wait(what, file, statement, after="", new="{}"):
 
 
 MUTANTS = [
+    in_chaos(
+        "a dead writer does not tear", "shm/slot_lock.cc", "!= 0 ? kTorn : 0;", "!= 0 ? 0 : 0;"
+    ),
+    in_chaos(
+        "a slow writer is taken for dead",
+        "shm/slot_lock.cc",
+        " || segment_.liveness().is_alive(owner_of(word))) return;",
+        ") return;",
+    ),
+    in_chaos(
+        "writers ignore readers",
+        "shm/slot_lock.cc",
+        "!has_readers(false) || drain_readers",
+        "true || drain_readers",
+    ),
+    in_chaos(
+        "a child prolongs its parent's session", "shm/liveness.cc", "MADV_DONTFORK", "MADV_NORMAL"
+    ),
+    in_chaos(
+        "a dead receiver's message is dropped",
+        "shm/ring.cc",
+        "state == SlotState::kHeld\n",
+        "false\n",
+    ),
+    in_chaos("a dead sender keeps its slot", "shm/ring.cc", "state != SlotState::kFilling && ", ""),
+    in_chaos(
+        "a retry is applied again",
+        "server/catalog.cc",
+        "if (request != 0) revisions_",
+        "if (false) revisions_",
+    ),
+    in_chaos(
+        "mapped memory is recycled",
+        "server/segment_table.cc",
+        " || files_.is_in_use(record.header.id)",
+        "",
+    ),
+    in_chaos(
+        "recycled memory is not zeroed", "server/segment_table.cc", "!warm || record.gpu", "true"
+    ),
+    in_chaos(
+        "orphans stay after a restart", "server/segment_table.cc", "!strays.contains(id))", "false)"
+    ),
+    in_chaos(
+        "the fd socket leaks",
+        "server/socket_server.cc",
+        "clients_.erase(fd);",
+        "dup(epoll_.get()), clients_.erase(fd);",
+    ),
     without_wait(
         "for earlier work", "cuda/gpu.cc", "return cuda.wait_for(std::nullopt);", new="return;"
     ),

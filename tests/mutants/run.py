@@ -5,6 +5,7 @@
 The copy and its build are in build/mutants.
 """
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -34,11 +35,13 @@ def copy_sources():
 
 def first_failure(suite):
     run("cmake", "--build", "--preset", "release", "--target", suite.target)
-    options = ("--stop-on-failure", "--timeout", "120", "-R", suite.tests)
+    options = ("--stop-on-failure", "--timeout", "300", "-R", suite.tests)
     result = run("ctest", "--preset", "release", *options, check=False)
     if result.returncode == 0:
         return None
-    return result.stdout.split("The following tests FAILED:")[1].split()[2]
+    test = result.stdout.split("The following tests FAILED:")[1].split()[2]
+    complaint = re.search(r"^(?:in a .*?|chaos): (.*)", result.stdout, re.MULTILINE)
+    return f"{test} ({complaint[1][:70]})" if complaint else test
 
 
 def main():

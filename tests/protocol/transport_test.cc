@@ -1,4 +1,5 @@
 // Our HTTP/2 transport, against a stock grpc++ server that echoes.
+#include <grpc/grpc.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -46,6 +47,8 @@ class Echo : public grpc::ServerGenericBidiReactor {
 class Transport : public testing::Test, grpc::CallbackGenericService {
  protected:
   Transport() {
+    grpc_init();  // Never undone: see server/rpc_server.cc.
+
     server = grpc::ServerBuilder()
                  .AddListeningPort("unix:" + folder / "s", grpc::InsecureServerCredentials())
                  .SetMaxReceiveMessageSize(-1)

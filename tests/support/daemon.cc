@@ -22,15 +22,20 @@ Daemon::~Daemon() {
   fs::remove_all(state_folder_, ignored);
 }
 
-void Daemon::start(const std::function<void()>& prepare) {
+void Daemon::launch(const std::function<void()>& prepare) {
   std::vector<std::string> command = {program("tensord"), "--socket", socket_};
   command.insert(command.end(), arguments_.begin(), arguments_.end());
   const std::string log_path = folder_ / "log";
+  process_.reset();
+  write_file(log_path, "");
   process_.emplace([&] {
     dup2(creat(log_path.c_str(), 0600), STDERR_FILENO);
     prepare();
     exec(command);
   });
+}
+
+void Daemon::await() const {
   for (int attempt = 0;; ++attempt) {
     try {
       connect();

@@ -21,8 +21,14 @@ class Daemon {
   Child& process() { return process_.value(); }
   std::string log() const { return read_file(folder_ / "log"); }
 
-  // Returns once it serves. `prepare` runs in the new process, before the program does.
-  void start(const std::function<void()>& prepare = [] {});
+  // `prepare` runs in the new process, before the program does.
+  void launch(const std::function<void()>& prepare = [] {});
+  void await() const;  // Until it serves.
+  void start(const std::function<void()>& prepare = [] {}) {
+    launch(prepare);
+    await();
+  }
+
   void kill() { process_.reset(); }
   int terminate();  // With SIGTERM. Returns the exit status.
 

@@ -15,10 +15,13 @@
 
 namespace tensord::test {
 
-Child::Child(const std::function<void()>& body) : pid_(fork()) {
+Child::Child(const std::function<void()>& body) {
+  const pid_t parent = getpid();
+  pid_ = fork();
   require(pid_ >= 0, "fork failed");
   if (pid_ > 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != parent && getpid() != 1) _exit(1);
   try {
     body();
   } catch (const std::exception& error) {
@@ -38,6 +41,12 @@ int Child::wait() {
   }
   pid_ = 0;
   return WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+}
+
+bool Child::has_ended() const {
+  siginfo_t info{};
+  return waitid(P_PID, static_cast<id_t>(pid_), &info, WEXITED | WNOHANG | WNOWAIT) != 0 ||
+         info.si_pid != 0;
 }
 
 void Child::kill() {

@@ -24,6 +24,7 @@ class Child {
 
   // The exit status, or minus the signal.
   int wait();
+  bool has_ended() const;  // Whether wait() would return at once.
   void kill();
   void stop();  // Returns once it has stopped.
   void resume() const;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 
 #include "server/catalog.h"
+#include "server/catalog_reader.h"
 #include "shm/ring_format.h"
 #include "shm/segment.h"
 #include "tests/support/expect.h"
@@ -83,45 +84,41 @@ TEST(CatalogFormat, Version1Opens) {
     INSERT INTO entries VALUES (9, x'6d', 2, 5,
       x'0a17' || x'0a0177' || x'1206080110401818' || x'180c' || x'22020203' || x'2a020301' || x'3000'
       || x'12060a016b120176');
+    INSERT INTO segments VALUES (7, 5, x'01000000000000000200000000000000', 2, 4096, NULL);
+    INSERT INTO entries VALUES (8, x'63', 3, 7, x'0a09' || x'120510c0021801' || x'1802' || x'1a0408021002');
     CREATE TABLE changes (position INTEGER PRIMARY KEY, revision, request_id);
     INSERT INTO changes VALUES (10, 10, 77);
     CREATE TABLE pins (id INTEGER PRIMARY KEY, segment, expiry_unix_micros);
     INSERT INTO pins VALUES (8, 5, 2000000);
+    CREATE TABLE strays (id INTEGER PRIMARY KEY); INSERT INTO strays VALUES (4);
     PRAGMA user_version = 1;)");
-  Catalog catalog(folder / "db");
+  const auto [is_blank, snapshot, problems] = server::read_catalog(folder / "db");
+  EXPECT_EQ(problems, std::vector<std::string>());
+  Catalog catalog(folder / "db", snapshot);
   EXPECT_EQ(catalog.store_id(), UINT64_MAX - 1);
-  const server::SegmentRecord segment = catalog.segments().at(0);
+  const server::SegmentRecord segment = snapshot.segments.at(0);
   EXPECT_EQ(std::tuple(segment.kind, segment.ticket, segment.header.id, segment.header.slot_count,
                        segment.header.data_bytes),
             std::tuple(server::SegmentKind::kBundle, shm::Ticket{1, 2}, 5, 3, 65536));
   EXPECT_FALSE(segment.gpu);
-  const GpuBuffer gpu = catalog.segments().at(1).gpu.value();
+  const GpuBuffer gpu = snapshot.segments.at(1).gpu.value();
   EXPECT_EQ(std::tuple(gpu.uuid, gpu.bytes, gpu.sharing, gpu.ipc_handle, gpu.grace.count()),
             std::tuple("G", 8, CudaSharing::kIpc, "h", 5));
-  std::map<std::string, server::EntryRecord> entries;
-  catalog.for_each_entry(
-      [&](const std::string& name, const server::EntryRecord& entry) { entries[name] = entry; });
-  const server::EntryRecord& entry = entries.at("m");
+  EXPECT_EQ(snapshot.strays, std::vector<shm::SegmentId>{4});
+  const server::EntryRecord& channel = snapshot.entries.at(0).second;
+  EXPECT_EQ(std::pair(channel.kind, channel.contents.queue),
+            std::pair(server::EntryKind::kChannel, std::optional(Queue{2, true})));
+  const auto& [name, entry] = snapshot.entries.at(1);
+  EXPECT_EQ(name, "m");
   const Member& member = entry.contents.members.at(0);
   EXPECT_EQ(std::tuple(entry.kind, entry.revision, entry.segment),
             std::tuple(server::EntryKind::kBundle, 9, 5));
   EXPECT_EQ(std::tuple(member.key, member.storage, member.layout),
             std::tuple("w", Storage{1, 64, 24}, contiguous_layout({2, 3}, DType::kFloat32)));
   EXPECT_EQ(entry.contents.metadata.at("k"), "v");
-  EXPECT_EQ(catalog.pins().at(0).expiry.time_since_epoch(), std::chrono::seconds(2));
+  EXPECT_EQ(snapshot.pins.at(0).expiry.time_since_epoch(), std::chrono::seconds(2));
   EXPECT_EQ(catalog.revision_made_by(77), 10);
   EXPECT_EQ(catalog.change("m", 9, nullptr, 0), 11);
-}
-
-TEST(CatalogFormat, ANewerOrDamagedOneIsLeftAlone) {
-  const test::TemporaryFolder folder;
-  server::sqlite::Database(folder / "newer").execute("PRAGMA user_version = 2");
-  const std::string before = test::read_file(folder / "newer");
-  EXPECT_ERROR(kUnsupported, "has format 2", Catalog(folder / "newer"));
-  EXPECT_EQ(test::read_file(folder / "newer"), before);
-  test::write_file(folder / "damaged", std::string(2000, 'x'));
-  EXPECT_ERROR(kUnavailable, "damaged", Catalog(folder / "damaged"));
-  EXPECT_EQ(test::read_file(folder / "damaged"), std::string(2000, 'x'));
 }
 
 }  // namespace

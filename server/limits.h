@@ -1,0 +1,17 @@
+// What bounds the daemon's own memory, threads and descriptors. docs/daemon.md lists every limit.
+#pragma once
+
+#include <cstddef>
+
+namespace tensord::server {
+
+struct Limits {
+  std::size_t names = 1'000'000;
+  std::size_t waiting_calls = 2048;  // Each has a thread.
+  std::size_t connections = 16384;   // On both sockets together.
+};
+
+// Of the keys, layouts and metadata of all the names.
+inline constexpr std::size_t kMaxDescriptionBytes = 1 << 30;
+
+}  // namespace tensord::server

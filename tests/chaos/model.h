@@ -1,0 +1,61 @@
+// What the store should hold, and who is doing what. It is in anonymous shared memory, apart from
+// tensord, and each worker updates it around its calls. A worker may be killed between the two, so
+// the model often says "this, or that".
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace tensord::chaos {
+
+enum class Role { kWriter, kReader, kForker, kPublisher, kSubscriber, kOwner, kSender, kReceiver };
+
+inline constexpr std::array kRoles = {
+    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader, Role::kForker,
+    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,  Role::kSender,
+    Role::kSender,    Role::kReceiver,  Role::kReceiver};
+
+// Each has one value all over, which every write raises.
+inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
+
+// Every process that takes locks has its own, from 1.
+using Life = std::uint32_t;
+
+struct Model {
+  struct Counter {
+    std::atomic<Life> writer;
+    std::array<std::atomic<Life>, kRoles.size()> readers;
+    std::atomic<std::int64_t> value;  // These two were acknowledged, and can only have risen since.
+    std::atomic<std::uint64_t> version;
+  };
+
+  // The bits of a message's history.
+  enum : std::uint8_t { kAboutToCommit = 1, kCommitted = 2, kTaken = 4, kConsumed = 8 };
+
+  std::array<Counter, kCounters.size()> counters;
+  std::atomic<std::uint64_t> published;  // The highest version that was acknowledged.
+
+  // The value under an owner's name, or 0 for none: as acknowledged, and as a call in flight may
+  // make it. Each life has a name of its own, since a call can still be applied after its caller's
+  // death.
+  struct Owned {
+    std::atomic<std::int64_t> value;
+    std::atomic<std::int64_t> next;
+  };
+  std::array<Owned, 1 << 24> owned;
+  std::atomic<Life> last_owner;
+
+  std::array<std::atomic<std::uint64_t>, kRoles.size()> steps;
+  std::atomic<std::uint64_t> repairs;
+  std::atomic<std::uint64_t> redeliveries;
+
+  // Set before the kill. Only such a process may lose a lock, and a stopped one never does.
+  std::atomic<Life> lives;
+  std::array<std::atomic<bool>, 1 << 24> doomed;
+
+  std::atomic<std::int64_t> messages;
+  std::array<std::atomic<std::uint8_t>, 1 << 28> history;
+};
+
+}  // namespace tensord::chaos

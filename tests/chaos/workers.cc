@@ -1,0 +1,288 @@
+#include "tests/chaos/workers.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <iostream>
+#include <random>
+#include <thread>
+
+#include "tests/support/process.h"
+
+namespace tensord::chaos {
+namespace {
+
+using namespace std::chrono_literals;
+using test::require;
+
+constexpr std::int64_t kLarge = 300'000;  // A segment of its own, that can be recycled.
+
+template <typename T>
+void raise_to(std::atomic<T>& cell, T value) {
+  for (T seen = cell; seen < value && !cell.compare_exchange_weak(seen, value);) {
+  }
+}
+
+std::int64_t uniform_value(std::span<const std::int64_t> values, const char* complaint) {
+  require(std::count(values.begin(), values.end(), values[0]) == std::ssize(values), complaint);
+  return values[0];
+}
+
+// Nothing if `action` throws that error.
+template <typename Action>
+auto unless(ErrorCode code, const Action& action) -> std::optional<decltype(action())> {
+  try {
+    return action();
+  } catch (const Error& error) {
+    if (error.code() != code) throw;
+    return std::nullopt;
+  }
+}
+
+class Worker {
+ public:
+  Worker(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed)
+      : store_(store), model_(model), place_(place), life_(life), random_(seed) {}
+
+  void step(Role role) {
+    switch (role) {
+      case Role::kWriter: return write(pick(kCounters.size()));
+      case Role::kReader: return read(pick(kCounters.size()));
+      case Role::kForker: return fork_under_a_lock();
+      case Role::kPublisher: return publish();
+      case Role::kSubscriber: return subscribe();
+      case Role::kOwner: return change_own_name();
+      case Role::kSender: return send();
+      case Role::kReceiver: return consume(channel().receive());
+    }
+  }
+
+  void read(std::size_t index) {
+    Model::Counter& counter = model_.counters[index];
+    const Tensor& tensor = open(index);
+    // Sometimes with its neighbour, which in the bundle makes one record of two locks.
+    const auto guard = unless(ErrorCode::kTorn, [&] {
+      return pick(4) == 0 ? lock({tensor, open(index ^ 1)}, {}) : tensor.read();
+    });
+    if (!guard) return;
+    counter.readers[place_] = life_;
+    require(is_gone(counter.writer), "a reader got in beside a writer");
+    checked_value(index);
+    linger();
+    require(is_gone(counter.writer), "a writer got in beside a reader");
+    counter.readers[place_] = 0;
+  }
+
+  void write(
+      std::size_t index, const std::function<void()>& meanwhile = [] {}) {
+    Model::Counter& counter = model_.counters[index];
+    const Tensor& tensor = open(index);
+    const std::span<std::int64_t> values = tensor.span<std::int64_t>();
+    auto guard = unless(ErrorCode::kTorn, [&] {
+      return pick(4) == 0 ? lock({open(index ^ 1)}, {tensor}) : tensor.write();
+    });
+    const bool repairs = !guard;
+    if (repairs) guard = tensor.write({.repair = true});
+    require(is_gone(counter.writer.exchange(life_)), "two writers got in");
+    for (const std::atomic<Life>& reader : counter.readers)
+      require(is_gone(reader), "a writer got in beside a reader");
+
+    const std::int64_t next =
+        1 + (repairs ? *std::max_element(values.begin(), values.end()) : checked_value(index));
+    const std::uint64_t version = tensor.version() + 1;
+    std::fill_n(values.begin(), values.size() / 2, next);
+    meanwhile();
+    linger();
+    tensor.slice(0, tensor.numel() / 2).fill_(next);
+    require(counter.writer.exchange(0) == life_, "a living writer lost its lock");
+    guard->release();
+    raise_to(counter.value, next);
+    raise_to(counter.version, version);
+    model_.repairs += repairs ? 1 : 0;
+  }
+
+  void subscribe() {
+    const std::uint64_t acknowledged = model_.published;
+    const Bundle bundle = store_.bundle("model");
+    require(bundle.version() >= acknowledged, "an acknowledged publication was lost");
+    // The last one is still held, however many have come and gone since.
+    for (const Bundle& held : {bundle, last_bundle_.value_or(bundle)}) {
+      for (const auto& [key, member] : held) {
+        const std::int64_t stamp =
+            uniform_value(member.span<const std::int64_t>(), "a bundle is not whole");
+        require(std::to_string(stamp) == held.metadata().at("stamp"),
+                "a bundle's bytes changed under its reader");
+      }
+    }
+    if (pick(8) == 0) last_bundle_ = bundle;
+  }
+
+  void publish() {
+    const auto stamp = static_cast<std::int64_t>(random_() >> 1);
+    const std::int64_t size = pick(2) == 0 ? kLarge : 100;
+    StagedBundle staged =
+        store_.stage("model", {{"a", {size}, DType::kInt64}, {"b", {7}, DType::kInt64}},
+                     {.metadata = {{"stamp", std::to_string(stamp)}}});
+    require(uniform_value(staged["a"].span<const std::int64_t>(), "new memory is not zeros") == 0,
+            "new memory is not zeros");
+    for (const auto& [key, member] : staged.members()) member.fill_(stamp);
+    const std::uint64_t acknowledged = model_.published;
+    const std::uint64_t version = staged.commit();
+    require(version > acknowledged, "a version did not rise");
+    raise_to(model_.published, version);
+  }
+
+  // Nobody else changes this name, so no call may fail, as one that was applied twice would.
+  void change_own_name() {
+    if (model_.last_owner != life_) {
+      owned_value(model_.last_owner);
+      model_.last_owner = life_;
+      for (const Entry& entry : store_.list("own/"))
+        unless(ErrorCode::kNotFound, [&] { return store_.remove(entry.name), true; });
+    }
+    const std::string name = name_of(life_);
+    Model::Owned& owned = model_.owned.at(life_);
+    const std::int64_t next =
+        owned_value(life_) != 0 ? 0 : static_cast<std::int64_t>(random_() >> 1 | 1);
+    const std::int64_t size = pick(2) == 0 ? kLarge : 10;
+    owned.next = next;
+    if (next == 0) {
+      store_.remove(name);
+    } else if (pick(2) == 0) {
+      store_.create(name, {size}, DType::kInt64, {.fill = next});
+    } else {
+      store_.put(name, std::vector(size, next));
+    }
+    owned.value = next;
+  }
+
+  void consume(const Message& message) {
+    const std::int64_t id =
+        uniform_value(message.span<const std::int64_t>(), "a message was half-written");
+    const std::uint8_t before = model_.history.at(id).fetch_or(Model::kTaken);
+    require((before & Model::kAboutToCommit) != 0, "a message came before its commit");
+    require((before & Model::kTaken) == 0 || message.redelivered(),
+            "a message came twice, unmarked");
+    linger();
+    require(uniform_value(message.span<const std::int64_t>(), "a held message changed") == id,
+            "a held message changed");
+    model_.history[id] |= Model::kConsumed;
+    model_.redeliveries += message.redelivered() ? 1 : 0;
+  }
+
+  const Channel& channel() {
+    return channel_ ? *channel_ : channel_.emplace(store_.channel("feed"));
+  }
+
+  // Gives the others, and the kills, a chance to come in between.
+  void linger() {
+    if (pick(4) == 0) std::this_thread::sleep_for(pick(300) * 1us);
+  }
+
+ private:
+  std::size_t pick(std::size_t count) { return random_() % count; }
+  bool is_gone(Life life) const { return life == 0 || model_.doomed.at(life); }
+
+  const Tensor& open(std::size_t index) {
+    if (!tensors_[index].defined()) tensors_[index] = store_.open(kCounters[index]);
+    return tensors_[index];
+  }
+
+  static std::string name_of(Life owner) { return "own/" + std::to_string(owner); }
+
+  std::int64_t owned_value(Life owner) {
+    const auto found = unless(ErrorCode::kNotFound, [&] { return store_.open(name_of(owner)); });
+    const std::int64_t value =
+        found ? uniform_value(found->span<const std::int64_t>(), "a name appeared before its data")
+              : 0;
+    require(value == model_.owned[owner].value || value == model_.owned[owner].next,
+            "an acknowledged create or delete was lost");
+    return value;
+  }
+
+  // Under a lock.
+  std::int64_t checked_value(std::size_t index) {
+    const std::int64_t value =
+        uniform_value(open(index).span<const std::int64_t>(), "a torn tensor was not reported");
+    require(value >= model_.counters[index].value, "an acknowledged write was lost");
+    require(open(index).version() >= model_.counters[index].version, "a version went back");
+    return value;
+  }
+
+  void send() {
+    Slot slot = channel().send();
+    const std::int64_t id = model_.messages++;
+    slot.tensor().slice(0, 0, 100).fill_(id);
+    linger();
+    if (pick(16) == 0) return;
+    slot.tensor().slice(0, 100).fill_(id);
+    model_.history.at(id) |= Model::kAboutToCommit;
+    slot.commit();
+    model_.history[id] |= Model::kCommitted;
+  }
+
+  // The child must wait for its parent's lock, and get it even if the parent is killed.
+  void fork_under_a_lock() {
+    const std::size_t index = pick(kCounters.size());
+    const Tensor unnamed =
+        store_.create(kUnnamed, {pick(2) == 0 ? kLarge : 10}, DType::kInt64, {.fill = 5});
+    pid_t child = 0;
+    write(index, [&] {
+      if ((child = fork()) != 0) return;
+      try {
+        life_ = ++model_.lives;
+        write(index);
+        require(uniform_value(unnamed.span<const std::int64_t>(), "an unnamed tensor changed") == 5,
+                "an unnamed tensor changed");
+        require(unnamed.add_(1).clone()[0].item<int>() == 6);
+      } catch (const std::exception& error) {
+        std::cerr << "in a forked client: " << error.what() << '\n';
+        _exit(1);
+      }
+      _exit(0);
+    });
+    int status = 0;
+    require(waitpid(child, &status, 0) == child && status == 0, "a forked client failed");
+  }
+
+  Store store_;
+  Model& model_;
+  std::size_t place_;
+  Life life_;
+  std::mt19937_64 random_;
+  std::array<Tensor, kCounters.size()> tensors_;
+  std::optional<Bundle> last_bundle_;
+  std::optional<Channel> channel_;
+};
+
+}  // namespace
+
+void set_up(const Store& store, Model& model) {
+  store.create("small", {16}, DType::kInt64);
+  store.create("large", {40'000}, DType::kInt64);
+  store.stage("state", {{"a", {1000}, DType::kInt64}, {"b", {2}, DType::kInt64}}).commit();
+  store.channel("feed", {512}, DType::kInt64, {.slots = 4});
+  Worker(store, model, 0, 0, 0).publish();
+}
+
+void work(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed) {
+  set_nested_lock_timeout(kForever);
+  for (Worker worker(store, model, place, life, seed);; ++model.steps[place]) {
+    worker.step(kRoles[place]);
+    worker.linger();
+  }
+}
+
+void check_outcome(const Store& store, Model& model) {
+  Worker worker(store, model, 0, ++model.lives, 0);
+  for (std::size_t index = 0; index < kCounters.size(); ++index) worker.write(index);
+  worker.subscribe();
+  worker.change_own_name();
+  worker.channel().close_send();
+  while (const std::optional<Message> message = worker.channel().next()) worker.consume(*message);
+  for (std::int64_t id = 0; id < model.messages; ++id)
+    require((model.history[id] & (Model::kCommitted | Model::kConsumed)) != Model::kCommitted,
+            "a committed message was lost");
+}
+
+}  // namespace tensord::chaos

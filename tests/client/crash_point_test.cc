@@ -1,0 +1,150 @@
+// Kills the daemon, and then a client, between each two steps of create, publish and delete.
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <set>
+
+#include "tests/support/store_test.h"
+
+namespace tensord::test {
+namespace {
+
+using CrashPoints = StoreTest;
+using Variables = std::vector<std::pair<const char*, std::string>>;
+
+// For a new process.
+void set_variables(const Variables& variables) {
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): it has one thread
+  for (const auto& [name, value] : variables) setenv(name, value.c_str(), 1);
+}
+
+void start_hooked(Daemon& daemon, Variables variables, bool wait = true) {
+  variables.emplace_back("LD_PRELOAD", program("../lib/libcrash_hook.so"));
+  variables.emplace_back("ASAN_OPTIONS", "verify_asan_link_order=0");
+  daemon.kill();
+  daemon.launch([&] { set_variables(variables); });
+  if (wait) daemon.await();
+}
+
+std::string point_in(const std::string& log) {
+  constexpr std::string_view kMark = "crashed where ";
+  const std::size_t start = log.find(kMark);
+  return start == std::string::npos
+             ? log
+             : log.substr(start + kMark.size(), log.find('\n', start) - start - kMark.size());
+}
+
+// Large enough for a segment of its own, which the next one can reuse.
+std::uint64_t publish(const Store& store, int value) {
+  return store.publish("model", {{"w", std::vector(kMiB, value)}},
+                       {.metadata = {{"value", std::to_string(value)}}});
+}
+
+bool is_whole(const Bundle& bundle) {
+  const std::span<const int> values = bundle["w"].span<const int>();
+  return std::count(values.begin(), values.end(), std::stoi(bundle.metadata().at("value"))) == kMiB;
+}
+
+// Each call must succeed, and count exactly once.
+void change_everything(const Store& store) {
+  const std::uint64_t first = publish(store, 1);
+  std::optional<Bundle> old = store.bundle("model");
+  require(publish(store, 2) == first + 1 && old->stale() && is_whole(*old), "the second version");
+  old.reset();
+  store.create("small", {2}, DType::kInt8, {.fill = 5});
+  store.create("doomed", {kMiB});
+  store.channel("channel", {2}, DType::kInt8).send().commit();
+  store.remove("doomed");
+  require(publish(store, 3) == first + 6, "the third version");
+}
+
+void expect_nothing_left(const Daemon& daemon, const Store& store) {
+  for (const Entry& entry : store.list()) store.remove(entry.name);
+  EXPECT_TRUE(eventually([&] { return store.status().used_bytes == 0; }));
+  EXPECT_EQ(store.status().pooled_bytes == 0, daemon.segment_files().empty());
+}
+
+TEST_F(CrashPoints, OfTheDaemon) {
+  std::set<std::string> points;
+  for (int point = 1;; ++point) {
+    start_hooked(daemon, {{"TENSORD_TEST_CRASH_AT", std::to_string(point)}});
+    Child client([&] { change_everything(store); });
+    ASSERT_TRUE(eventually([&] { return daemon.process().has_ended() || client.has_ended(); }));
+    daemon.process().kill();
+    const std::string log = daemon.log();
+    const bool crashed = log.find("crashed where") != std::string::npos;
+    SCOPED_TRACE(point_in(log));
+    daemon.start();
+    ASSERT_EQ(client.wait(), 0);
+    ASSERT_EQ(store.list().size(), 3);
+    EXPECT_THAT(store.open("small").tolist<int>(), ElementsAre(5, 5));
+    EXPECT_TRUE(is_whole(store.bundle("model")) && !store.bundle("model").stale());
+    EXPECT_EQ(store.channel("channel").status().pending, 1);
+    EXPECT_THAT(daemon.log(), testing::Not(HasSubstr("error")));
+    expect_nothing_left(daemon, store);
+    daemon.kill();
+    daemon.start();
+    ASSERT_THAT(daemon.segment_files(), testing::IsEmpty());
+    if (!crashed) break;
+    points.insert(point_in(log));
+  }
+  EXPECT_THAT(points,
+              ElementsAre("a change is applied", "a change is committed", "a change is written",
+                          "a file is created", "a segment is allocated", "a segment is forgotten",
+                          "a segment is recorded", "a tensor is filled", "a warm file is renamed"));
+}
+
+TEST_F(CrashPoints, OfAPublisher) {
+  const TemporaryFolder folder;
+  std::vector<std::string> points;
+  publish(store, 0);
+  for (int point = 1;; ++point) {
+    const int status = Child([&] {
+                         dup2(creat((folder / "log").c_str(), 0600), STDERR_FILENO);
+                         set_variables({{"TENSORD_TEST_CRASH_AT", std::to_string(point)}});
+                         publish(store, point);
+                       }).wait();
+    if (status == 0) break;
+    ASSERT_EQ(status, -SIGKILL);
+    points.push_back(point_in(read_file(folder / "log")));
+    const Bundle bundle = store.bundle("model");
+    EXPECT_TRUE(is_whole(bundle));
+    EXPECT_EQ(bundle.metadata().at("value"),
+              points.back() == "a client has committed" ? std::to_string(point) : "0");
+  }
+  EXPECT_THAT(points, ElementsAre("a client has allocated", "a client has attached",
+                                  "a client has filled", "a client has committed"));
+  expect_nothing_left(daemon, store);
+}
+
+TEST_F(CrashPoints, OfTheFirstStart) {
+  store.shutdown(true);
+  start_hooked(daemon, {{"TENSORD_TEST_CRASH_AT", "1"}}, false);
+  EXPECT_EQ(daemon.process().wait(), -SIGKILL);
+  EXPECT_EQ(point_in(daemon.log()), "a new catalog is written");
+  daemon.start();
+  EXPECT_THAT(daemon.log(), testing::Not(HasSubstr("error")));
+  change_everything(store);
+}
+
+TEST_F(CrashPoints, SigtermLetsARunningCallFinish) {
+  const TemporaryFolder folder;
+  write_file(folder / "hold", "");
+  start_hooked(daemon, {{"TENSORD_TEST_WAIT_AT", "a tensor is filled"},
+                        {"TENSORD_TEST_WAIT_FILE", folder / "hold"}});
+  const Child client([&] { connect(daemon.socket()).create("x", {}, DType::kInt8, {.fill = 5}); });
+  ASSERT_TRUE(eventually([&] { return daemon.log().find("waiting where") != std::string::npos; }));
+  kill(client.pid(), SIGSTOP);  // So that it cannot retry with the next daemon.
+  kill(daemon.process().pid(), SIGTERM);
+  ASSERT_TRUE(eventually([&] {
+    return throws([&] { daemon.connect(); }, ErrorCode::kUnavailable, "is stopping") ? true : false;
+  }));
+  std::filesystem::remove(folder / "hold");
+  EXPECT_EQ(daemon.process().wait(), 0);
+  daemon.start();
+  EXPECT_EQ(store.open("x").item<int>(), 5);
+}
+
+}  // namespace
+}  // namespace tensord::test

@@ -1,0 +1,20 @@
+function(tensord_add_model name)
+  add_test(NAME Models.${name} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/check.sh ${ARGN})
+endfunction()
+
+tensord_add_model(Lock.ThreeWriters lock A=20 B=10 C=10 DEATHS=2)
+tensord_add_model(Lock.TwoWritersAndAReader lock A=10 B=10 C=1 DEATHS=2)
+tensord_add_model(Lock.AWriterAndTwoReaders lock A=10 B=1 C=1 DEATHS=2)
+tensord_add_model(Lock.EachTwice lock A=20 B=2 C=0 DEATHS=2)
+tensord_add_model(Ring.TwoReceivers ring SENDERS=1 EACH=3 RECEIVERS=2 DEATHS=2 DROPS=0 PROBES=0)
+tensord_add_model(Ring.TwoOfEach ring SENDERS=2 EACH=1 RECEIVERS=2 DEATHS=1 DROPS=0 PROBES=0)
+tensord_add_model(Ring.EarlyProbes ring SENDERS=1 EACH=2 RECEIVERS=2 DEATHS=2 DROPS=0 PROBES=1)
+tensord_add_model(Ring.Dropping ring SENDERS=1 EACH=4 RECEIVERS=1 DEATHS=2 DROPS=1 PROBES=1)
+
+# Each takes out a step that looks needless.
+tensord_add_model(Lock.Finds.RecoveryByStore lock A=10 B=10 C=10 DEATHS=1 BUG_RECOVERY_BY_STORE)
+tensord_add_model(Lock.Finds.UnannouncedClaim lock A=10 B=1 C=0 DEATHS=0 BUG_UNANNOUNCED_CLAIM)
+tensord_add_model(Lock.Finds.NoSecondLook lock A=20 B=2 C=0 DEATHS=0 BUG_NO_SECOND_LOOK)
+foreach(bug ONE_LOOK NO_SECOND_CLOSE_CHECK NUMBER_READ_EARLY)
+  tensord_add_model(Ring.Finds.${bug} ring SENDERS=1 EACH=2 RECEIVERS=2 DEATHS=1 DROPS=0 PROBES=1 BUG_${bug})
+endforeach()

@@ -1,0 +1,59 @@
+// The daemon's store under many threads and without gRPC, where ThreadSanitizer can judge it.
+#include <thread>
+
+#include "server/store.h"
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+
+namespace tensord::server {
+namespace {
+
+using namespace std::chrono_literals;
+
+TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
+  constexpr int kThreads = 4;
+  constexpr int kRounds = 150;
+  const test::TemporaryFolder folder;
+  const Instance instance(folder / "socket", std::nullopt);
+  {
+    Store store(instance, 256 << 20, {}, {});
+    Registry& registry = store.registry();
+    const Cancelled never = [] { return false; };
+    const auto work = [&](int thread) {
+      const std::string own = std::to_string(thread);
+      for (int round = 0; round < kRounds; ++round) {
+        const Layout layout = contiguous_layout({round % 8 == 0 ? 1 << 20 : 4}, DType::kFloat32);
+        registry.create("shared", {contiguous_layout({}, DType::kInt8), 0, true}, never);
+        const EntryPtr entry = registry.create(own, {layout, round}, never);
+        const SegmentRecord& segment = entry->lease.record();
+        store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1ms);
+        const auto attached = store.segments().open_for_client(segment.header.id, segment.ticket);
+        registry.remove(own, std::nullopt, 0);
+
+        const Allocation staged = store.allocator().for_bundle({}, {}, Filling::zeros());
+        const SegmentRecord& next = staged.lease.record();
+        const std::uint64_t version = registry.commit(
+            "model", {EntryKind::kBundle, next.header.id, next.ticket, {}, true, std::nullopt});
+        EXPECT_GE(registry.open("model", version - 1, kForever, never)->record.revision, version);
+        registry.list("", "", 10);
+        if (round % 16 == 0) store.segments().usage();
+        store.pins().remove(thread);
+      }
+    };
+    {
+      std::vector<std::jthread> threads;
+      threads.reserve(kThreads);
+      for (int thread = 0; thread < kThreads; ++thread) threads.emplace_back(work, thread);
+      for (std::uint64_t seen = 0; seen < 1 + 3 * kThreads * kRounds;) {
+        for (const Event& event : registry.events_after(seen, "", never))
+          EXPECT_EQ(event.revision, ++seen);
+      }
+    }
+    for (const char* name : {"shared", "model"}) registry.remove(name, std::nullopt, 0);
+    EXPECT_EQ(store.segments().usage().used_bytes, 0);
+  }
+  instance.purge();
+}
+
+}  // namespace
+}  // namespace tensord::server
