@@ -5,18 +5,18 @@
 #include "ops/loop_nest.h"
 
 // The kernels' names end in these, which are DType's without the "k".
-#define TENSORD_KERNEL_DTYPES(X)                                                          \
-  X(Bool)                                                                                 \
-  X(UInt8)                                                                                \
-  X(UInt16)                                                                               \
-  X(UInt32)                                                                               \
-  X(UInt64)                                                                               \
-  X(Int8)                                                                                 \
-  X(Int16)                                                                                \
-  X(Int32)                                                                                \
-  X(Int64)                                                                                \
-  X(Float16) X(BFloat16) X(Float32) X(Float64) X(Float8E4M3FN) X(Float8E5M2) X(Complex64) \
-      X(Complex128)
+#define TENSORD_KERNEL_DTYPES(X) \
+  X(Bool)                        \
+  X(UInt8)                       \
+  X(UInt16)                      \
+  X(UInt32)                      \
+  X(UInt64)                      \
+  X(Int8)                        \
+  X(Int16)                       \
+  X(Int32)                       \
+  X(Int64)                       \
+  X(Float16)                     \
+  X(BFloat16) X(Float32) X(Float64) X(Float8E4M3FN) X(Float8E5M2) X(Complex64) X(Complex128)
 
 namespace tensord::cuda {
 

@@ -37,8 +37,8 @@ gid_t parse_group(const std::string& name) {
 // so the caller reads why a start failed, and sees end-of-file when there is no more to wait for.
 void detach() {
   close_range(3, ~0U, 0);
-  unsetenv("NOTIFY_SOCKET");  // NOLINT(concurrency-mt-unsafe): it is the caller's, and we have no
-                              // threads
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): there are no threads yet
+  unsetenv("NOTIFY_SOCKET");  // It is the caller's.
 
   const pid_t child = fork();
   if (child < 0) fail_os("cannot fork");

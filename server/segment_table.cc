@@ -206,10 +206,11 @@ SegmentTable::Lease SegmentTable::keep(shm::SegmentId id, const shm::Ticket* tic
 }
 
 SegmentTable::Opened SegmentTable::open_for_client(shm::SegmentId id, const shm::Ticket& ticket) {
+  std::unique_lock handover(handover_mutex_);
   // Under the mutex, so that no sweep can find the segment unused once we have found it.
   const std::lock_guard lock(mutex_);
   Segment& segment = find(id, &ticket);
-  Opened opened{files_.open_for_client(id), gpus_.descriptor(segment.record)};
+  Opened opened{std::move(handover), files_.open_for_client(id), gpus_.descriptor(segment.record)};
   segment.kept_until = {};
   segment.was_found_unused = false;
   return opened;
@@ -236,6 +237,7 @@ Usage SegmentTable::usage() {
 }
 
 void SegmentTable::sweep(Probe probe) {
+  if (probe == Probe::kAll) const std::lock_guard none_in_flight(handover_mutex_);
   const std::lock_guard removal(removal_mutex_);
   std::vector<shm::SegmentId> doomed;
   std::vector<shm::SegmentId> doomed_on_gpus;

@@ -66,7 +66,9 @@ class SegmentTable {
     Storage storage;
   };
 
+  // Let go of it as soon as the descriptors are sent.
   struct Opened {
+    std::unique_lock<std::mutex> handover;
     Fd file;
     int gpu_descriptor;  // Valid while `file` is open, or -1.
   };
@@ -142,6 +144,9 @@ class SegmentTable {
   const SegmentFiles& files_;
   GpuMemory& gpus_;
   const std::uint64_t limit_bytes_;
+
+  // Held while the daemon has a client's descriptor open, which makes the segment look used.
+  std::mutex handover_mutex_;
 
   // Held, before mutex_, while files are removed. That is slow, and whoever needs the room waits.
   std::mutex removal_mutex_;

@@ -130,12 +130,14 @@ Ring::Claim Ring::try_empty(SessionId self) noexcept {
 
 [[gnu::noinline]] Ring::Claim Ring::drop_oldest(SessionId self) noexcept {
   reap_if_due();  // Or a sender that never waits would never get back the slots of the dead.
-  Candidate oldest = oldest_ready();
-  if (!oldest || !words_[oldest.slot].compare_exchange_strong(oldest.word,
-                                                              make_word(SlotState::kFilling, self)))
-    return {};
-  header_.dropped.fetch_add(1);
-  return {Outcome::kTaken, false, oldest.slot};
+  while (Candidate oldest = oldest_ready()) {
+    if (!words_[oldest.slot].compare_exchange_strong(oldest.word,
+                                                     make_word(SlotState::kFilling, self)))
+      continue;
+    header_.dropped.fetch_add(1);
+    return {Outcome::kTaken, false, oldest.slot};
+  }
+  return {};
 }
 
 Ring::Claim Ring::try_oldest(SessionId self) noexcept {
@@ -195,8 +197,8 @@ template <auto kAttempt>
   bool was_woken = false;
   for (std::chrono::nanoseconds longest = kProbeInterval;;
        longest = std::min<std::chrono::nanoseconds>(2 * longest, kInterruptInterval)) {
-    if (is_interrupted())
-      return {};  // Without a last attempt: the caller would throw its message away.
+    // Without a last attempt, since the caller would throw its message away.
+    if (is_interrupted()) return {};
     const bool last = deadline.expired();
     if (const Claim claim = attempt()) return claim;
     last ? reap() : reap_if_due();

@@ -37,7 +37,10 @@ target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_pr
 
 add_executable(chaos chaos/main.cc chaos/workers.cc)
 target_link_libraries(chaos PRIVATE tensord_test_processes)
-set(chaos_seconds $<IF:$<BOOL:${TENSORD_SANITIZE}>,10,45>)
+set(chaos_seconds 50)
+if(TENSORD_SANITIZE)
+  set(chaos_seconds 15)
+endif()
 add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})
 
 if(NOT TENSORD_SANITIZE)

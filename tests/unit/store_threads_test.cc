@@ -27,7 +27,7 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
         const EntryPtr entry = registry.create(own, {layout, round}, never);
         const SegmentRecord& segment = entry->lease.record();
         store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1ms);
-        const auto attached = store.segments().open_for_client(segment.header.id, segment.ticket);
+        store.segments().open_for_client(segment.header.id, segment.ticket);
         registry.remove(own, std::nullopt, 0);
 
         const Allocation staged = store.allocator().for_bundle({}, {}, Filling::zeros());
