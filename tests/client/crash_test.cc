@@ -193,7 +193,8 @@ TEST_F(Forks, AChildDoesNotProlongItsDeadParentsLock) {
 
 TEST_F(Forks, WorkWhileOtherThreadsUseTheLibrary) {
 #ifdef __SANITIZE_ADDRESS__
-  GTEST_SKIP() << "ASan's own allocator hangs in a child that is forked while another thread allocates";
+  GTEST_SKIP()
+      << "ASan's own allocator hangs in a child that is forked while another thread allocates";
 #endif
   set_num_threads(2);
   const Tensor large = store.create("large", {kMiB});
