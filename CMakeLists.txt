@@ -35,4 +35,5 @@ endif()
 
 if(NOT SKBUILD)
   include(cmake/Install.cmake)
+  include(cmake/Package.cmake)
 endif()

@@ -18,15 +18,9 @@ def draw(rows: Iterable[Row], path: str) -> None:
     for place, row in enumerate(shown):
         wins = row.speedup >= 1
         axes.barh(place, row.speedup - 1, left=1, height=0.65, color=WIN if wins else LOSS)
-        text = (
-            f"{row.speedup:.0f}"
-            if row.speedup >= 10
-            else f"{row.speedup:.2f}"
-            if row.speedup < 2
-            else f"{row.speedup:.1f}"
-        )
+        decimals = 0 if row.speedup >= 10 else 1 if row.speedup >= 2 else 2
         axes.annotate(
-            text,
+            f"{row.speedup:.{decimals}f}",
             (row.speedup, place),
             (4 if wins else -4, 0),
             textcoords="offset points",

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <utility>
 
 #include "cli/arguments.h"
 #include "cli/op.h"
@@ -13,18 +14,13 @@
 namespace tensord::cli {
 namespace {
 
-void print_json(const Json& report) {
-  std::cout << report.dump(-1, ' ', false, Json::error_handler_t::replace)
-            << '\n';  // A path may not be UTF-8.
-}
-
 void print(const Invocation& call, const Json& report) {
-  call.json ? print_json(report) : print_text(std::cout, report);
+  call.json ? print_json(std::cout, report) : print_text(std::cout, report);
 }
 
 // For commands that have nothing to tell a person who sees no error.
 void acknowledge(const Invocation& call, const Json& report) {
-  if (call.json) print_json(report);
+  if (call.json) print_json(std::cout, report);
 }
 
 // A word that the library refuses on sight is wrong usage.
@@ -51,11 +47,14 @@ std::optional<DType> dtype_of(const Invocation& call) {
   return as_usage([&] { return parse_dtype(call.dtype); });
 }
 
-// One line that is redrawn, if a load is large or slow enough to need it, and erased at the end.
+// One line that is redrawn, if a load or a pull is large or slow enough to need it, and erased at
+// the end.
 class ProgressLine {
  public:
-  ~ProgressLine() {
-    if (shown_) std::cerr << "\r\033[K";
+  ~ProgressLine() { erase(); }
+
+  void erase() {
+    if (std::exchange(shown_, false)) std::cerr << "\r\033[K";
   }
 
   void operator()(std::uint64_t done, std::uint64_t total) {
@@ -85,6 +84,32 @@ Json describe_name(const Store& store, const std::string& name) {
   }
 }
 
+// Of a name, or of the one member that "NAME:KEY" stands for.
+std::vector<HeldLock> locks_on(const Store& store, const std::string& address) {
+  std::vector<HeldLock> locks = store.locks(address).held;
+  std::erase_if(locks, [&](const HeldLock& lock) {
+    return lock.name != address.substr(0, address.find(':'));
+  });
+  return locks;
+}
+
+void warn(const std::string& warning) { print_error("warning: " + warning); }
+
+// Tells of a name that has just been created or replaced.
+void report_arrival(const Invocation& call, const Store& store, const char* verb,
+                    std::uint64_t version) {
+  Json report = {{"version", version}};
+  for (const Entry& entry : store.list(call.name)) {
+    if (entry.name != call.name) continue;
+    report.update(describe(entry));
+    if (call.json) break;
+    std::cout << verb << ' ' << entry.name << ": " << entry.member_count
+              << (entry.member_count == 1 ? " tensor, " : " tensors, ") << format_size(entry.nbytes)
+              << ", version " << version << '\n';
+  }
+  acknowledge(call, report);
+}
+
 }  // namespace
 
 void run_ls(const Invocation& call) {
@@ -104,7 +129,12 @@ void run_ls(const Invocation& call) {
 }
 
 void run_info(const Invocation& call) {
-  print(call, describe_name(connect(call.socket), call.name));
+  const Store store = connect(call.socket);
+  Json report = describe_name(store, call.name);
+  const std::vector<HeldLock> locks = locks_on(store, call.name);
+  if (report["kind"] != "channel" && (call.json || !locks.empty()))
+    report["locks"] = describe(locks);
+  print(call, report);
 }
 
 void run_cat(const Invocation& call) {
@@ -140,29 +170,36 @@ void run_op(const Invocation& call) {
 }
 
 void run_load(const Invocation& call) {
-  LoadOptions options{device_of(call), dtype_of(call),
-                      [](const std::string& warning) { print_error("warning: " + warning); },
-                      nullptr, sharing_of(call)};
+  LoadOptions options{device_of(call), dtype_of(call), warn, nullptr, sharing_of(call)};
   const Store store = connect(call.socket);
-  Json report;
+  std::uint64_t version = 0;
   if (needs_python_to_load(call.file)) {
-    report["version"] =
-        std::stoull(run_python_helper({"load", store.socket(), call.name, call.file, call.device,
-                                       call.dtype, call.cuda_sharing}));
+    version = std::stoull(run_python_helper({"load", store.socket(), call.name, call.file,
+                                             call.device, call.dtype, call.cuda_sharing}));
   } else {
     ProgressLine progress;
     if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
-    report["version"] = store.load(call.name, call.file, options);
+    version = store.load(call.name, call.file, options);
   }
-  for (const Entry& entry : store.list(call.name)) {
-    if (entry.name != call.name) continue;
-    report.update(describe(entry));
-    if (call.json) break;
-    std::cout << "loaded " << entry.name << ": " << entry.member_count
-              << (entry.member_count == 1 ? " tensor, " : " tensors, ") << format_size(entry.nbytes)
-              << ", version " << report["version"] << '\n';
-  }
-  acknowledge(call, report);
+  report_arrival(call, store, "loaded", version);
+}
+
+void run_pull(const Invocation& call) {
+  ProgressLine progress;
+  PullOptions options{call.token_file, call.tls_ca, device_of(call), sharing_of(call)};
+  if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
+  options.on_warning = [&progress](const std::string& failure) {
+    progress.erase();
+    warn(failure + "; trying again");
+  };
+  const Store store = connect(call.socket);
+  const auto report = [&](std::uint64_t version) {
+    progress.erase();
+    report_arrival(call, store, "pulled", version);
+    return static_cast<bool>(std::cout.flush());
+  };
+  call.follow ? store.follow(call.name, call.from, report, options)
+              : void(report(store.pull(call.name, call.from, options)));
 }
 
 void run_save(const Invocation& call) {

@@ -8,6 +8,7 @@
 #include "cli/arguments.h"
 #include "cli/commands.h"
 #include "cli/op.h"
+#include "cli/top.h"
 
 namespace tensord::cli {
 namespace {
@@ -80,8 +81,9 @@ class CommandLine {
         ->add_option("PREFIX", call_.name, "Only the names that start with this")
         ->type_name("");
 
-    required(command("info", "Describe a tensor, a bundle or a channel", run_info), "NAME",
-             call_.name, "A name, or BUNDLE:KEY");
+    required(
+        command("info", "Describe a tensor, a bundle or a channel, and who locks it", run_info),
+        "NAME", call_.name, "A name, or BUNDLE:KEY");
 
     CLI::App* const cat = command(
         "cat", "Print a tensor's values exactly", run_cat,
@@ -103,6 +105,10 @@ class CommandLine {
         ->type_name("");
 
     command("status", "Show the daemon's memory and counts", run_status);
+
+    command("top", "Show what takes the memory, and who holds which locks", run_top,
+            "On a terminal it is redrawn every second, until Ctrl-C.")
+        ->add_flag("--once", call_.once, "Print it once, also on a terminal");
   }
 
   void add_changing_commands() {
@@ -141,6 +147,23 @@ class CommandLine {
     load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
         ->type_name("DTYPE");
     add_device_options(load);
+
+    CLI::App* const pull =
+        command("pull", "Copy a tensor or a bundle from another daemon", run_pull,
+                "The copy is verified, then replaces the name atomically. A pull that fails "
+                "changes nothing.");
+    required(pull, "NAME", call_.name, "Its name, there and here");
+    pull->add_option("--from", call_.from, "What the other daemon has as --listen")
+        ->required()
+        ->type_name("HOST:PORT");
+    pull->add_flag("--follow", call_.follow, "Go on pulling each change, until stopped");
+    pull->add_option("--token-file", call_.token_file,
+                     "The other daemon's token. Default: $TENSORD_TOKEN")
+        ->type_name("FILE");
+    pull->add_option("--tls-ca", call_.tls_ca,
+                     "Use TLS, and trust this authority. Default: beyond loopback, the system's")
+        ->type_name("FILE");
+    add_device_options(pull);
 
     // As a fixed count that it never reaches, or the parser would read a name such as "[a]" as a
     // list and one such as "ls" as a command.

@@ -138,6 +138,7 @@ Json describe(const Status& status) {
           {"limit_bytes", status.limit_bytes},
           {"used_bytes", status.used_bytes},
           {"unnamed_bytes", status.unnamed_bytes},
+          {"deleted_bytes", status.deleted_bytes},
           {"stranded_bytes", status.stranded_bytes},
           {"pooled_bytes", status.pooled_bytes},
           {"tensor_count", status.tensor_count},
@@ -145,6 +146,23 @@ Json describe(const Status& status) {
           {"channel_count", status.channel_count},
           {"segment_count", status.segment_count},
           {"gpus", std::move(gpus)}};
+}
+
+Json describe(const std::vector<HeldLock>& locks) {
+  Json rows = Json::array();
+  for (const HeldLock& lock : locks) {
+    rows.push_back({{"lock", lock.key.empty() ? lock.name : lock.name + ":" + lock.key},
+                    {"storages", lock.storage_count},
+                    {"mode", lock.write ? "write" : "read"},
+                    {"held_seconds", lock.held_for.count()},
+                    {"holder", lock.holder}});
+  }
+  return rows;
+}
+
+void print_json(std::ostream& out, const Json& report) {
+  out << report.dump(-1, ' ', false, Json::error_handler_t::replace)
+      << '\n';  // A path may not be UTF-8.
 }
 
 void print_text(std::ostream& out, const Json& report) {

@@ -16,6 +16,9 @@ Json describe(const Bundle& bundle);
 Json describe(const Channel& channel);
 Json describe(const Entry& entry);
 Json describe(const Status& status);
+Json describe(const std::vector<HeldLock>& locks);
+
+void print_json(std::ostream& out, const Json& report);
 
 // An object as "key  value" lines, and a list of objects as a table.
 void print_text(std::ostream& out, const Json& report);

@@ -1,7 +1,7 @@
 add_library(tensord_client SHARED
-  attach.cc bundle.cc channel.cc connect.cc daemon_link.cc gpu_data.cc grpc_connection.cc launcher.cc locks.cc operands.cc
-  publish.cc references.cc store.cc store_files.cc store_impl.cc tensor.cc tensor_copies.cc
-  tensor_ops.cc tensor_views.cc)
+  attach.cc bundle.cc channel.cc connect.cc daemon_link.cc gpu_data.cc grpc_connection.cc launcher.cc
+  locks.cc operands.cc publish.cc pull.cc references.cc remote_daemon.cc store.cc store_files.cc
+  store_impl.cc tensor.cc tensor_copies.cc tensor_ops.cc tensor_views.cc tls_wire.cc wire.cc)
 add_library(tensord::client ALIAS tensord_client)
 set_target_properties(tensord_client PROPERTIES
   OUTPUT_NAME tensord
@@ -18,7 +18,7 @@ target_compile_definitions(tensord_client PRIVATE
   TENSORD_VERSION="${PROJECT_VERSION}" TENSORD_BIN_FROM_LIB="${TENSORD_BIN_FROM_LIB}")
 target_link_libraries(tensord_client PRIVATE
   tensord_core tensord_shm tensord_ops tensord_cuda tensord_formats tensord_proto_lite
-  PkgConfig::nghttp2 ${CMAKE_DL_LIBS})
+  OpenSSL::SSL PkgConfig::nghttp2 ${CMAKE_DL_LIBS})
 # Never unloaded: its threads and its thread-exit handler would outlive the code.
 target_link_options(tensord_client PRIVATE
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map LINKER:-z,nodelete LINKER:-Bsymbolic-functions)

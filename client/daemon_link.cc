@@ -27,11 +27,23 @@ Fd dial(const std::string& path, int type, const Deadline& deadline) {
   return fd;
 }
 
+Timeout sum(Timeout a, Timeout b) {
+  return a.is_forever() || b.is_forever() ? kForever : Timeout(a.duration() + b.duration());
+}
+
+}  // namespace
+
+std::string method_path(std::string_view method) {
+  return str_cat("/tensord.v1.TensorService/", method);
+}
+
 // The daemon's own errors carry their code. The rest are gRPC's.
-[[noreturn]] void throw_status(const GrpcStatus& status) {
+void throw_status(const GrpcStatus& status) {
   if (const auto code = proto::decode_status_details(status.details))
     throw Error(*code, status.message);
   constexpr int kCancelled = 1;
+  constexpr int kUnauthenticated = 16;
+  if (status.code == kUnauthenticated) throw Error(ErrorCode::kPermissionDenied, status.message);
   if (status.code == kCancelled || status.code == proto::status_code(ErrorCode::kUnavailable)) {
     throw Disconnected(status.message);
   }
@@ -43,12 +55,6 @@ Fd dial(const std::string& path, int type, const Deadline& deadline) {
   fail(ErrorCode::kUnavailable, "the daemon failed with gRPC status ", status.code, ": ",
        status.message);
 }
-
-Timeout sum(Timeout a, Timeout b) {
-  return a.is_forever() || b.is_forever() ? kForever : Timeout(a.duration() + b.duration());
-}
-
-}  // namespace
 
 // Each is opened when first needed.
 struct DaemonLink::Connections {
@@ -68,7 +74,7 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
     fail_invalid("its description takes ", format_bytes(request.ByteSizeLong()), "; the limit is ",
                  format_bytes(proto::kMaxRequestBytes));
   }
-  const std::string path = str_cat("/tensord.v1.TensorService/", method);
+  const std::string path = method_path(method);
   GrpcStatus status;
   persevere(options, [&](Connections& connections, const Deadline& deadline) {
     if (!connections.grpc || !connections.grpc->can_call()) {

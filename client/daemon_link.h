@@ -17,6 +17,14 @@ class MessageLite;
 
 namespace tensord::client {
 
+struct GrpcStatus;
+
+// For a method of tensord.v1.TensorService.
+std::string method_path(std::string_view method);
+
+// Throws Disconnected if another attempt may do better, and otherwise an Error.
+[[noreturn]] void throw_status(const GrpcStatus& status);
+
 struct CallOptions {
   // How long the daemon may rightly take. The link's own timeout comes on top.
   Timeout allowance = kNoWait;

@@ -3,7 +3,6 @@
 #include <arpa/inet.h>
 #include <nghttp2/nghttp2.h>
 #include <poll.h>
-#include <sys/socket.h>
 
 #include <array>
 #include <charconv>
@@ -18,6 +17,7 @@ constexpr std::size_t kPrefixBytes = 5;  // A compression flag, then a big-endia
 constexpr std::size_t kLargestMessage = 128 << 20;
 constexpr std::size_t kSendBatchBytes = 256 << 10;
 constexpr std::int32_t kWindowBytes = 16 << 20;
+constexpr std::uint32_t kFrameBytes = 1 << 20;
 constexpr int kCancelled = 1;
 
 template <typename Result>
@@ -148,8 +148,11 @@ struct GrpcConnection::Call {
   }
 };
 
-GrpcConnection::GrpcConnection(Fd socket)
-    : socket_(std::move(socket)), session_(nullptr, nghttp2_session_del) {
+GrpcConnection::GrpcConnection(std::unique_ptr<Wire> wire, Origin origin)
+    : wire_(std::move(wire)),
+      origin_(std::move(origin)),
+      session_(nullptr, nghttp2_session_del),
+      arrived_(std::make_unique_for_overwrite<decltype(arrived_)::element_type>()) {
   nghttp2_session_callbacks* callbacks = nullptr;
   checked(nghttp2_session_callbacks_new(&callbacks));
   nghttp2_session_callbacks_set_on_header_callback(callbacks, Call::on_header);
@@ -162,8 +165,10 @@ GrpcConnection::GrpcConnection(Fd socket)
   session_.reset(session);
   checked(result);
 
-  const std::array<nghttp2_settings_entry, 2> settings = {
-      {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0}, {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, kWindowBytes}}};
+  const std::array<nghttp2_settings_entry, 3> settings = {
+      {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0},
+       {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, kWindowBytes},
+       {NGHTTP2_SETTINGS_MAX_FRAME_SIZE, kFrameBytes}}};
   checked(nghttp2_submit_settings(session, NGHTTP2_FLAG_NONE, settings.data(), settings.size()));
   checked(nghttp2_session_set_local_window_size(session, NGHTTP2_FLAG_NONE, 0, kWindowBytes));
 }
@@ -181,13 +186,17 @@ GrpcStatus GrpcConnection::call(std::string_view method, std::string_view reques
   call.request.append(1, '\0')
       .append(reinterpret_cast<const char*>(&size), sizeof size)
       .append(request);
-  const std::array headers = {
-      header(":method", "POST"), header(":scheme", "http"),
-      header(":path", method),   header(":authority", "localhost"),
-      header("te", "trailers"),  header("content-type", "application/grpc")};
+  const std::array headers = {header(":method", "POST"),
+                              header(":scheme", origin_.scheme),
+                              header(":path", method),
+                              header(":authority", origin_.authority),
+                              header("te", "trailers"),
+                              header("content-type", "application/grpc"),
+                              header("authorization", origin_.authorization)};
   const nghttp2_data_provider body{{}, Call::on_read};
   const std::int32_t stream = checked(nghttp2_submit_request(
-      session_.get(), nullptr, headers.data(), headers.size(), &body, &call));
+      session_.get(), nullptr, headers.data(),
+      headers.size() - (origin_.authorization.empty() ? 1 : 0), &body, &call));
 
   while (!call.closed) {
     const bool all_sent = send_pending();
@@ -195,7 +204,8 @@ GrpcStatus GrpcConnection::call(std::string_view method, std::string_view reques
     if (all_sent && nghttp2_session_want_read(session_.get()) == 0)
       throw Disconnected("the server went away");
     // Reading goes on while we write: the server may refuse the request, or must widen the window.
-    if (!wait_for_events(socket_.get(), all_sent ? POLLIN : POLLIN | POLLOUT, deadline)) {
+    if (!wire_->may_have_more() &&
+        !wait_for_events(wire_->fd(), all_sent ? POLLIN : POLLIN | POLLOUT, deadline)) {
       fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }
     receive();
@@ -220,22 +230,21 @@ bool GrpcConnection::send_pending() {
       unsent_ += as_text(data, static_cast<std::size_t>(size));
     }
     if (unsent_.empty()) return true;
-    const ssize_t sent = send(socket_.get(), unsent_.data(), unsent_.size(), MSG_NOSIGNAL);
-    if (sent < 0 && (errno == EAGAIN || errno == EINTR)) return false;
-    if (sent < 0) {
+    try {
+      const std::size_t sent = wire_->send(unsent_);
+      if (sent == 0) return false;
+      unsent_.erase(0, sent);
+    } catch (const Disconnected&) {
       receive();  // The server may have said why.
-      throw Disconnected("the connection was closed");
+      throw;
     }
-    unsent_.erase(0, static_cast<std::size_t>(sent));
   }
 }
 
 void GrpcConnection::receive() {
-  std::array<std::uint8_t, 32 << 10> buffer;
-  const ssize_t size = recv(socket_.get(), buffer.data(), buffer.size(), 0);
-  if (size < 0 && (errno == EAGAIN || errno == EINTR)) return;
-  if (size <= 0) throw Disconnected("the connection was closed");
-  checked(nghttp2_session_mem_recv(session_.get(), buffer.data(), static_cast<std::size_t>(size)));
+  const std::size_t size = wire_->receive(*arrived_);
+  checked(nghttp2_session_mem_recv(session_.get(),
+                                   reinterpret_cast<const std::uint8_t*>(arrived_->data()), size));
   if (refusal_[0] != 0) fail(ErrorCode::kOutOfMemory, refusal_.data());
 }
 

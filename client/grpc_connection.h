@@ -7,25 +7,26 @@
 #include <array>
 #include <functional>
 #include <memory>
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
-#include "core/file.h"
+#include "client/wire.h"
 
 struct nghttp2_session;
 
 namespace tensord::client {
 
-// The call may or may not have reached the server. Another connection may do better.
-struct Disconnected : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 struct GrpcStatus {
   int code = -1;
   std::string message;
   std::string details;  // "grpc-status-details-bin", decoded.
+};
+
+// What every call says of whom it is for.
+struct Origin {
+  std::string scheme = "http";
+  std::string authority = "localhost";
+  std::string authorization{};
 };
 
 // Not thread-safe. After an exception it must be destroyed, which cancels the call.
@@ -34,13 +35,16 @@ class GrpcConnection {
   // Gets each message of the reply. Returning false cancels the call.
   using OnMessage = std::function<bool(std::string_view)>;
 
-  explicit GrpcConnection(Fd socket);
+  GrpcConnection(std::unique_ptr<Wire> wire, Origin origin);
+  explicit GrpcConnection(Fd socket)
+      : GrpcConnection(std::make_unique<Wire>(std::move(socket)), {}) {}
   GrpcConnection(const GrpcConnection&) = delete;
   GrpcConnection& operator=(const GrpcConnection&) = delete;
   ~GrpcConnection();
 
   // A unary or server-streaming call to "/package.Service/Method". Throws Disconnected, Timeout,
-  // or OutOfMemory if the server has no room for the connection.
+  // or OutOfMemory if the server has no room for the connection. `on_message` may move the
+  // deadline.
   GrpcStatus call(std::string_view method, std::string_view request, const Deadline& deadline,
                   const OnMessage& on_message);
 
@@ -53,9 +57,11 @@ class GrpcConnection {
   bool send_pending();
   void receive();
 
-  Fd socket_;
+  std::unique_ptr<Wire> wire_;
+  Origin origin_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
   std::string unsent_;
+  std::unique_ptr<std::array<char, 256 << 10>> arrived_;
   std::array<char, 256> refusal_{};  // Why the server turned the connection away, if it said.
 };
 

@@ -177,6 +177,13 @@ Status Store::status() const {
   return with_context("status", [&] { return impl_->status(); });
 }
 
+LockReport Store::locks(std::string_view prefix) const {
+  return with_context("locks", [&] {
+    check_prefix(prefix);
+    return impl_->locks(prefix);
+  });
+}
+
 void Store::ping() const {
   with_context("ping", [&] { impl_->ping(true); });
 }

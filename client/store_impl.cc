@@ -63,6 +63,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   set_place(request, {options.device, options.cuda_sharing});
   proto::encode(options.fill, *request.mutable_fill());
   request.set_exist_ok(options.exist_ok);
+  request.set_omit_shm_name(true);
   request.set_request_id(random_u64());
   v1::CreateResponse response;
   link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
@@ -161,6 +162,7 @@ Attached StoreImpl::open(std::string_view address, shm::Access access, std::uint
   v1::OpenRequest request;
   request.set_name(std::string(address));
   request.set_newer_than(newer_than);
+  request.set_omit_shm_name(true);
   const auto set_wait = [&] {
     if (timeout.duration().count() == 0) return;
     request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);
@@ -230,7 +232,20 @@ Status StoreImpl::status() {
   return {response.version(),       response.pid(),           response.limit_bytes(),
           response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
           response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
-          response.channel_count(), response.segment_count(), std::move(gpus)};
+          response.channel_count(), response.segment_count(), std::move(gpus),
+          response.deleted_bytes(), response.store_id()};
+}
+
+LockReport StoreImpl::locks(std::string_view prefix) {
+  v1::ListLocksRequest request;
+  request.set_prefix(std::string(prefix));
+  v1::ListLocksResponse response;
+  link_.call("ListLocks", request, response);
+  LockReport report{{}, {response.torn().begin(), response.torn().end()}, response.truncated()};
+  for (const v1::HeldLock& lock : response.locks())
+    report.held.push_back({lock.name(), lock.key(), lock.storage_count(), lock.write(),
+                           lock.holder(), std::chrono::seconds(lock.held_seconds())});
+  return report;
 }
 
 void StoreImpl::shutdown(bool purge) {

@@ -76,6 +76,7 @@ class StoreImpl {
   void watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
              const std::function<void()>& on_ready);
   Status status();
+  LockReport locks(std::string_view prefix);
   void shutdown(bool purge);
 
  private:

@@ -4,7 +4,6 @@
 #include "client/operands.h"
 #include "core/random.h"
 #include "ops/thread_pool.h"
-#include "shm/slot_lock.h"
 
 namespace tensord {
 
@@ -15,11 +14,6 @@ namespace {
 
 // Whether an op's result depends on the old values.
 enum class Effect { kUpdate, kOverwrite };
-
-bool covers_storage(const TensorImpl& impl) {
-  return nbytes(impl.layout) == impl.storage.byte_size &&
-         is_dense(impl.layout.shape, impl.layout.strides);
-}
 
 // The ways in which an argument becomes a kernel's.
 struct Array {
@@ -49,23 +43,13 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
               const Arguments&... arguments) {
   const TensorImpl& impl = internal::impl_of(tensor);
   internal::operation(verb, impl, [&] {
-    const bool repairs = kEffect == Effect::kOverwrite && covers_storage(impl);
+    const bool repairs = kEffect == Effect::kOverwrite && covers(impl.layout, impl.storage);
     Operands operands(impl, repairs);
     [&](const auto&... prepared) {
       const shm::LockSet locks = operands.lock();
-      shm::LockSlot& slot = impl.segment().slot(impl.lock->slot);
-      bool began = false;
-      const auto begin = [&impl, &began] {
-        shm::begin_writing(*impl.lock);
-        began = true;
-      };
-      try {
+      shm::change(*impl.lock, repairs, [&](const auto& begin) {
         kernel({impl.view(), begin}, prepared...);
-      } catch (...) {
-        if (began) shm::mark_torn(slot);  // Only a GPU fails this late.
-        throw;
-      }
-      if (repairs) shm::clear_torn(slot);
+      });
     }(prepare(operands, arguments)...);
   });
   return tensor;

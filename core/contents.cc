@@ -8,9 +8,7 @@
 #include "core/names.h"
 
 namespace tensord {
-namespace {
 
-// In the order of their slots.
 std::vector<Storage> distinct_storages(const Contents& contents) {
   std::vector<Storage> storages;
   storages.reserve(contents.members.size());
@@ -21,7 +19,9 @@ std::vector<Storage> distinct_storages(const Contents& contents) {
   return storages;
 }
 
-}  // namespace
+bool covers(const Layout& layout, const Storage& storage) {
+  return nbytes(layout) == storage.byte_size && is_dense(layout.shape, layout.strides);
+}
 
 void check_keys(const Contents& contents) {
   if (contents.members.size() > kMaxMembers) {

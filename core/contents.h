@@ -55,6 +55,12 @@ void check_keys(const Contents& contents);
 // that share a lock or bytes without being the same.
 void check_placement(const Contents& contents, std::uint32_t slot_count, std::uint64_t data_bytes);
 
+// In the order of their slots.
+std::vector<Storage> distinct_storages(const Contents& contents);
+
+// Whether the elements are all of the storage's bytes.
+bool covers(const Layout& layout, const Storage& storage);
+
 // The size of the storages, counting each once.
 std::uint64_t storage_bytes(const Contents& contents);
 

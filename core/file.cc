@@ -4,6 +4,8 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "core/fail.h"
 
 namespace tensord {
@@ -35,6 +37,19 @@ std::size_t read_at(int fd, std::span<std::byte> into, std::uint64_t offset) {
     if (count > 0) done += static_cast<std::size_t>(count);
   }
   return done;
+}
+
+std::string read_small_file(const std::string& path) {
+  constexpr std::size_t kLargest = 1 << 20;
+  const Fd fd = open_file(path, O_RDONLY);
+  std::array<char, 4096> buffer{};
+  for (std::string text; text.size() <= kLargest;) {
+    const ssize_t count = read(fd.get(), buffer.data(), buffer.size());
+    if (count == 0) return text;
+    if (count < 0 && errno != EINTR) fail_os("cannot read ", quote(path));
+    if (count > 0) text.append(buffer.data(), static_cast<std::size_t>(count));
+  }
+  fail_invalid(quote(path), " has more than ", format_bytes(kLargest));
 }
 
 void write_at(int fd, std::span<const std::byte> bytes, std::uint64_t offset) {

@@ -41,6 +41,9 @@ struct stat stat_file(int fd);
 // Returns fewer bytes than asked for only at the end of the file.
 std::size_t read_at(int fd, std::span<std::byte> into, std::uint64_t offset);
 
+// All of a file or a pipe, which may have up to 1 MiB.
+std::string read_small_file(const std::string& path);
+
 void write_at(int fd, std::span<const std::byte> bytes, std::uint64_t offset);
 
 // Waits for poll() events, whatever signals arrive. False if the deadline passes first.

@@ -83,11 +83,12 @@ TENSORD_ELEMENTWISE T value_of(const Element& element) {
 template <typename T>
 TENSORD_OUT_OF_LINE Stored<T> load_converted(const std::byte* address, DType dtype) {
   switch (dtype) {
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a type
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a type
 #define TENSORD_CASE(Name) \
   case DType::k##Name: return cast<T>(cast<Name>(*reinterpret_cast<const Stored<Name>*>(address)));
     TENSORD_KERNEL_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
+    // NOLINTEND(bugprone-macro-parentheses)
   }
   return {};
 }
@@ -95,11 +96,12 @@ TENSORD_OUT_OF_LINE Stored<T> load_converted(const std::byte* address, DType dty
 template <typename T>
 TENSORD_OUT_OF_LINE void store_converted(Stored<T> value, std::byte* address, DType dtype) {
   switch (dtype) {
-// NOLINTNEXTLINE(bugprone-macro-parentheses): it is a type
+// NOLINTBEGIN(bugprone-macro-parentheses): it is a type
 #define TENSORD_CASE(Name) \
   case DType::k##Name: *reinterpret_cast<Name*>(address) = cast<Name>(cast<T>(value)); break;
     TENSORD_KERNEL_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
+    // NOLINTEND(bugprone-macro-parentheses)
   }
 }
 

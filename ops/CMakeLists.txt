@@ -1,6 +1,6 @@
 add_library(tensord_ops STATIC
-  arithmetic.cc assign.cc call.cc complex_kernels.cc convert.cc driver.cc float_kernels.cc index.cc
-  integer_kernels.cc loop_nest.cc promotion.cc thread_pool.cc tile_copy.cc tile_plan.cc
+  arithmetic.cc assign.cc bulk_copy.cc call.cc complex_kernels.cc convert.cc driver.cc float_kernels.cc
+  index.cc integer_kernels.cc loop_nest.cc promotion.cc thread_pool.cc tile_copy.cc tile_plan.cc
   transfer.cc vector_convert.cc view.cc)
 target_link_libraries(tensord_ops PUBLIC tensord_core PRIVATE hwy::hwy)
 # Products and sums round separately unless a kernel asks for a fused multiply-add.

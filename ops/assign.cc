@@ -74,6 +74,8 @@ void copy(const Destination& out, const Operand& source) {
   check_no_repeats(out.view);
   const auto* const view = std::get_if<View>(&source);
   if (view != nullptr && can_transfer(out.view, *view)) return transfer(out, *view);
+  constexpr std::uint64_t kBeyondCaches = 32 << 20;
+  if (view != nullptr && try_bulk_copy(out, *view, kBeyondCaches)) return;
   // The conversion is the output's, so that it writes straight into the destination.
   const DType dtype = view != nullptr ? view->dtype : out.view.dtype;
   Call(out, dtype).without_widening().input(source).run(Formula::kCopy);

@@ -1,10 +1,11 @@
 #include "ops/transfer.h"
 
+#include <algorithm>
 #include <new>
 
 #include "core/cast.h"
 #include "core/fail.h"
-#include "ops/accelerator.h"
+#include "ops/bulk_copy.h"
 
 namespace tensord::ops {
 namespace {
@@ -90,10 +91,10 @@ Scalar read_scalar(const View& view) {
 }
 
 void for_each_chunk(const View& view, std::size_t element_bytes,
-                    const std::function<void(const View&, Dims)>& visit) {
+                    const std::function<void(const View&, Dims)>& visit, std::size_t most_bytes) {
   Shape start(view.shape.size());
   Shape shape(view.shape.begin(), view.shape.end());
-  const auto most = static_cast<std::int64_t>(Accelerator::kLargestTransfer / element_bytes);
+  const auto most = static_cast<std::int64_t>(most_bytes / element_bytes);
   if (numel(shape) > 0) split(view, most, start, shape, visit);
 }
 
@@ -109,7 +110,28 @@ void write_from_host(const View& chunk, const std::function<void(const View&)>& 
                             [&](std::byte* staged) { produce(view_of(staged, layout)); });
 }
 
+void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const std::byte> from) {
+  if (accelerator == nullptr) return bulk_copy(to, from);
+  const Layout layout = contiguous_layout({std::ssize(from)}, DType::kUInt8);
+  copy({view_of(to, layout, accelerator)}, view_of(const_cast<std::byte*>(from.data()), layout));
+}
+
+bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes) {
+  const View& to = out.view;
+  const std::uint64_t bytes = static_cast<std::uint64_t>(numel(to.shape)) * element_size(to.dtype);
+  if (bytes < least_bytes || to.accelerator != nullptr || source.accelerator != nullptr ||
+      to.dtype != source.dtype || !std::ranges::equal(to.shape, source.shape) ||
+      !is_contiguous(to.shape, to.strides) || !is_contiguous(source.shape, source.strides) ||
+      may_overlap(to, source)) {
+    return false;
+  }
+  if (out.before_writing) out.before_writing();
+  bulk_copy(to.data, {source.data, bytes});
+  return true;
+}
+
 void start_copy(const View& out, const View& source) {
+  if (try_bulk_copy({out}, source, 1)) return;
   const bool is_upload = out.accelerator != nullptr && source.accelerator != out.accelerator;
   is_upload ? upload(out, source) : copy({out}, source);
 }

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "ops/accelerator.h"
 #include "ops/ops.h"
 
 namespace tensord::ops {
@@ -43,15 +44,22 @@ class HostBytes {
 // For a view of one element.
 Scalar read_scalar(const View& view);
 
-// Cuts a view into boxes that follow each other in row-major order, and that fit an accelerator's
-// staging buffer at that many bytes an element. `visit` gets each with the index of its first
+// Cuts a view into boxes that follow each other in row-major order, and that have at most
+// `most_bytes` at that many bytes an element. `visit` gets each with the index of its first
 // element.
 void for_each_chunk(const View& view, std::size_t element_bytes,
-                    const std::function<void(const View&, Dims)>& visit);
+                    const std::function<void(const View&, Dims)>& visit,
+                    std::size_t most_bytes = Accelerator::kLargestTransfer);
 
 // Has `produce` write a chunk's elements through a view of host memory: the chunk itself, or a
 // staging buffer, which may still be on its way on return.
 void write_from_host(const View& chunk, const std::function<void(const View&)>& produce);
+
+// From host memory to the accelerator's, or else the host's. It has finished on return.
+void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const std::byte> from);
+
+// copy() past the cache, if it is a plain one in host memory, of at least that many bytes.
+bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes);
 
 // copy() into contiguous memory that no queued work uses. It may still be running on return, but
 // has finished with `source`, which has the same shape.

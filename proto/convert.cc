@@ -4,6 +4,7 @@
 
 #include "core/dtypes.h"
 #include "core/fail.h"
+#include "core/views.h"
 #include "rich_status.pb.h"
 
 namespace tensord::proto {
@@ -112,6 +113,35 @@ Contents decode(const v1::Contents& contents) {
   if (contents.has_queue())
     out.queue = {contents.queue().slots(), contents.queue().overflow() == v1::OVERFLOW_DROP_OLDEST};
   return out;
+}
+
+Member decode_spec(const v1::Member& member) {
+  return with_context([&] { return "member " + quote(member.key()); },
+                      [&] {
+                        return Member{
+                            member.key(),
+                            {},
+                            contiguous_layout({member.shape().begin(), member.shape().end()},
+                                              dtype_from_number(member.dtype()))};
+                      });
+}
+
+Layout sliced(Layout layout, const google::protobuf::RepeatedPtrField<v1::Slice>& slices) {
+  if (std::cmp_greater(slices.size(), layout.shape.size()))
+    fail_invalid("the slice has ", slices.size(), " dimensions but the shape is ", layout.shape);
+  std::int64_t dim = 0;
+  for (const v1::Slice& slice : slices) {
+    if (!slice.has_index()) {
+      layout = views::slice(std::move(layout), dim++, slice.start(),
+                            slice.has_stop() ? slice.stop() : INT64_MAX,
+                            slice.step() != 0 ? slice.step() : 1);
+    } else if (slice.has_start() || slice.has_stop() || slice.step() != 0) {
+      fail_invalid("a slice has either an index or a range, not both");
+    } else {
+      layout = views::select(std::move(layout), dim, slice.index());
+    }
+  }
+  return layout;
 }
 
 std::string encode_ticket(const std::array<std::uint64_t, 2>& ticket) {

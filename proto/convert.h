@@ -37,6 +37,12 @@ void encode(const Contents& contents, v1::Contents& out);
 
 Contents decode(const v1::Contents& contents);
 
+// Contiguous, from the key, the dtype and the shape alone.
+Member decode_spec(const v1::Member& member);
+
+// The part of a tensor that the slices pick.
+Layout sliced(Layout layout, const google::protobuf::RepeatedPtrField<v1::Slice>& slices);
+
 std::string encode_ticket(const std::array<std::uint64_t, 2>& ticket);
 std::array<std::uint64_t, 2> decode_ticket(const std::string& bytes);
 

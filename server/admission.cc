@@ -25,9 +25,9 @@ ino_t inode_of(int fd) {
 
 }  // namespace
 
-Admission::Admission(std::size_t limit)
-    : limit_(std::min(limit, spare_descriptors())),
-      remedy_(limit_ < limit ? "its descriptor limit (ulimit -n)" : "--max-connections") {}
+Admission::Admission(std::size_t limit, const char* flag, std::size_t divisor)
+    : limit_(std::min(limit, spare_descriptors() / divisor)),
+      remedy_(limit_ < limit ? "its descriptor limit (ulimit -n)" : flag) {}
 
 std::optional<std::string> Admission::admit(int fd) {
   ucred peer{};

@@ -15,8 +15,8 @@ namespace tensord::server {
 // Not thread-safe.
 class Admission {
  public:
-  // The limit is lowered to what the descriptor limit allows.
-  explicit Admission(std::size_t limit);
+  // The limit, which `flag` sets, is lowered to the spare descriptors over `divisor`.
+  Admission(std::size_t limit, const char* flag, std::size_t divisor);
 
   // Counts a new connection, or says why it is one too many.
   std::optional<std::string> admit(int fd);

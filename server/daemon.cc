@@ -14,6 +14,7 @@
 #include "server/budget.h"
 #include "server/rpc_server.h"
 #include "server/socket_server.h"
+#include "server/supervisor.h"
 
 namespace tensord::server {
 namespace {
@@ -52,6 +53,23 @@ std::uint64_t budget_for(std::optional<std::uint64_t> requested) {
   return budget;
 }
 
+// Returns once one of the two can be read. Meanwhile it feeds the watchdog, but only through the
+// thread and the mutexes that every client depends on.
+void await_stop(const Fd& signals, const Fd& owner, Store& store, SocketServer& sockets) {
+  const Timeout interval = watchdog_interval();
+  const auto millis = std::chrono::ceil<std::chrono::milliseconds>(
+      Deadline(interval).remaining(std::chrono::hours(1)));
+  std::array<pollfd, 2> stops = {{{signals.get(), POLLIN, 0}, {owner.get(), POLLIN, 0}}};
+  while (poll(stops.data(), stops.size(),
+              interval.is_forever() ? -1 : static_cast<int>(millis.count())) <= 0) {
+    sockets.post([&store] {
+      store.registry().counts();
+      store.segments().data_bytes(0);
+      feed_watchdog();
+    });
+  }
+}
+
 // Returns whether a purge was asked for.
 bool serve(const Instance& instance, const DaemonOptions& options,
            const std::function<void()>& on_ready) {
@@ -59,30 +77,38 @@ bool serve(const Instance& instance, const DaemonOptions& options,
   const Fd owner(options.owner ? static_cast<int>(syscall(SYS_pidfd_open, *options.owner, 0)) : -1);
   if (options.owner && !owner) fail_os("cannot watch process ", *options.owner);
   allow_all_descriptors();
+  std::optional<TcpOptions> tcp = options.tcp;
+  Fd tcp_listener = tcp ? shm::listen_on(tcp->endpoint) : Fd();
 
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
   Store store(instance, budget, options.gpu, options.limits);
-  {
-    RpcServer rpc(store, options.limits, [&purge](bool with_purge) {
-      if (with_purge) purge = true;
-      kill(getpid(), SIGTERM);
-    });
-    SocketServer sockets(instance, store, options.limits,
-                         [&rpc](Fd connection) { rpc.serve(std::move(connection)); });
-    const Registry::Counts counts = store.registry().counts();
-    spdlog::info("tensord {} serves {} tensors, {} bundles and {} channels on {}, within {}",
-                 TENSORD_VERSION, counts.tensors, counts.bundles, counts.channels,
-                 instance.socket(), format_bytes(budget));
-    on_ready();
+  const auto metrics =
+      options.metrics ? std::make_unique<Metrics>(store, *options.metrics) : nullptr;
+  Services services{store, metrics.get(), options.limits.data_calls, [&purge](bool with_purge) {
+                      if (with_purge) purge = true;
+                      kill(getpid(), SIGTERM);
+                    }};
+  RpcServer rpc(services, options.limits, tcp);
+  if (tcp)
+    spdlog::info("serves gRPC on {}, {} TLS", tcp->endpoint.to_string(),
+                 tcp->tls_key.empty() ? "without" : "with");
+  if (metrics) spdlog::info("serves metrics on http://{}/metrics", metrics->endpoint().to_string());
+  SocketServer sockets(
+      instance, std::move(tcp_listener), store, options.limits,
+      [&rpc](Fd connection, bool is_remote) { rpc.serve(std::move(connection), is_remote); });
+  const Registry::Counts counts = store.registry().counts();
+  spdlog::info("tensord {} serves {} tensors, {} bundles and {} channels on {}, within {}",
+               TENSORD_VERSION, counts.tensors, counts.bundles, counts.channels,
+               quote(instance.socket()), format_bytes(budget));
+  notify_ready(str_cat("Serving on ", quote(instance.socket()), ", within ", format_bytes(budget)));
+  on_ready();
 
-    std::array<pollfd, 2> stops = {{{signals.get(), POLLIN, 0}, {owner.get(), POLLIN, 0}}};
-    while (poll(stops.data(), stops.size(), -1) <= 0) {
-    }
-    rpc.drain();
-    sockets.stop();
-    rpc.stop([&sockets] { sockets.disconnect_all(); });
-  }
+  await_stop(signals, owner, store, sockets);
+  notify_stopping();
+  rpc.drain();
+  sockets.stop();
+  rpc.stop([&sockets] { sockets.disconnect_all(); });
   return purge;
 }
 

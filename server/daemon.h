@@ -9,6 +9,7 @@
 #include "server/gpu_memory.h"
 #include "server/instance.h"
 #include "server/limits.h"
+#include "server/tcp_options.h"
 
 namespace tensord::server {
 
@@ -16,6 +17,8 @@ struct DaemonOptions {
   std::optional<std::uint64_t> memory_limit;
   GpuOptions gpu;
   Limits limits;
+  std::optional<TcpOptions> tcp;
+  std::optional<shm::Endpoint> metrics;
   // A temporary daemon stops when this process ends, and purges however it stops.
   std::optional<pid_t> owner;
 };

@@ -62,4 +62,12 @@ std::uint64_t description_bytes(const Contents& contents) {
   return bytes;
 }
 
+const Member& member_of(const EntryRecord& entry, std::string_view key) {
+  if (entry.kind != EntryKind::kBundle) fail_invalid("it is not a bundle, so it has no members");
+  for (const Member& member : entry.contents.members) {
+    if (member.key == key) return member;
+  }
+  fail(ErrorCode::kNotFound, "the bundle has no member ", quote(key));
+}
+
 }  // namespace tensord::server

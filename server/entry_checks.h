@@ -20,4 +20,7 @@ std::uint64_t payload_bytes(const Contents& contents);
 // About what the daemon's copy of it takes.
 std::uint64_t description_bytes(const Contents& contents);
 
+// Throws unless the entry is a bundle with that key.
+const Member& member_of(const EntryRecord& entry, std::string_view key);
+
 }  // namespace tensord::server

@@ -16,6 +16,7 @@ std::string stored_name(shm::SegmentId id) { return "gpu-" + format_hex(id); }
 
 // Clients may still map these. The process's exit takes them away no sooner than it must.
 GpuMemory::~GpuMemory() {
+  // NOLINTNEXTLINE(bugprone-unhandled-exception-at-new): the process is ending anyway
   static auto& abandoned = *new std::vector<Block>;
   for (auto& [id, block] : blocks_) abandoned.push_back(std::move(block));
 }
@@ -111,6 +112,12 @@ void GpuMemory::check_not_lost(const SegmentRecord& segment) const {
        " was lost when the daemon stopped; delete or replace it");
 }
 
+GpuMemory::Location GpuMemory::locate(const SegmentRecord& segment) const {
+  if (!segment.gpu) return {};
+  const Block& block = block_of(segment);
+  return {block.gpu, block.memory->bytes()};
+}
+
 int GpuMemory::descriptor(const SegmentRecord& segment) const {
   return segment.gpu ? block_of(segment).memory->descriptor() : -1;
 }
@@ -128,6 +135,7 @@ std::vector<GpuUsage> GpuMemory::usage() const {
   } catch (const Error&) {  // Whoever asks for one is told why.
   }
   std::vector<GpuUsage> usage;
+  usage.reserve(gpus.size());
   const std::lock_guard lock(mutex_);
   for (const cuda::Gpu* gpu : gpus)
     usage.push_back(

@@ -29,7 +29,9 @@ struct Place {
                                 segment.gpu->sharing == sharing;
   }
 
-  friend auto operator<=>(const Place&, const Place&) = default;
+  friend bool operator<(const Place& a, const Place& b) {
+    return std::pair(a.gpu, a.sharing) < std::pair(b.gpu, b.sharing);
+  }
 };
 
 struct GpuUsage {
@@ -63,7 +65,13 @@ class GpuMemory {
   // Throws Unavailable if the segment's memory went with an earlier daemon.
   void check_not_lost(const SegmentRecord& segment) const;
 
-  // The caller keeps the segment alive for both of these. The descriptor is -1 if there is none.
+  struct Location {
+    const cuda::Gpu* gpu = nullptr;  // Null for host memory.
+    std::span<std::byte> bytes{};
+  };
+
+  // The caller keeps the segment alive for these. The descriptor is -1 if there is none.
+  Location locate(const SegmentRecord& segment) const;
   int descriptor(const SegmentRecord& segment) const;
   void fill(const SegmentRecord& segment, const Storage& range,
             std::span<const std::byte> pattern) const;

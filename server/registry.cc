@@ -83,7 +83,7 @@ class Registry::Reservation {
   std::set<std::string>::iterator place_;
 };
 
-Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>> adopted,
+Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>>&& adopted,
                    SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
                    const GpuMemory& gpus, const Limits& limits)
     : catalog_(catalog),
@@ -201,6 +201,12 @@ EntryPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout
   }
 }
 
+bool Registry::is_at(std::string_view name, std::uint64_t revision) {
+  const std::lock_guard lock(mutex_);
+  const EntryPtr entry = find(name);
+  return entry && entry->record.revision == revision;
+}
+
 void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
                       RequestId request) {
   check_name(name);
@@ -268,7 +274,7 @@ EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
   }
   if (old) {
     count(*old, -1);
-    if (old->record.kind == EntryKind::kBundle) files_.set_retired(old->record.segment, true);
+    table_.retire(old->lease);
   }
   log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
   waiters_.wake(name);

@@ -59,7 +59,7 @@ class Registry {
     std::uint64_t channels = 0;
   };
 
-  Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>> adopted,
+  Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>>&& adopted,
            SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
            const GpuMemory& gpus, const Limits& limits);
 
@@ -70,8 +70,10 @@ class Registry {
   // Returns the new revision.
   std::uint64_t commit(const std::string& name, Commit commit);
 
-  EntryPtr open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
-                const Cancelled& cancelled);
+  EntryPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
+                const Cancelled& cancelled = {});
+
+  bool is_at(std::string_view name, std::uint64_t revision);
 
   void remove(const std::string& name, std::optional<std::uint64_t> if_revision, RequestId request);
 

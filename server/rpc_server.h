@@ -1,25 +1,26 @@
-// The gRPC server. Nothing else in the daemon sees grpc++.
+// The gRPC servers: one for the Unix socket, and perhaps one for TCP. They listen on nothing
+// themselves, but are handed connections.
 #pragma once
 
 #include <functional>
 #include <memory>
 
-#include "server/store.h"
+#include "server/rpc_service.h"
+#include "server/tcp_options.h"
 
 namespace tensord::server {
 
 class RpcServer {
  public:
-  // A Shutdown call invokes `request_stop`, from any thread, with whether to purge.
-  RpcServer(Store& store, const Limits& limits, std::function<void(bool)> request_stop);
+  RpcServer(Services& services, const Limits& limits, const std::optional<TcpOptions>& tcp);
   RpcServer(const RpcServer&) = delete;
   RpcServer& operator=(const RpcServer&) = delete;
   ~RpcServer();
 
   // Thread-safe. Takes an accepted, non-blocking connection.
-  void serve(Fd connection);
+  void serve(Fd connection, bool is_remote);
 
-  // Refuses new calls, interrupts those that wait, and lets the rest finish.
+  // As Services::drain(), and health checks fail from now on.
   void drain();
 
   // After drain(). gRPC would wait for ever on a client that does not read, so unless the replies
@@ -27,8 +28,10 @@ class RpcServer {
   void stop(const std::function<void()>& disconnect);
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  struct Server;
+
+  Services& services_;
+  std::vector<Server> servers_;  // The local one first.
 };
 
 }  // namespace tensord::server

@@ -124,6 +124,14 @@ void SegmentFiles::set_retired(shm::SegmentId id, bool retired) const noexcept {
   }
 }
 
+bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
+  try {
+    return shm::read_header(open_existing(id).get(), id).retired != 0;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
 Fd SegmentFiles::open_for_client(shm::SegmentId id) const {
   Fd fd = open_existing(id);
   if (!shm::try_lock_byte(fd.get(), shm::kInUseByte, shm::Sharing::kShared)) {

@@ -1,7 +1,7 @@
 // The POSIX shared-memory objects behind segments.
 //
-// The daemon changes them only through system calls, and never touches a mapping of one. So a
-// client that truncates a segment can fail a call, but cannot give the daemon a SIGBUS.
+// They are changed only through system calls here, never through a mapping. So a client that
+// truncates a segment can fail a call, but cannot give the daemon a SIGBUS.
 #pragma once
 
 #include <span>
@@ -31,9 +31,16 @@ class SegmentFiles {
 
   // Best effort: a damaged segment has nobody to tell.
   void set_retired(shm::SegmentId id, bool retired) const noexcept;
+  bool is_retired(shm::SegmentId id) const noexcept;
 
   // A fresh description that marks the segment in use for as long as it, or a mapping of it, lasts.
   Fd open_for_client(shm::SegmentId id) const;
+
+  // One that does not. Throws Unavailable if the file is gone.
+  Fd open_existing(shm::SegmentId id) const;
+
+  // For shm_open(), without the leading slash.
+  std::string name_of(shm::SegmentId id) const;
 
   // In doubt, yes.
   bool is_in_use(shm::SegmentId id) const noexcept;
@@ -50,9 +57,7 @@ class SegmentFiles {
   std::vector<shm::SegmentId> list() const;
 
  private:
-  std::string name_of(shm::SegmentId id) const;
   std::string path_of(shm::SegmentId id) const;
-  Fd open_existing(shm::SegmentId id) const;
 
   std::string prefix_;
   std::optional<gid_t> group_;

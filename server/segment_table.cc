@@ -59,6 +59,7 @@ SegmentTable::SegmentTable(Catalog& catalog, const Snapshot& snapshot, const Seg
     // How far a slab was carved is not stored, so none of it is handed out again.
     segment.carved_slots = record.header.slot_count;
     segment.carved_bytes = record.data_bytes();
+    segment.may_be_pooled = false;  // Nor is whether its name was.
   }
   const std::unordered_set strays(snapshot.strays.begin(), snapshot.strays.end());
   for (const shm::SegmentId id : files.list()) {
@@ -70,9 +71,10 @@ std::jthread SegmentTable::start_janitor() {
   {
     // The last daemon may have died between unbinding a bundle and marking it.
     const std::lock_guard lock(mutex_);
-    for (const auto& [id, segment] : segments_) {
-      if (segment.record.kind == SegmentKind::kBundle && segment.names == 0)
-        files_.set_retired(id, true);
+    for (auto& [id, segment] : segments_) {
+      if (segment.names > 0) continue;
+      segment.had_a_name = segment.record.kind == SegmentKind::kNamedSlab || files_.is_retired(id);
+      if (segment.record.kind == SegmentKind::kBundle) files_.set_retired(id, true);
     }
   }
   return std::jthread([this](const std::stop_token& stop) {
@@ -221,6 +223,17 @@ void SegmentTable::await_client(const Lease& lease) {
   lease.segment_->kept_until = Clock::now() + kAttachTime;
 }
 
+void SegmentTable::bar_from_pool(const Lease& lease) {
+  const std::lock_guard lock(mutex_);
+  lease.segment_->may_be_pooled = false;
+}
+
+void SegmentTable::retire(const Lease& lease) {
+  if (!is_slab(lease.record())) files_.set_retired(lease.record().header.id, true);
+  const std::lock_guard lock(mutex_);
+  lease.segment_->had_a_name = true;
+}
+
 Usage SegmentTable::usage() {
   sweep(Probe::kAll);
   const std::lock_guard lock(mutex_);
@@ -228,6 +241,7 @@ Usage SegmentTable::usage() {
   for (const auto& [id, segment] : segments_) {
     if (segment.names == 0) {
       usage.unnamed_bytes += shm::file_bytes(segment.record.header);
+      if (segment.had_a_name) usage.deleted_bytes += shm::file_bytes(segment.record.header);
     } else if (segment.record.kind == SegmentKind::kNamedSlab && !segment.record.gpu) {
       usage.stranded_bytes +=
           segment.carved_bytes - std::min(segment.carved_bytes, segment.leased_bytes);
@@ -263,7 +277,8 @@ void SegmentTable::sweep(Probe probe) {
     crash_point("a segment is forgotten");
     const std::uint64_t bytes = shm::file_bytes(segment.record.header);
     used_bytes_ -= bytes;
-    if (bytes >= shm::kHugePageBytes && !is_slab(segment.record) && !files_.damage(id)) {
+    if (bytes >= shm::kHugePageBytes && segment.may_be_pooled && !is_slab(segment.record) &&
+        !files_.damage(id)) {
       pool_.push_back({id, bytes, now + kWarmTime});
       pooled_bytes_ += bytes;
       wake_janitor_by(now + kWarmTime);

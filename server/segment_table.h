@@ -26,6 +26,7 @@ struct Usage {
   std::uint64_t stranded_bytes = 0;
   std::uint64_t pooled_bytes = 0;
   std::uint64_t segment_count = 0;
+  std::uint64_t deleted_bytes = 0;
 };
 
 // Thread-safe. Leases must not outlive it.
@@ -101,6 +102,12 @@ class SegmentTable {
   // Keeps a new allocation for a while, or until someone attaches to it or names it.
   void await_client(const Lease& lease);
 
+  // For a segment that may be mapped by name, where the kernel tells us nothing of its users.
+  void bar_from_pool(const Lease& lease);
+
+  // For a segment that has just lost a name.
+  void retire(const Lease& lease);
+
   // Exact: frees whatever is no longer needed first.
   Usage usage();
 
@@ -114,6 +121,8 @@ class SegmentTable {
     std::uint64_t carved_bytes = 0;
     Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
     bool was_found_unused = false;
+    bool may_be_pooled = true;
+    bool had_a_name = false;
     // While it has no lease:
     std::list<Segment*>::iterator place{};  // In unleased_.
     Clock::time_point next_probe{};

@@ -7,6 +7,7 @@
 
 #include "core/fail.h"
 #include "shm/socket.h"
+#include "shm/tcp.h"
 
 namespace tensord::server {
 namespace {
@@ -30,26 +31,46 @@ std::string http2_refusal(std::string_view reason) {
 }  // namespace
 
 // The gRPC socket comes second, so a client that reaches it can reach the other.
-SocketServer::SocketServer(const Instance& instance, Store& store, const Limits& limits,
-                           std::function<void(Fd)> serve_rpc)
+SocketServer::SocketServer(const Instance& instance, Fd tcp_listener, Store& store,
+                           const Limits& limits, ServeRpc serve_rpc)
     : store_(store),
       serve_rpc_(std::move(serve_rpc)),
-      admission_(limits.connections),
+      admission_(limits.connections, "--max-connections", 1),
+      tcp_admission_(limits.tcp_connections, "--max-tcp-connections", 4),
       fd_listener_(instance.listen(shm::fd_socket_path(instance.socket()), SOCK_SEQPACKET)),
       rpc_listener_(instance.listen(instance.socket(), SOCK_STREAM)),
+      tcp_listener_(std::move(tcp_listener)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
       stop_(eventfd(0, EFD_CLOEXEC)),
+      posted_(eventfd(0, EFD_CLOEXEC)),
       spare_(eventfd(0, EFD_CLOEXEC)) {
-  if (!watch(fd_listener_.get()) || !watch(rpc_listener_.get()) || !watch(stop_.get())) {
+  if (!watch(fd_listener_.get()) || !watch(rpc_listener_.get()) || !watch(stop_.get()) ||
+      !watch(posted_.get()) || (tcp_listener_ && !watch(tcp_listener_.get()))) {
     fail_os("cannot watch the sockets");
   }
   thread_ = std::thread([this] { run(); });
+}
+
+void SocketServer::post(std::function<void()> task) {
+  const std::lock_guard lock(task_mutex_);
+  task_ = std::move(task);
+  eventfd_write(posted_.get(), 1);
+}
+
+void SocketServer::run_task() {
+  std::unique_lock lock(task_mutex_);
+  eventfd_t count = 0;
+  eventfd_read(posted_.get(), &count);
+  const std::function<void()> task = std::move(task_);
+  lock.unlock();
+  task();
 }
 
 void SocketServer::stop() {
   if (!thread_.joinable()) return;
   eventfd_write(stop_.get(), 1);
   thread_.join();
+  tcp_listener_ = Fd();
   rpc_listener_ = Fd();
   fd_listener_ = Fd();
 }
@@ -64,8 +85,15 @@ void SocketServer::run() {
     if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
     const int fd = event.data.fd;
     if (fd == stop_.get()) return;
-    if (fd == rpc_listener_.get()) {
-      if (Fd client = accept_from(fd)) serve_rpc_(std::move(client));
+    if (fd == posted_.get()) {
+      run_task();
+    } else if (fd == rpc_listener_.get()) {
+      if (Fd client = accept_from(fd)) serve_rpc_(std::move(client), false);
+    } else if (fd == tcp_listener_.get()) {
+      Fd client = accept_from(fd);
+      if (!client) continue;
+      shm::tune_connection(client.get());
+      serve_rpc_(std::move(client), true);
     } else if (fd == fd_listener_.get()) {
       Fd client = accept_from(fd);
       if (const int key = client.get(); client && watch(key)) clients_[key] = std::move(client);
@@ -80,7 +108,8 @@ Fd SocketServer::accept_from(int listener) {
   constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
   Fd client(accept4(listener, nullptr, nullptr, kFlags));
   if (client) {
-    const std::optional<std::string> objection = admission_.admit(client.get());
+    const std::optional<std::string> objection =
+        (listener == tcp_listener_.get() ? tcp_admission_ : admission_).admit(client.get());
     if (!objection) return client;
     refuse(listener, client.get(), {ErrorCode::kOutOfMemory, *objection});
   } else if (errno == EMFILE || errno == ENFILE) {

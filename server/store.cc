@@ -33,7 +33,8 @@ Store::Store(const Instance& instance, Recovery recovery, std::uint64_t limit_by
              const GpuOptions& gpu_options, const Limits& limits)
     : catalog_(recovery.catalog_path, recovery.snapshot),
       files_(instance, catalog_.store_id()),
-      liveness_(open_liveness(instance, files_)),
+      liveness_file_(open_liveness(instance, files_)),
+      liveness_(new_session({static_cast<std::uint32_t>(getpid()), geteuid(), "tensord", ""})),
       gpus_(gpu_options),
       segments_(catalog_, recovery.snapshot, files_, gpus_, limit_bytes),
       allocator_(segments_, files_, gpus_),
@@ -41,5 +42,11 @@ Store::Store(const Instance& instance, Recovery recovery, std::uint64_t limit_by
                 gpus_, limits),
       pins_(catalog_, recovery.snapshot.pins, segments_),
       janitor_(segments_.start_janitor()) {}
+
+std::shared_ptr<shm::Liveness> Store::new_session(shm::Principal principal) const {
+  Fd copy(fcntl(liveness_fd(), F_DUPFD_CLOEXEC, 0));
+  if (!copy) fail_os("cannot begin a session");
+  return std::make_shared<shm::Liveness>(std::move(copy), std::move(principal));
+}
 
 }  // namespace tensord::server

@@ -3,6 +3,7 @@
 #include "server/pins.h"
 #include "server/recovery.h"
 #include "server/registry.h"
+#include "shm/liveness.h"
 
 namespace tensord::server {
 
@@ -14,13 +15,19 @@ class Store {
 
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
+  const SegmentFiles& files() const noexcept { return files_; }
   const GpuMemory& gpus() const noexcept { return gpus_; }
   Allocator& allocator() noexcept { return allocator_; }
   Pins& pins() noexcept { return pins_; }
   Registry& registry() noexcept { return registry_; }
 
   // It holds no lock, so all clients can share its description.
-  int liveness_fd() const noexcept { return liveness_.get(); }
+  int liveness_fd() const noexcept { return liveness_file_.get(); }
+
+  // The daemon's own session, for the locks of single calls.
+  const std::shared_ptr<shm::Liveness>& liveness() const noexcept { return liveness_; }
+
+  std::shared_ptr<shm::Liveness> new_session(shm::Principal principal) const;
 
  private:
   Store(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
@@ -28,7 +35,8 @@ class Store {
 
   Catalog catalog_;
   SegmentFiles files_;
-  Fd liveness_;
+  Fd liveness_file_;
+  std::shared_ptr<shm::Liveness> liveness_;
   GpuMemory gpus_;
   SegmentTable segments_;
   Allocator allocator_;

@@ -14,4 +14,7 @@ bool try_lock_byte(int fd, std::uint64_t offset, Sharing sharing);
 // Whether another description locks the byte. If the kernel cannot say, the answer is yes.
 bool is_byte_locked(int fd, std::uint64_t offset) noexcept;
 
+// How many bytes from `begin` to `end` others lock, if no two of them are neighbours.
+std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end);
+
 }  // namespace tensord::shm

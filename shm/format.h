@@ -28,7 +28,7 @@ struct Header {
   SegmentId id = 0;
   std::uint64_t data_offset = 0;  // A multiple of the page size.
   std::uint64_t data_bytes = 0;   // Likewise, and not 0.
-  std::uint32_t retired = 0;      // 1 once a bundle's name has been rebound or deleted.
+  std::uint32_t retired = 0;      // 1 once its one name has been rebound or deleted.
   std::array<std::uint32_t, 5> reserved{};
 };
 

@@ -14,7 +14,7 @@
 namespace tensord::shm {
 namespace {
 
-// The file's contents are a table of these, at session % kCards. They serve messages only, so one
+// The file starts with a table of these, at session % kCards. They serve messages only, so one
 // that is missing or overwritten costs a name and nothing else.
 struct Card {
   SessionId session = 0;
@@ -25,6 +25,11 @@ struct Card {
 };
 static_assert(sizeof(Card) == 64);
 constexpr std::uint64_t kCards = 4096;
+
+// A count follows them.
+constexpr std::uint64_t kRecoveriesOffset = kCards * sizeof(Card);
+
+constexpr std::uint64_t kAboveSessions = std::uint64_t{1} << (64 - kOwnerShift);
 
 std::uint64_t card_offset(SessionId session) { return session % kCards * sizeof(Card); }
 
@@ -38,6 +43,14 @@ Card own_card(SessionId session) {
   Card card{session, static_cast<std::uint32_t>(getpid()), geteuid(), {}, {}};
   prctl(PR_GET_NAME, card.program.data());
   gethostname(card.host.data(), card.host.size());
+  return card;
+}
+
+Card card_for(SessionId session, const Principal& principal) {
+  Card card{session, principal.pid, principal.uid, {}, {}};
+  principal.program.copy(card.program.data(), card.program.size());
+  principal.host.copy(card.host.data(), card.host.size());
+  if (principal.host.empty()) card.host = own_card(session).host;
   return card;
 }
 
@@ -72,14 +85,13 @@ void Liveness::begin_session() {
     anchor_ = with_context("cannot begin a session",
                            [&] { return Anchor::try_lock(file_.get(), self_); });
   }
-  const Card card = own_card(self_);
+  const Card card = principal_ ? card_for(self_, *principal_) : own_card(self_);
   [[maybe_unused]] const auto written =
       pwrite(file_.get(), &card, sizeof card, static_cast<off_t>(card_offset(self_)));
   generation_.store(fork_generation(), std::memory_order_release);
 }
 
 std::unique_ptr<Anchor> Liveness::try_claim(std::uint64_t key) const {
-  constexpr std::uint64_t kAboveSessions = std::uint64_t{1} << (64 - kOwnerShift);
   const std::lock_guard no_fork(fork_mutex());
   return Anchor::try_lock(file_.get(), kAboveSessions + key % kAboveSessions);
 }
@@ -92,9 +104,30 @@ std::string Liveness::describe(SessionId session) const {
   const Card card = read_card(file_.get(), session);
   if (card.session != session) return "session " + format_hex(session);
   const Card own = own_card(session);
-  return str_cat("pid ", card.pid, " (", text_of(card.program),
-                 card.uid != own.uid ? str_cat(", uid ", card.uid) : "",
-                 card.host != own.host ? " on " + text_of(card.host) : "", ")");
+  const std::string details =
+      str_cat(text_of(card.program), card.uid != own.uid ? str_cat(", uid ", card.uid) : "",
+              card.host != own.host ? " on " + text_of(card.host) : "");
+  return card.pid != 0 ? str_cat("pid ", card.pid, " (", details, ")") : details;
+}
+
+std::size_t Liveness::count_sessions() const {
+  return count_locked_bytes(file_.get(), 1, kAboveSessions);
+}
+
+// Not through a mapping, which a client could truncate under the daemon. Recoveries at the same
+// instant may therefore count as one.
+void Liveness::count_recovery() const noexcept {
+  std::uint64_t count = 0;
+  if (pread(file_.get(), &count, sizeof count, kRecoveriesOffset) < 0) return;
+  ++count;
+  [[maybe_unused]] const auto written =
+      pwrite(file_.get(), &count, sizeof count, kRecoveriesOffset);
+}
+
+std::uint64_t Liveness::recoveries() const {
+  std::uint64_t count = 0;
+  read_at(file_.get(), writable_bytes_of(count), kRecoveriesOffset);
+  return count;
 }
 
 }  // namespace tensord::shm

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "core/file.h"
@@ -32,12 +33,21 @@ class Anchor {
   std::uint32_t generation_ = fork_generation();
 };
 
+// Someone else, for whom this process holds locks. Messages name them in its place.
+struct Principal {
+  std::uint32_t pid = 0;  // 0 if it is unknown.
+  std::uint32_t uid = 0;
+  std::string program;
+  std::string host;  // Empty for this one.
+};
+
 // One process's view of a store's liveness file. A session is alive while the byte at its id is
 // locked. Thread-safe, and usable after fork(). It must outlive every lock taken in its name.
 class Liveness {
  public:
   // `file` must hold no lock of its own: it is the descriptor that probes.
-  explicit Liveness(Fd file) noexcept : file_(std::move(file)) {}
+  explicit Liveness(Fd file, std::optional<Principal> principal = std::nullopt) noexcept
+      : file_(std::move(file)), principal_(std::move(principal)) {}
   Liveness(const Liveness&) = delete;
   Liveness& operator=(const Liveness&) = delete;
   ~Liveness() = default;
@@ -57,10 +67,17 @@ class Liveness {
   // For people: "pid 4711 (trainer)". The pid is the one that the process itself sees.
   std::string describe(SessionId session) const;
 
+  std::size_t count_sessions() const;
+
+  // The store's count of locks and slots that were taken back from the dead. Best effort.
+  void count_recovery() const noexcept;
+  std::uint64_t recoveries() const;
+
  private:
   void begin_session();
 
   Fd file_;
+  std::optional<Principal> principal_;
   std::atomic<std::uint32_t> generation_{0};  // The fork generation of the two below.
   SessionId self_ = 0;
   std::unique_ptr<Anchor> anchor_;

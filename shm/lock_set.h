@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shm/hold.h"
+#include "shm/slot_lock.h"
 
 namespace tensord::shm {
 
@@ -61,6 +62,24 @@ class LockSet {
 // Call with the write lock held, before the first byte changes. Until then, the holder's death
 // does not tear the storage and its release is not a new version.
 void begin_writing(const Lockable& target) noexcept;
+
+// Runs a change, with the write lock held. `body` gets a function to call before it changes the
+// first byte, so one that fails earlier makes no new version, and one that fails later tears.
+template <typename Body>
+void change(const Lockable& target, bool repairs, const Body& body) {
+  LockSlot& slot = target.segment->slot(target.slot);
+  bool began = false;
+  try {
+    body([&target, &began] {
+      begin_writing(target);
+      began = true;
+    });
+  } catch (...) {
+    if (began) mark_torn(slot);
+    throw;
+  }
+  if (repairs) clear_torn(slot);
+}
 
 // Waits for a version above `newer_than`, and returns it. Throws Torn or Timeout.
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout);

@@ -239,6 +239,7 @@ void Ring::reap_if_due() noexcept {
     if (!words_[slot].compare_exchange_strong(word, restored)) continue;
     notify(header_.for_senders);
     notify(header_.for_receivers);
+    liveness_.count_recovery();
   }
 }
 

@@ -51,6 +51,7 @@ class Segment {
   const std::shared_ptr<Liveness>& shared_liveness() const noexcept { return liveness_; }
   Liveness& liveness() const noexcept { return *liveness_; }
   std::span<std::byte> data() const noexcept { return data_; }
+  std::span<std::byte> control() const noexcept { return {control_.data(), control_.size()}; }
   const ExternalData* external() const noexcept { return external_.get(); }
 
   std::uint32_t slot_count() const noexcept { return header_.slot_count; }

@@ -28,15 +28,10 @@ std::uint32_t now_seconds() noexcept {
   return static_cast<std::uint32_t>(std::time(nullptr)) & kSecondsMask;
 }
 
-std::chrono::seconds seconds_since(std::uint32_t since) noexcept {
-  const std::uint32_t age = (now_seconds() - since) & kSecondsMask;
-  return std::chrono::seconds(age > kSecondsMask / 2 ? 0 : age);  // The clock was set back.
-}
-
 // Frees the record if its owner is dead. Ids are never reused, so a slow caller's CAS fails.
 bool reap_if_dead(const Segment& segment, ReaderRecord& record, SessionId owner) noexcept {
   if (segment.liveness().is_alive(owner)) return false;
-  record.owner.compare_exchange_strong(owner, 0);
+  if (record.owner.compare_exchange_strong(owner, 0)) segment.liveness().count_recovery();
   return true;
 }
 
@@ -49,6 +44,11 @@ SessionId reader_of(const ReaderRecord& record, std::uint32_t slot) noexcept {
 }
 
 }  // namespace
+
+std::chrono::seconds seconds_since(std::uint32_t since) noexcept {
+  const std::uint32_t age = (now_seconds() - since) & kSecondsMask;
+  return std::chrono::seconds(age > kSecondsMask / 2 ? 0 : age);  // The clock was set back.
+}
 
 ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::uint32_t first) {
   const std::uint64_t range = ReadRange{first, 1, now_seconds()}.pack();
@@ -267,7 +267,9 @@ void SlotLock::reap_dead_writer() noexcept {
   const SessionId dead = owner_of(word);
   while (owner_of(word) == dead) {
     const std::uint64_t freed = (word & (kWriting | kTorn)) != 0 ? kTorn : 0;
-    if (slot_.writer.compare_exchange_strong(word, freed)) return notify(slot_.signal);
+    if (!slot_.writer.compare_exchange_strong(word, freed)) continue;
+    notify(slot_.signal);
+    return segment_.liveness().count_recovery();
   }
 }
 

@@ -33,6 +33,9 @@ struct Holder {
   std::chrono::seconds held_for{};
 };
 
+// The age of a lock, from the `since` of its record or slot.
+std::chrono::seconds seconds_since(std::uint32_t since) noexcept;
+
 // A free record of the segment, now ours, for lock_read() on the slot `first`. Throws if the table
 // is full.
 ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::uint32_t first);

@@ -6,6 +6,10 @@ add_library(tensord_test_support STATIC support/expect.cc)
 target_link_libraries(tensord_test_support PUBLIC tensord_test_processes GTest::gmock GTest::gtest_main)
 # Tests compare with plain literals, and gain nothing from the time that optimising them takes.
 target_compile_options(tensord_test_support PUBLIC -Wno-sign-compare -O1)
+if(TENSORD_SANITIZE)
+  # It is several times longer here. Only the unit tests compute enough to need it.
+  target_compile_options(tensord_test_support INTERFACE $<$<NOT:$<STREQUAL:$<TARGET_PROPERTY:NAME>,unit_tests>>:-O0>)
+endif()
 
 # These see no GPU, even where there is one.
 function(tensord_add_tests target)
@@ -32,7 +36,7 @@ target_compile_options(unit_tests PRIVATE -ffp-contract=off)
 
 tensord_add_tests(protocol_tests
   protocol/fuzz_test.cc protocol/limits_test.cc protocol/stock_client_test.cc protocol/transport_test.cc
-  ../client/grpc_connection.cc)
+  ../client/grpc_connection.cc ../client/wire.cc)
 target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
 add_executable(chaos chaos/main.cc chaos/workers.cc)
@@ -54,4 +58,5 @@ endif()
 add_subdirectory(cuda)
 if(TENSORD_BUILD_PYTHON)
   add_subdirectory(python)
+  add_subdirectory(service)
 endif()

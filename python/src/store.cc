@@ -1,6 +1,8 @@
 // The connection behind tensord.Store, which documents it and converts dtypes and arrays.
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "python/src/argument.h"
 
@@ -36,8 +38,25 @@ Tensor put(const Store& store, Handle name, Handle description, Handle device, H
               [&, text = to_name(name)] { return store.put(text, source.get(), options); });
 }
 
-// Makes a new bundle from copies of storages, given as arrays of bytes, and from members, given as
-// (key, storage, placement). Returns the members.
+// From (key, storage, placement).
+std::vector<PlacedMember> to_placed(const nb::list& members) {
+  std::vector<PlacedMember> placed;
+  for (const Handle member : members) {
+    placed.push_back({to_text(member[0], "each key"), nb::cast<std::size_t>(member[1]),
+                      to_placement(member[2])});
+  }
+  return placed;
+}
+
+StagedBundle stage_placed(const Store& store, const std::string& name,
+                          const std::vector<std::uint64_t>& sizes, const nb::list& members,
+                          const Metadata& metadata, const std::string& device) {
+  return call(Work::kLong, [&, placed = to_placed(members)] {
+    return store.stage_placed(name, sizes, placed, {device, metadata});
+  });
+}
+
+// Makes a new bundle from copies of storages, given as arrays of bytes. Returns the members.
 nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
                     const nb::list& members, const std::string& device) {
   std::vector<Argument> sources;
@@ -46,11 +65,7 @@ nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
     sources.emplace_back(description);
     sizes.push_back(nb::cast<std::uint64_t>(description[3][0]));
   }
-  std::vector<PlacedMember> placed;
-  for (const Handle member : members) {
-    placed.push_back({to_text(member[0], "each key"), nb::cast<std::size_t>(member[1]),
-                      to_placement(member[2])});
-  }
+  const std::vector<PlacedMember> placed = to_placed(members);
   const Bundle bundle = call(Work::kLong, [&, text = to_text(name, "the name")] {
     StagedBundle staged =
         store.stage_placed(text, sizes, placed, {.device = device, .if_version = 0});
@@ -86,7 +101,7 @@ nb::tuple status(const Store& store) {
     gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
   return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
                         s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
-                        s.channel_count, s.segment_count, gpus);
+                        s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus);
 }
 
 }  // namespace
@@ -99,6 +114,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value)
       .def("put", put, value, value, value, value, value, value, value)
+      .def("stage_placed", stage_placed)
       .def("put_bundle", put_bundle, value, nb::arg(), nb::arg(), nb::arg())
       .def(
           "open",
@@ -141,6 +157,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
     return call(Work::kLong, [text = to_text(limit, "memory_limit")] { return temporary({text}); });
   });
   tensor.def_prop_ro("_connection", &Tensor::store)
+      .def("_storage", &Tensor::storage)
       .def(
           "_reference",
           [](const Tensor& self, Handle lifetime) {

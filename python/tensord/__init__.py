@@ -9,7 +9,7 @@
 Importing this package imports neither PyTorch nor gRPC.
 """
 
-from tensord import _native, _tensor  # noqa: F401  (_tensor completes the class Tensor)
+from tensord import _native, _tensor, distributed  # noqa: F401  (_tensor completes the class Tensor)
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel, ChannelStatus
 from tensord._cuda import stream
@@ -72,6 +72,7 @@ __all__ = [
     "Unsupported",
     "cat",
     "connect",
+    "distributed",
     "get_num_threads",
     "handle",
     "lock",

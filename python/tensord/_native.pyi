@@ -210,6 +210,7 @@ class Tensor:
     @property
     def _connection(self) -> Connection: ...
     def _reference(self, lifetime: _Float | None, /) -> bytes: ...
+    def _storage(self) -> Tensor: ...
     def _writable_export(self) -> Export: ...
     def _dlpack_exporter(self) -> Any: ...
     def _floats(self) -> list[_Float]: ...
@@ -388,6 +389,15 @@ class Connection:
         sharing: str | None,
         /,
     ) -> Tensor: ...
+    def stage_placed(
+        self,
+        name: str,
+        sizes: builtins.list[int],
+        members: builtins.list[tuple[str, int, Placement]],
+        metadata: dict[str, str],
+        device: str,
+        /,
+    ) -> Staging: ...
     def put_bundle(
         self,
         name: str,
@@ -408,6 +418,8 @@ class Connection:
         self,
     ) -> tuple[
         str,
+        int,
+        int,
         int,
         int,
         int,

@@ -60,9 +60,10 @@ class GpuStatus:
 class Status:
     """A daemon's release, memory and counts.
 
-    `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name, and
-    `stranded_bytes` was left by deleted tensors beside living ones. `pooled_bytes` is apart from
-    it, and is kept briefly for reuse. Those are all of host memory.
+    `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name (including
+    `deleted_bytes`), and `stranded_bytes` was left by deleted tensors beside living ones.
+    `pooled_bytes` is apart from it, and is kept briefly for reuse. Those are all of host memory.
+    `store_id` differs between daemons, and lasts until a purge.
     """
 
     version: str
@@ -76,6 +77,8 @@ class Status:
     bundle_count: int
     channel_count: int
     segment_count: int
+    deleted_bytes: int
+    store_id: int
     gpus: tuple[GpuStatus, ...]
 
 

@@ -68,6 +68,7 @@ TEST_P(Gpu, NewMemoryHoldsZerosOrTheFill) {
 
 TEST_P(Gpu, SmallTensorsArePacked) {
   std::vector<Tensor> held;
+  held.reserve(1000);
   for (int i = 0; i < 1000; ++i)
     held.push_back(integers(i % 2 == 0 ? Name(std::to_string(i)) : kUnnamed, {1000}, i));
   EXPECT_LE(used_bytes(), 8 * kMiB);

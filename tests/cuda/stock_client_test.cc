@@ -47,5 +47,34 @@ TEST_P(Gpu, AStockClientOpensTheClassicHandle) {
   EXPECT_EQ(stub->Create(&context, request, &response).error_code(), grpc::INVALID_ARGUMENT);
 }
 
+TEST_P(Gpu, TheDaemonRunsAStockClientsCalls) {
+  const auto stub = v1::TensorService::NewStub(
+      grpc::CreateChannel("unix:" + daemon.socket(), grpc::InsecureChannelCredentials()));
+  const Tensor x = integers("x");
+  std::array<grpc::ClientContext, 3> contexts;
+  std::array<std::int32_t, 2> values = {3, 4};
+  v1::WriteRequest write;
+  write.set_name("x");
+  write.set_data(values.data(), sizeof values);
+  v1::WriteResponse written;
+  const auto writer = stub->Write(&contexts[0], &written);
+  ASSERT_TRUE(writer->Write(write) && writer->WritesDone() && writer->Finish().ok());
+
+  v1::ApplyRequest apply;
+  apply.set_name("x");
+  apply.set_op(v1::OP_NEG);
+  v1::ApplyResponse applied;
+  ASSERT_TRUE(stub->Apply(&contexts[1], apply, &applied).ok());
+  EXPECT_THAT(x.add_(1).tolist<int>(), ElementsAre(-2, -3));
+
+  v1::ReadRequest read;
+  read.set_name("x");
+  v1::ReadResponse chunk;
+  const auto reader = stub->Read(&contexts[2], read);
+  ASSERT_TRUE(reader->Read(&chunk) && reader->Finish().ok());
+  chunk.data().copy(reinterpret_cast<char*>(values.data()), sizeof values);
+  EXPECT_THAT(values, ElementsAre(-2, -3));
+}
+
 }  // namespace
 }  // namespace tensord::test

@@ -7,6 +7,7 @@
 
 #include <future>
 #include <random>
+#include <set>
 
 #include "proto/convert.h"
 #include "shm/fd_protocol.h"
@@ -75,10 +76,10 @@ class Generator {
   }
 
   std::string text(const Field& field) {
-    static const std::array<std::string, 9> kOdd = {
+    static const std::array<std::string, 9> odd = {
         "",     "a:",    "a:b:c",  "\n", std::string(1, '\0'), std::string(256, 'n'),
         "cuda", "GPU-0", "cuda:-1"};
-    if (pick(8) == 0) return kOdd[pick(kOdd.size())];
+    if (pick(8) == 0) return odd[pick(odd.size())];
     return field.name() == "device" ? "cpu" : std::string(1, static_cast<char>('a' + pick(6)));
   }
 
@@ -144,10 +145,10 @@ TEST_F(Fuzz, Requests) {
         pb::MessageFactory::generated_factory()->GetPrototype(type)->New());
   };
   std::map<std::string, std::map<grpc::StatusCode, int>> outcomes;
-  for (int i = 0; i < scaled(30'000); ++i) {
+  for (int i = 0; i < scaled(40'000); ++i) {
     const pb::MethodDescriptor& method =
         *service.method(static_cast<int>(generator.pick(service.method_count())));
-    if (method.name() == "Shutdown" || (method.server_streaming() && i % 16 != 0)) continue;
+    if (method.name() == "Shutdown" || (method.name() == "Watch" && i % 16 != 0)) continue;
     const auto request = make(method.input_type());
     generator.fill(*request);
     grpc::Slice slice(i % 10 == 0 ? generator.mutated(request->SerializeAsString())
@@ -155,7 +156,9 @@ TEST_F(Fuzz, Requests) {
     const grpc::ByteBuffer in(&slice, 1);
     grpc::ByteBuffer out;
     grpc::ClientContext context;
-    const bool may_wait = method.server_streaming() || method.name() == "Open";
+    const bool may_wait =
+        method.server_streaming() ||
+        std::set<std::string>{"Open", "Write", "Apply", "Wait"}.contains(method.name());
     context.set_deadline(std::chrono::system_clock::now() + (may_wait ? 5ms : 60s));
     std::promise<grpc::Status> done;
     stub.UnaryCall(&context, "/" + service.full_name() + "/" + method.name(), {}, &in, &out,
@@ -172,8 +175,8 @@ TEST_F(Fuzz, Requests) {
         response->ParseFromArray(slice.begin(), static_cast<int>(slice.size())))
       generator.learn(*response);
   }
-  for (const char* method :
-       {"Create", "CreateChannel", "Allocate", "Commit", "Open", "Delete", "Pin"}) {
+  for (const char* method : {"Create", "CreateChannel", "Allocate", "Commit", "Open", "Delete",
+                             "Pin", "Write", "Apply", "Wait", "Publish"}) {
     EXPECT_GT(outcomes[method][grpc::OK], 0) << method;
     EXPECT_GT(outcomes[method][grpc::INVALID_ARGUMENT], 0) << method;
   }

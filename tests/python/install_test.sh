@@ -7,6 +7,7 @@ source=$(realpath "$(dirname "$0")/../..")
 work=$(mktemp -d /tmp/tensord-install-XXXXXX)
 cd "$work"
 unset PYTHONPATH TENSORD_DAEMON
+export CXX=${CXX:-c++}  # As the other builds call it, so that ccache serves this one.
 export TENSORD_SOCKET=$work/tensord.sock
 trap 'if [[ -S $TENSORD_SOCKET ]]; then venv/bin/tensorctl shutdown --purge; fi; rm -rf "$work"' EXIT
 

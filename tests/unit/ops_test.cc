@@ -9,6 +9,7 @@
 
 #include "core/cast.h"
 #include "core/text.h"
+#include "ops/bulk_copy.h"
 #include "ops/promotion.h"
 #include "ops/thread_pool.h"
 #include "tests/support/expect.h"
@@ -222,6 +223,22 @@ TEST_P(Ops, ThreadsShareLargeWork) {
   ops::set_num_threads(3);
   for_all(10, [](Random& random) {
     check_formula(random, kFormulas[0], {2, pick(random, 500, 700), pick(random, 500, 700)});
+  });
+}
+
+TEST_P(Ops, ABulkCopyMovesExactlyItsBytesAtAnyAlignment) {
+  ops::set_num_threads(3);
+  std::vector<std::byte> source(7 << 20);
+  for (std::size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(1 + i % 251);
+  for_all(40, [&](Random& random) {
+    const auto from = std::span(source).subspan(pick(random, 0, 99),
+                                                pick(random, 0, 6 << 20) >> pick(random, 0, 5));
+    std::vector<std::byte> actual(from.size() + 200);
+    std::vector<std::byte> expected = actual;
+    const auto offset = pick(random, 0, 99);
+    std::copy(from.begin(), from.end(), expected.begin() + offset);
+    ops::bulk_copy(&actual[offset], from);
+    EXPECT_TRUE(actual == expected) << from.size() << " bytes at " << offset;
   });
 }
 

@@ -96,6 +96,17 @@ struct LoadOptions {
   CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
+struct PullOptions {
+  std::string token_file{};  // Without one, the token is $TENSORD_TOKEN.
+  // The authorities to trust, in PEM format; by default the system's. Only a loopback address
+  // without this file is reached in plain text.
+  std::string tls_ca_file{};
+  Device device{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
+  std::function<void(const std::string&)> on_warning{};  // Told why follow() must try again.
+};
+
 enum class EventType { kCreated = 1, kPublished = 2, kDeleted = 3 };
 
 struct Event {
@@ -139,7 +150,26 @@ struct Status {
   std::uint64_t bundle_count = 0;
   std::uint64_t channel_count = 0;
   std::uint64_t segment_count = 0;
-  std::vector<GpuStatus> gpus;  // Those that the daemon sees.
+  std::vector<GpuStatus> gpus;      // Those that the daemon sees.
+  std::uint64_t deleted_bytes = 0;  // The part of unnamed_bytes that had a name.
+  std::uint64_t store_id = 0;       // Differs between daemons, and lasts until a purge.
+};
+
+// One holder's lock on a tensor, or on members of a bundle.
+struct HeldLock {
+  std::string name;
+  std::string key;  // For a bundle: one of those members.
+  std::uint64_t storage_count = 0;
+  bool write = false;
+  std::string holder;  // For people, such as: pid 4711 ("trainer").
+  std::chrono::seconds held_for{};
+};
+
+// Both lists are in the order of the names, and end after 1,000 items.
+struct LockReport {
+  std::vector<HeldLock> held;
+  std::vector<std::string> torn;  // NAME or NAME:KEY.
+  bool truncated = false;
 };
 
 // A connection to a daemon. If the daemon restarts, calls wait for it and are applied once.
@@ -216,7 +246,22 @@ class TENSORD_API Store {
   // as safetensors. The file is replaced whole or not at all.
   void save(std::string_view name, const std::string& path) const;
 
+  // Copies a tensor or a bundle from the daemon at "HOST:PORT", verifies it, creates or replaces
+  // the name atomically, and returns its version here. A pull that fails changes nothing.
+  std::uint64_t pull(std::string_view name, std::string_view from,
+                     const PullOptions& options = {}) const;
+
+  // Pulls now and after each change there, until `on_version` returns false. It outlasts either
+  // daemon's restart, and keeps the copy while the name is missing there.
+  void follow(std::string_view name, std::string_view from,
+              const std::function<bool(std::uint64_t)>& on_version,
+              const PullOptions& options = {}) const;
+
   Status status() const;
+
+  // Who holds the locks of the names with the prefix, or of exactly NAME:KEY. It may be out of date
+  // on return.
+  LockReport locks(std::string_view prefix = {}) const;
 
   // An empty round trip.
   void ping() const;

@@ -49,7 +49,7 @@ std::byte* resolve(CUdeviceptr address, std::size_t size);
 bool is_pinned(const void* address);
 
 // `touched` has an address in each allocation that the work uses.
-void enqueue(CUstream stream, std::vector<CUdeviceptr> touched, std::function<void()> work);
+void enqueue(CUstream handle, std::vector<CUdeviceptr> touched, std::function<void()> work);
 
 bool has_pending_work(CUdeviceptr start, std::size_t size);
 

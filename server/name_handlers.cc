@@ -1,13 +1,13 @@
-#include "server/handlers.h"
-
+// The calls on names and memory.
 #include <unistd.h>
 
 #include <algorithm>
 
 #include "core/fail.h"
 #include "core/names.h"
-
 #include "proto/convert.h"
+#include "server/entry_checks.h"
+#include "server/handlers.h"
 #include "shm/ring_format.h"
 
 namespace tensord::server {
@@ -35,20 +35,24 @@ void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& o
   if (lease.record().gpu) proto::encode(*lease.record().gpu, *out.mutable_gpu());
 }
 
-// With a key, as the tensor that is that member.
-void encode(const Store& store, const Entry& entry, std::optional<std::string_view> key,
-            v1::Entry& out) {
+// With a key, as the tensor that is that member. This alone decides what a caller learns of the
+// memory behind a name.
+void encode(const CallContext& call, const Entry& entry, std::optional<std::string_view> key,
+            bool omit_shm_name, v1::Entry& out) {
   const EntryRecord& record = entry.record;
   out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
   out.set_revision(record.revision);
-  encode(store, entry.lease, *out.mutable_segment());
-  if (!key) return proto::encode(record.contents, *out.mutable_contents());
-  if (record.kind != EntryKind::kBundle) fail_invalid("it is not a bundle, so it has no members");
-  const std::vector<Member>& members = record.contents.members;
-  const auto member =
-      std::find_if(members.begin(), members.end(), [&](const Member& m) { return m.key == *key; });
-  if (member == members.end()) fail(ErrorCode::kNotFound, "the bundle has no member ", quote(*key));
-  proto::encode(*member, *out.mutable_contents()->add_members());
+  key ? proto::encode(member_of(record, *key), *out.mutable_contents()->add_members())
+      : proto::encode(record.contents, *out.mutable_contents());
+  if (call.is_remote) return;
+  encode(call.store, entry.lease, *out.mutable_segment());
+  const SegmentRecord& segment = entry.lease.record();
+  if (omit_shm_name || segment.gpu || record.kind == EntryKind::kChannel) return;
+  call.store.segments().bar_from_pool(entry.lease);
+  out.mutable_segment()->set_shm_name("/" + call.store.files().name_of(segment.header.id));
+  for (v1::Member& member : *out.mutable_contents()->mutable_members())
+    member.set_shm_offset(segment.header.data_offset + member.storage().byte_offset() +
+                          member.byte_offset());
 }
 
 template <typename Request>
@@ -82,7 +86,7 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
       proto::decode(request.fill()), request.exist_ok(), request.request_id(),
       place_for(call.store, request)};
   const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
-  encode(call.store, *entry, std::nullopt, *response.mutable_entry());
+  encode(call, *entry, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
@@ -99,13 +103,13 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
       queue.slots() != 0, queue.overflow() != v1::OVERFLOW_UNSPECIFIED, request.request_id()};
   if (!request.name().empty()) {
     const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
-    return encode(call.store, *entry, std::nullopt, *response.mutable_entry());
+    return encode(call, *entry, std::nullopt, true, *response.mutable_entry());
   }
   SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
   EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
   const Entry unnamed{std::move(record), 0, std::move(lease)};
   call.store.segments().await_client(unnamed.lease);
-  encode(call.store, unnamed, std::nullopt, *response.mutable_entry());
+  encode(call, unnamed, std::nullopt, true, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
@@ -134,7 +138,7 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
   const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
   const EntryPtr entry =
       call.store.registry().open(address.name, request.newer_than(), wait, call.cancelled);
-  encode(call.store, *entry, address.key, *response.mutable_entry());
+  encode(call, *entry, address.key, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {
@@ -195,6 +199,8 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_bundle_count(counts.bundles);
   response.set_channel_count(counts.channels);
   response.set_segment_count(usage.segment_count);
+  response.set_deleted_bytes(usage.deleted_bytes);
+  response.set_store_id(call.store.id());
   for (const GpuUsage& gpu : call.store.gpus().usage()) {
     v1::GpuStatus& out = *response.add_gpus();
     out.set_uuid(gpu.properties.uuid);
@@ -204,13 +210,14 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   }
 }
 
-void watch(const CallContext& call, const v1::WatchRequest& request,
-           const std::function<bool(const v1::WatchResponse&)>& send) {
+void handle(const CallContext& call, const v1::WatchRequest& request,
+            const Send<v1::WatchResponse>& send) {
   Registry& registry = call.store.registry();
   v1::WatchResponse response;
   response.set_revision(request.has_after_revision() ? request.after_revision()
                                                      : registry.revision());
-  while (send(response)) {
+  while (true) {
+    send(response);
     response.clear_events();
     for (const Event& event :
          registry.events_after(response.revision(), request.prefix(), call.cancelled)) {

@@ -1,0 +1,58 @@
+# A daemon, and workers that share nothing with it but the socket's volume.
+#   docker compose -f deploy/docker/compose.yaml up --build
+#
+# The tensors are in a folder of the host's /dev/shm, so they outlast the daemon's container:
+#   docker compose -f deploy/docker/compose.yaml up --detach --no-deps --force-recreate tensord
+name: tensord
+
+x-image: &image
+  image: tensord
+  pull_policy: never
+
+x-memory: &memory ${TENSORD_SHM_FOLDER:-/dev/shm/tensord-compose}:/dev/shm
+
+x-confined: &confined
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  network_mode: none
+
+services:
+  # Docker makes a missing folder for root alone, so after the host's boot `up` must run again.
+  prepare:
+    <<: *image
+    build: { context: ../.., dockerfile: deploy/docker/Dockerfile }
+    user: root
+    command: [chown, "tensord:tensord", /dev/shm]
+    network_mode: none
+    volumes: [*memory]
+
+  tensord:
+    <<: [*image, *confined]
+    command: [tensord, --group, tensord, --memory-limit, 1GiB]
+    restart: on-failure
+    depends_on:
+      prepare: { condition: service_completed_successfully }
+    volumes: [*memory, "socket:/run/tensord"]
+
+  # Any image and any user will do, given the volume and the group.
+  worker:
+    <<: [*image, *confined]
+    user: "10001:10001"
+    group_add: ["7411"]
+    init: true
+    healthcheck: { disable: true }
+    command:
+      - sh
+      - -ec
+      - |
+        tensorctl create counter --shape 1 --dtype int64 --exist-ok
+        while tensorctl op counter add_ 1 && tensorctl cat counter; do sleep 1; done
+    restart: on-failure
+    deploy: { replicas: 2 }
+    depends_on:
+      tensord: { condition: service_healthy }
+    volumes: ["socket:/run/tensord:ro"]
+
+volumes:
+  socket:

@@ -1,0 +1,14 @@
+// Copies that go past the cache. An ordinary store first reads the line that it is about to
+// replace, which is a third of a large copy's traffic. memcpy avoids that too, but only when it
+// sees all of a large copy at once, and not a thread's share or one of a model's many tensors.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+namespace tensord::ops {
+
+// The ranges must be apart. It shares a large copy among threads.
+void bulk_copy(std::byte* to, std::span<const std::byte> from) noexcept;
+
+}  // namespace tensord::ops

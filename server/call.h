@@ -1,0 +1,45 @@
+// A running call, as its handler sees it.
+#pragma once
+
+#include <functional>
+#include <shared_mutex>
+
+#include "server/store.h"
+
+namespace tensord::server {
+
+class HeldLocks;
+
+class CallContext {
+ public:
+  Store& store;
+  HeldLocks& held_locks;
+  const bool is_remote;       // It came over TCP.
+  const Cancelled cancelled;  // By its client or its deadline, or because the daemon is stopping.
+
+  // A little less than is left until the deadline, so that the client still learns what the call
+  // was waiting for.
+  virtual Timeout patience() const = 0;
+
+  virtual shm::Principal principal() const = 0;
+
+  // A stop cuts streams off, but waits for whoever holds one of these. Throws Interrupted if it is
+  // too late.
+  virtual std::shared_lock<std::shared_mutex> delay_stop() const = 0;
+
+ protected:
+  CallContext(Store& store, HeldLocks& held_locks, bool is_remote, Cancelled cancelled)
+      : store(store),
+        held_locks(held_locks),
+        is_remote(is_remote),
+        cancelled(std::move(cancelled)) {}
+  ~CallContext() = default;
+};
+
+// Both throw Interrupted if the stream has broken. Receive returns false at its proper end.
+template <typename Message>
+using Send = std::function<void(const Message&)>;
+template <typename Message>
+using Receive = std::function<bool(Message&)>;
+
+}  // namespace tensord::server

@@ -1,0 +1,149 @@
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+import tensord
+import tensord_pb2 as pb
+from tensord_pb2_grpc import TensorServiceStub
+
+SOURCE = Path(__file__).parents[2]
+BUILD = Path(os.environ["TENSORD_TEST_BUILD"])
+PROGRAMS = Path(os.environ.get("TENSORD_TEST_PROGRAMS", BUILD / "bin"))
+TENSORD, TENSORCTL = PROGRAMS / "tensord", PROGRAMS / "tensorctl"
+PATIENCE = 120  # Seconds. It only ends a test that has failed.
+MIB = 2**20
+TOKEN = [("authorization", "Bearer open-sesame")]
+DIRECT = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+
+
+def eventually(condition):
+    limit = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < limit
+        time.sleep(0.005)
+    return result
+
+
+def run(*command, status=0, **options):
+    words = [str(word) for word in command]
+    result = subprocess.run(words, capture_output=True, text=True, timeout=5 * PATIENCE, **options)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+def tool(name):
+    found = shutil.which(name, path=os.environ["TENSORD_TEST_TOOLS"] + ":" + os.environ["PATH"])
+    return found or pytest.skip(f"needs {name}; see scripts/tools-env")
+
+
+@contextlib.contextmanager
+def running(*command, **options):
+    with subprocess.Popen([str(word) for word in command], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def refused(code, text=""):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    assert caught.value.code().name == code, caught.value.details()
+    assert text in caught.value.details()
+
+
+def scalar(value):
+    field = "int_value" if isinstance(value, int) else "double_value"
+    return pb.Operand(scalar=pb.Scalar(**{field: value}))
+
+
+class Daemon:
+    """One on a private socket, with a library client as `store` and a plain one as `rpc`."""
+
+    def __init__(self, *flags, env=None, prefix=()):
+        self.folder = Path(tempfile.mkdtemp(prefix="tensord-test-"))
+        self.socket = self.folder / "tensord.sock"
+        self.flags, self.env, self.prefix = flags, env or {}, prefix
+
+    def start(self, *flags):
+        command = [*self.prefix, TENSORD, "--socket", self.socket, *(flags or self.flags)]
+        with open(self.folder / "log", "w") as log:
+            self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.env)
+        self.store = eventually(self._connect)
+        self.rpc = TensorServiceStub(grpc.insecure_channel(f"unix:{self.socket}", DIRECT))
+
+    def _connect(self):
+        assert self.process.poll() is None, self.log
+        with contextlib.suppress(tensord.Unavailable):
+            return tensord.connect(self.socket)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def close(self):
+        if self.process.poll() is not None:
+            assert self.process.returncode in (0, -9), self.log
+            self.start("--log-level", "error")
+        self.store.shutdown(purge=True)
+        assert self.process.wait(PATIENCE) == 0, self.log
+        shutil.rmtree(self.folder)
+
+    @property
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    @property
+    def address(self):
+        return re.search(r"serves gRPC on (\S+),", self.log)[1]
+
+    def ctl(self, *words, **options):
+        return run(TENSORCTL, "--socket", self.socket, *words, **options)
+
+    def read(self, name, dtype="float32", **fields):
+        chunks = list(self.rpc.Read(pb.ReadRequest(name=name, **fields), timeout=PATIENCE))
+        return np.frombuffer(b"".join(c.data for c in chunks), dtype).reshape(chunks[0].shape)
+
+    def write(self, name, array, step=MIB + 1, **fields):
+        data = array.tobytes()
+        rest = (pb.WriteRequest(data=data[i : i + step]) for i in range(0, len(data), step))
+        return self.rpc.Write(
+            iter([pb.WriteRequest(name=name, **fields), *rest]), timeout=PATIENCE
+        ).version
+
+    def add(self, name, value=1, timeout=PATIENCE, **fields):
+        request = pb.ApplyRequest(name=name, op=pb.OP_ADD, operands=[scalar(value)], **fields)
+        return self.rpc.Apply(request, timeout=timeout).version
+
+    def lock(self, **fields):
+        """The stream, which must be kept, and its one response."""
+        stream = self.rpc.Lock(pb.LockRequest(**fields))
+        return stream, next(stream)
+
+    def unlock(self, granted):
+        return dict(self.rpc.Unlock(pb.UnlockRequest(lock_token=granted.lock_token)).versions)
+
+    @contextlib.contextmanager
+    def holder(self, lock):
+        """A library client that is inside `with LOCK:`, and is killed on leaving the block."""
+        code = f"import tensord\nstore = tensord.connect({str(self.socket)!r})\n"
+        code += f"with {lock}:\n  print(flush=True)\n  input()"
+        with running(
+            sys.executable, "-c", code, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+        ) as p:
+            assert p.stdout.readline() == "\n"
+            yield p
+
+    def tear(self, name):
+        with self.holder(f"store.open({name!r}).write()"):
+            pass

@@ -1,0 +1,212 @@
+"""Who gets in: other users by the files, and anyone by TCP."""
+
+import contextlib
+import os
+import shutil
+import socket
+import stat
+import tempfile
+from pathlib import Path
+
+import grpc
+import pytest
+import tensord_pb2 as pb
+from harness import DIRECT, PATIENCE, PROGRAMS, TENSORD, TOKEN, eventually, refused, run
+from tensord_pb2_grpc import TensorServiceStub
+
+STRANGER, GUESTS = 54321, 54322
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs the right to change user")
+
+
+@pytest.fixture
+def remote(launch, token_file):
+    daemon = launch("--listen", "127.0.0.1:0", "--token-file", token_file)
+    daemon.channel = grpc.insecure_channel(daemon.address, DIRECT)
+    daemon.tcp = TensorServiceStub(daemon.channel)
+    return daemon
+
+
+def test_tcp_is_off_by_default(daemon):
+    process = Path(f"/proc/{daemon.process.pid}")
+    ours = {os.readlink(fd) for fd in (process / "fd").iterdir()}
+    for table in process.glob("net/tcp*"):
+        assert not ours & {f"socket:[{line.split()[9]}]" for line in table.read_text().splitlines()}
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        None,
+        "",
+        "Bearer ",
+        "Bearer open-sesam",
+        "Bearer open-sesamE",
+        "Bearer open-sesame!",
+        "open-sesame",
+    ],
+)
+def test_every_call_over_tcp_needs_the_token(remote, value):
+    paths = [
+        f"/tensord.v1.TensorService/{m.name}"
+        for m in pb.DESCRIPTOR.services_by_name["TensorService"].methods
+    ]
+    paths += [
+        "/grpc.health.v1.Health/Check",
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ]
+    remote.tcp.Ping(pb.PingRequest(), metadata=TOKEN)  # It does not vouch for the connection.
+    for path in paths:
+        with refused("UNAUTHENTICATED", "token"):
+            list(
+                remote.channel.stream_stream(path)(
+                    iter([b""]), metadata=[] if value is None else [("authorization", value)]
+                )
+            )
+    assert remote.log.count("whose token is wrong") in (1, 2)
+    assert "sesam" not in remote.log
+
+
+def test_tcp_never_hands_out_local_handles(remote):
+    tcp = remote.tcp
+    created = tcp.Create(pb.CreateRequest(name="x", shape=[2]), metadata=TOKEN).entry
+    opened = tcp.Open(pb.OpenRequest(name="x"), metadata=TOKEN).entry
+    for entry in (created, opened):
+        assert not entry.HasField("segment")
+        assert (entry.contents.members[0].shape, entry.contents.members[0].shm_offset) == ([2], 0)
+    for method in ("Allocate", "Commit", "CreateChannel", "Pin", "Unpin", "Shutdown"):
+        with refused("PERMISSION_DENIED", "Unix socket"):
+            getattr(tcp, method)(getattr(pb, method + "Request")(), metadata=TOKEN)
+    stream = tcp.Lock(pb.LockRequest(write=["x"]), metadata=TOKEN)
+    granted = next(stream)
+    assert '"gRPC client" on "127.0.0.1:' in remote.ctl("info", "x").stdout
+    assert remote.unlock(granted) == {"x": 1}
+
+
+def test_tls_admits_only_tls_with_the_token(launch, token_file, certify):
+    certificate, key = certify()
+    daemon = launch(
+        "--listen",
+        "127.0.0.1:0",
+        "--token-file",
+        token_file,
+        "--tls-cert",
+        certificate,
+        "--tls-key",
+        key,
+    )
+    secure = TensorServiceStub(
+        grpc.secure_channel(
+            daemon.address, grpc.ssl_channel_credentials(certificate.read_bytes()), DIRECT
+        )
+    )
+    assert secure.Status(pb.StatusRequest(), metadata=TOKEN).pid == daemon.process.pid
+    with refused("UNAUTHENTICATED"):
+        secure.Status(pb.StatusRequest())
+    with refused("UNAVAILABLE"):
+        TensorServiceStub(grpc.insecure_channel(daemon.address, DIRECT)).Ping(
+            pb.PingRequest(), metadata=TOKEN
+        )
+
+
+def test_an_unguarded_port_is_refused(token_file, certify, tmp_path):
+    certificate, key = certify()
+    (tmp_path / "blank").write_text(" \n")
+    token, anywhere = ("--token-file", token_file), ("--listen", "0.0.0.0:7411")
+    for text, flags in [
+        ("needs a token", ["--listen", "127.0.0.1:7411"]),
+        ("needs a token", [*anywhere, "--tls-cert", certificate, "--tls-key", key]),
+        ("one word", [*anywhere, "--token-file", tmp_path / "blank"]),
+        ("needs TLS", [*anywhere, *token]),
+        ("needs TLS", ["--listen", "[::]:7411", *token]),
+        ("needs both", [*anywhere, *token, "--tls-cert", certificate]),
+        ("not the key", [*anywhere, *token, "--tls-cert", certificate, "--tls-key", certify()[1]]),
+        ("no certificate", [*anywhere, *token, "--tls-cert", key, "--tls-key", key]),
+        ("need --listen", token),
+        ("HOST:PORT", ["--listen", "7411", *token]),
+        ("HOST:PORT", ["--listen", "127.0.0.1:65536", *token]),
+    ]:
+        assert text in run(TENSORD, "--check", *flags, status=2).stderr
+    run(TENSORD, "--check", *anywhere, *token, "--tls-cert", certificate, "--tls-key", key)
+
+
+def test_a_taken_port_is_an_error(remote, token_file):
+    remote.store.create("x", 1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        address = f"127.0.0.1:{taken.getsockname()[1]}"
+        remote.kill()
+        for flags in (["--listen", address, "--token-file", token_file], ["--metrics", address]):
+            assert (
+                "already in use" in run(TENSORD, "--socket", remote.socket, *flags, status=1).stderr
+            )
+    remote.start()
+    remote.store.open("x")
+
+
+def test_strangers_on_tcp_keep_out_no_local_client_and_delay_no_stop(launch, token_file):
+    daemon = launch(
+        "--listen", "127.0.0.1:0", "--token-file", token_file, "--max-tcp-connections", "4"
+    )
+    host, port = daemon.address.split(":")
+    with contextlib.ExitStack() as connections:
+        for _ in range(20):
+            connections.enter_context(socket.create_connection((host, int(port)))).send(b"PRI")
+        eventually(lambda: "--max-tcp-connections" in daemon.log)
+        daemon.ctl("status")
+        daemon.process.terminate()
+        assert daemon.process.wait(PATIENCE) == 0
+
+
+@pytest.fixture
+def public():
+    """A folder with the programs, which any user can reach."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        shutil.copy(PROGRAMS / "tensorctl", folder)
+        for library in PROGRAMS.parent.glob("lib*/libtensord.so.*"):
+            shutil.copy(library, folder)
+        yield Path(folder)
+
+
+@needs_root
+@pytest.mark.parametrize(
+    ("flags", "group", "admitted"),
+    [
+        ((), GUESTS, False),
+        (("--group", str(GUESTS)), STRANGER, False),
+        (("--group", str(GUESTS)), GUESTS, True),
+    ],
+)
+def test_another_user_gets_in_only_through_the_group(launch, public, flags, group, admitted):
+    daemon = launch(*flags)
+    daemon.folder.chmod(0o755)
+    file = "/dev/shm" + daemon.rpc.Create(pb.CreateRequest(name="x")).entry.segment.shm_name
+    user = {
+        "user": STRANGER,
+        "group": group,
+        "extra_groups": [],
+        "env": {"LD_LIBRARY_PATH": public},
+        "cwd": public,
+    }
+    status = 0 if admitted else 1
+    result = run(
+        public / "tensorctl", "--socket", daemon.socket, "op", "x", "add_", 1, status=status, **user
+    )
+    assert admitted or "Permission denied" in result.stderr
+    run("/bin/dd", f"if={file}", "of=/dev/null", status=status, **user)
+    for path in (file, daemon.socket, f"{daemon.socket}.fd"):
+        run("/usr/bin/test", "-w", path, status=status, **user)
+        assert stat.S_IMODE(os.stat(path).st_mode) == (0o660 if flags else 0o600)
+
+
+@needs_root
+@pytest.mark.skipif(
+    os.path.exists("/run/tensord/tensord.sock"), reason="the system's daemon comes first"
+)
+def test_a_per_user_folder_that_someone_else_owns_is_refused(tmp_path):
+    (tmp_path / "tensord").mkdir(0o700)
+    os.chown(tmp_path / "tensord", STRANGER, STRANGER)
+    for command in ([TENSORD], [PROGRAMS / "tensorctl", "ls"]):
+        assert (
+            "that uid 0 owns" in run(*command, status=1, env={"XDG_RUNTIME_DIR": tmp_path}).stderr
+        )
+    assert not list((tmp_path / "tensord").iterdir())

@@ -1,0 +1,58 @@
+"""The calls on values with tensors on a GPU, which here is the simulated one."""
+
+import numpy as np
+import pytest
+import tensord_pb2 as pb
+from harness import BUILD, MIB, TENSORCTL, run
+
+SIMULATED = {"LD_LIBRARY_PATH": str(BUILD / "simulated"), "CUDA_VISIBLE_DEVICES": "0"}
+pytestmark = pytest.mark.skipif(not (BUILD / "simulated").exists(), reason="needs the CUDA Toolkit")
+
+
+@pytest.mark.parametrize("sharing", ["vmm", "ipc"])
+def test_values_travel_to_and_from_a_gpu(launch, token_file, sharing):
+    daemon = launch(
+        "--cuda-sharing",
+        sharing,
+        "--listen",
+        "127.0.0.1:0",
+        "--token-file",
+        token_file,
+        env=SIMULATED,
+    )
+    entry = daemon.rpc.Create(pb.CreateRequest(name="x", shape=[2, MIB // 2], device="cuda")).entry
+    assert entry.segment.gpu.device_uuid
+    assert not entry.segment.shm_name
+    values = np.arange(MIB, dtype="f4").reshape(2, -1)
+    daemon.write("x", values)
+    _stream, granted = daemon.lock(write=["x"])
+    daemon.add("x", 0.5, slice=[pb.Slice(), pb.Slice(step=2)], lock_token=granted.lock_token)
+    daemon.unlock(granted)
+    values[:, ::2] += 0.5
+    np.testing.assert_array_equal(daemon.read("x"), values)
+    np.testing.assert_array_equal(
+        daemon.read("x", slice=[pb.Slice(), pb.Slice(index=2)]), values[:, 2]
+    )
+    assert daemon.ctl("cat", "x", "--slice", "0,:3", env=SIMULATED).stdout == "[0.5, 1.0, 2.5]\n"
+
+    members = [pb.Member(key="k", dtype=pb.D_TYPE_FLOAT32, shape=values.shape)]
+    daemon.rpc.Publish(
+        iter([pb.PublishRequest(name="b", members=members, device="cuda", data=values.tobytes())])
+    )
+    copy = launch(env=SIMULATED)
+    run(
+        TENSORCTL,
+        "--socket",
+        copy.socket,
+        "pull",
+        "b",
+        "--from",
+        daemon.address,
+        "--token-file",
+        token_file,
+        "--device",
+        "cuda",
+        env=SIMULATED,
+    )
+    assert copy.store.list()[0].device.startswith("GPU-")
+    np.testing.assert_array_equal(copy.read("b:k"), values)
