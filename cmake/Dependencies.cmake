@@ -19,11 +19,15 @@ pkg_check_modules(prometheus REQUIRED IMPORTED_TARGET prometheus-cpp-pull promet
 pkg_check_modules(toml REQUIRED IMPORTED_TARGET tomlplusplus)
 pkg_check_modules(xxhash REQUIRED IMPORTED_TARGET libxxhash)
 
+# To projects that require it, CMake 3.25.1 deprecates a library that CUDA 13 lacks, and fails.
+set(minimum_cmake ${CMAKE_MINIMUM_REQUIRED_VERSION})
+set(CMAKE_MINIMUM_REQUIRED_VERSION 3.24)
 if(TENSORD_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit 12 QUIET)
 elseif(TENSORD_CUDA)
   find_package(CUDAToolkit 12 REQUIRED)
 endif()
+set(CMAKE_MINIMUM_REQUIRED_VERSION ${minimum_cmake})
 if(TENSORD_CUDA AND CUDAToolkit_FOUND AND CUDAToolkit_NVCC_EXECUTABLE)
   set(TENSORD_HAS_CUDA ON)
   enable_language(ASM)

@@ -43,6 +43,11 @@ class Supervisor {
     for (std::size_t place = 0; place < kRoles.size(); ++place) start(place);
   }
 
+  // After a failure, the workers would otherwise complain of each other's deaths, and bury it.
+  ~Supervisor() {
+    for (const Life life : lives_) model_.doomed.at(life) = true;
+  }
+
   std::uint64_t kills() const { return client_kills_ + daemon_kills_; }
 
   // A few faults, which may overlap, and then a calm in which everybody must get on.

@@ -54,8 +54,10 @@ MUTANTS = [
         "false\n",
     ),
     in_chaos("a dead sender keeps its slot", "shm/ring.cc", "state != SlotState::kFilling && ", ""),
-    in_chaos(
-        "a retry is applied again",
+    # It needs a kill between a commit and its reply, which random ones often miss.
+    Mutant(
+        "crash points: a retry is applied again",
+        Suite("client_tests", r"^CrashPoints\."),
         "server/catalog.cc",
         "if (request != 0) revisions_",
         "if (false) revisions_",
