@@ -86,7 +86,7 @@ class Generator {
   void add(pb::Message& message, const Field& field) {
     const pb::Reflection& r = *message.GetReflection();
     const auto put = [&](auto set, auto append, auto value) {
-      (r.*(field.is_repeated() ? append : set))(&message, &field, value);
+      (r.*(field.is_repeated() ? append : set))(&message, &field, std::move(value));
     };
     using R = pb::Reflection;
     switch (field.cpp_type()) {
