@@ -46,7 +46,8 @@ struct Principal {
 class Liveness {
  public:
   // `file` must hold no lock of its own: it is the descriptor that probes.
-  explicit Liveness(Fd file, std::optional<Principal> principal = std::nullopt) noexcept
+  explicit Liveness(Fd file) noexcept : file_(std::move(file)) {}
+  Liveness(Fd file, Principal principal) noexcept
       : file_(std::move(file)), principal_(std::move(principal)) {}
   Liveness(const Liveness&) = delete;
   Liveness& operator=(const Liveness&) = delete;
