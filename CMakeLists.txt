@@ -13,7 +13,7 @@ include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Dependencies.cmake)
 
-foreach(folder core shm ops cuda proto formats server client cli)
+foreach(folder core os shm ops cuda proto formats server client cli)
   add_subdirectory(${folder})
 endforeach()
 if(TENSORD_BUILD_PYTHON)

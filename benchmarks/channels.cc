@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "benchmarks/suite.h"
-#include "core/deadline.h"
+#include "os/deadline.h"
 #include "tests/support/daemon.h"
 
 namespace tensord::bench {

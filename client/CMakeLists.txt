@@ -1,7 +1,9 @@
 add_library(tensord_client SHARED
-  attach.cc bundle.cc channel.cc connect.cc daemon_link.cc gpu_data.cc grpc_connection.cc launcher.cc
-  locks.cc operands.cc publish.cc pull.cc references.cc remote_daemon.cc store.cc store_files.cc
-  store_impl.cc tensor.cc tensor_copies.cc tensor_ops.cc tensor_views.cc tls_wire.cc wire.cc)
+  bundle/bundle.cc bundle/publish.cc channel/channel.cc rpc/daemon_link.cc rpc/grpc_connection.cc
+  rpc/remote_daemon.cc rpc/tls_wire.cc rpc/wire.cc store/attach.cc store/connect.cc store/launcher.cc
+  store/pull.cc store/references.cc store/store.cc store/store_files.cc store/store_impl.cc tensor/gpu_data.cc
+  tensor/locks.cc tensor/operands.cc tensor/tensor.cc tensor/tensor_copies.cc tensor/tensor_ops.cc
+  tensor/tensor_views.cc)
 add_library(tensord::client ALIAS tensord_client)
 set_target_properties(tensord_client PROPERTIES
   OUTPUT_NAME tensord
@@ -11,8 +13,7 @@ set_target_properties(tensord_client PROPERTIES
   LINK_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 target_compile_features(tensord_client PUBLIC cxx_std_20)
 target_include_directories(tensord_client PUBLIC
-  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/core/include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_definitions(tensord_client PRIVATE
   TENSORD_VERSION="${PROJECT_VERSION}" TENSORD_BIN_FROM_LIB="${TENSORD_BIN_FROM_LIB}")

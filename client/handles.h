@@ -6,13 +6,13 @@
 #include <span>
 #include <unordered_map>
 
-#include "client/gpu_data.h"
-#include "client/store_impl.h"
+#include "client/store/store_impl.h"
+#include "client/tensor/gpu_data.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
 #include "ops/ops.h"
-#include "shm/lock_set.h"
-#include "shm/ring.h"
+#include "shm/channel/ring.h"
+#include "shm/lock/lock_set.h"
 
 namespace tensord::internal {
 

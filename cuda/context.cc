@@ -1,6 +1,6 @@
 #include "cuda/context.h"
 
-#include "core/deadline.h"
+#include "os/deadline.h"
 
 namespace tensord::cuda {
 

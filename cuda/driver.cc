@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "core/fail.h"
-#include "core/fork.h"
+#include "os/fork.h"
 
 namespace tensord::cuda {
 namespace {

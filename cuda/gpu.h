@@ -7,9 +7,9 @@
 #include <span>
 #include <vector>
 
-#include "core/file.h"
 #include "core/gpu_buffer.h"
 #include "ops/accelerator.h"
+#include "os/file.h"
 
 namespace tensord::cuda {
 

@@ -10,7 +10,7 @@
 #include <numbers>
 
 #include "cuda/launch.h"
-#include "ops/formulas.h"
+#include "ops/kernels/formulas.h"
 
 #ifdef __CUDACC__
 #define TENSORD_OUT_OF_LINE __host__ __device__ __noinline__

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/accelerator.h"
-#include "ops/loop_nest.h"
+#include "ops/loop/loop_nest.h"
 
 // The kernels' names end in these, which are DType's without the "k".
 #define TENSORD_KERNEL_DTYPES(X) \

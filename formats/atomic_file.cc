@@ -6,7 +6,7 @@
 #include <filesystem>
 
 #include "core/fail.h"
-#include "core/random.h"
+#include "os/random.h"
 
 namespace tensord::formats {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "core/file.h"
+#include "os/file.h"
 
 namespace tensord::formats {
 

@@ -7,7 +7,7 @@
 
 #include "core/dtypes.h"
 #include "core/fail.h"
-#include "ops/thread_pool.h"
+#include "ops/loop/thread_pool.h"
 
 namespace tensord::formats {
 namespace {

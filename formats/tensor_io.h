@@ -3,9 +3,9 @@
 
 #include <span>
 
-#include "core/file.h"
 #include "formats/source.h"
 #include "ops/transfer.h"
+#include "os/file.h"
 
 namespace tensord::formats {
 

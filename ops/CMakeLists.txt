@@ -1,8 +1,9 @@
 add_library(tensord_ops STATIC
-  arithmetic.cc assign.cc bulk_copy.cc call.cc complex_kernels.cc convert.cc driver.cc float_kernels.cc
-  index.cc integer_kernels.cc loop_nest.cc promotion.cc thread_pool.cc tile_copy.cc tile_plan.cc
-  transfer.cc vector_convert.cc view.cc)
-target_link_libraries(tensord_ops PUBLIC tensord_core PRIVATE hwy::hwy)
+  arithmetic.cc assign.cc call.cc index.cc kernels/complex_kernels.cc kernels/convert.cc
+  kernels/float_kernels.cc kernels/integer_kernels.cc kernels/vector_convert.cc loop/bulk_copy.cc
+  loop/driver.cc loop/loop_nest.cc loop/thread_pool.cc loop/tile_copy.cc loop/tile_plan.cc promotion.cc
+  transfer.cc view.cc)
+target_link_libraries(tensord_ops PUBLIC tensord_os PRIVATE hwy::hwy)
 # Products and sums round separately unless a kernel asks for a fused multiply-add.
 target_compile_options(tensord_ops PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
 # On x86 that leaves AVX-512, AVX2 and plain code. SSE4 has no float16, and few machines end there.

@@ -5,7 +5,7 @@
 #include <memory>
 #include <span>
 
-#include "ops/elementwise.h"
+#include "ops/kernels/elementwise.h"
 
 namespace tensord::ops {
 

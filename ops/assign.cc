@@ -4,7 +4,7 @@
 
 #include "core/fail.h"
 #include "ops/call.h"
-#include "ops/element_math.h"
+#include "ops/kernels/element_math.h"
 
 namespace tensord::ops {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <memory>
 
-#include "ops/driver.h"
+#include "ops/loop/driver.h"
 #include "ops/transfer.h"
 
 namespace tensord::ops {

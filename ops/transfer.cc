@@ -5,7 +5,7 @@
 
 #include "core/cast.h"
 #include "core/fail.h"
-#include "ops/bulk_copy.h"
+#include "ops/loop/bulk_copy.h"
 
 namespace tensord::ops {
 namespace {

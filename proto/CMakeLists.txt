@@ -20,7 +20,7 @@ function(tensord_add_proto_library target)
   set_source_files_properties(${generated} PROPERTIES COMPILE_OPTIONS -w)
   add_library(${target} STATIC checksum.cc convert.cc ${generated})
   target_include_directories(${target} SYSTEM PUBLIC ${out})
-  target_link_libraries(${target} PUBLIC tensord_core PRIVATE PkgConfig::xxhash)
+  target_link_libraries(${target} PUBLIC tensord_os PRIVATE PkgConfig::xxhash)
 endfunction()
 
 tensord_add_proto_library(tensord_proto_lite CPP_OPTIONS lite:)

@@ -11,10 +11,10 @@
 #include <filesystem>
 
 #include "core/fail.h"
-#include "server/budget.h"
-#include "server/rpc_server.h"
-#include "server/socket_server.h"
-#include "server/supervisor.h"
+#include "server/host/socket_server.h"
+#include "server/host/supervisor.h"
+#include "server/memory/budget.h"
+#include "server/rpc/rpc_server.h"
 
 namespace tensord::server {
 namespace {

@@ -6,10 +6,10 @@
 #include <functional>
 #include <optional>
 
-#include "server/gpu_memory.h"
-#include "server/instance.h"
-#include "server/limits.h"
-#include "server/tcp_options.h"
+#include "server/config/limits.h"
+#include "server/config/tcp_options.h"
+#include "server/host/instance.h"
+#include "server/memory/gpu_memory.h"
 
 namespace tensord::server {
 

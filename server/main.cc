@@ -6,9 +6,9 @@
 #include <iostream>
 
 #include "core/fail.h"
-#include "server/config_file.h"
-#include "server/supervisor.h"
-#include "shm/socket.h"
+#include "os/socket.h"
+#include "server/config/config_file.h"
+#include "server/host/supervisor.h"
 
 namespace tensord::server {
 namespace {

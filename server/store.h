@@ -1,8 +1,8 @@
 #pragma once
 
-#include "server/pins.h"
-#include "server/recovery.h"
-#include "server/registry.h"
+#include "server/catalog/recovery.h"
+#include "server/memory/pins.h"
+#include "server/names/registry.h"
 #include "shm/liveness.h"
 
 namespace tensord::server {

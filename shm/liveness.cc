@@ -8,8 +8,8 @@
 #include <cstring>
 
 #include "core/fail.h"
-#include "core/random.h"
-#include "shm/file_lock.h"
+#include "os/file_lock.h"
+#include "os/random.h"
 
 namespace tensord::shm {
 namespace {

@@ -7,10 +7,10 @@
 #include <optional>
 #include <string>
 
-#include "core/file.h"
-#include "core/fork.h"
+#include "os/file.h"
+#include "os/fork.h"
+#include "os/mapping.h"
 #include "shm/format.h"
-#include "shm/mapping.h"
 
 namespace tensord::shm {
 

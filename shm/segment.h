@@ -3,9 +3,9 @@
 #include <memory>
 #include <span>
 
+#include "os/mapping.h"
 #include "shm/fd_protocol.h"
 #include "shm/liveness.h"
-#include "shm/mapping.h"
 
 namespace tensord::shm {
 

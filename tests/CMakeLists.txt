@@ -21,22 +21,22 @@ endfunction()
 
 # Through the public interface alone.
 tensord_add_tests(client_tests
-  client/bundle_test.cc client/channel_test.cc client/container_test.cc client/crash_point_test.cc
-  client/crash_test.cc client/daemon_test.cc client/damage_test.cc client/files_test.cc
-  client/lock_test.cc client/memory_test.cc client/store_test.cc client/tensor_test.cc
-  client/tensorctl_test.cc support/crash_hook.cc)
+  cli/tensorctl_test.cc client/bundle_test.cc client/channel_test.cc client/crash_test.cc client/lock_test.cc
+  client/store_test.cc client/tensor_test.cc formats/files_test.cc server/container_test.cc
+  server/crash_point_test.cc server/daemon_test.cc server/damage_test.cc server/memory_test.cc
+  support/crash_hook.cc)
 target_link_libraries(client_tests PRIVATE nlohmann_json::nlohmann_json SQLite::SQLite3)
 add_dependencies(client_tests crash_hook tensorctl make_checkpoint update_weights)
 
 tensord_add_tests(unit_tests
-  unit/arrays.cc unit/budget_test.cc unit/core_test.cc unit/ops_test.cc unit/reference.cc
-  unit/store_threads_test.cc unit/stored_formats_test.cc)
+  compat/stored_formats_test.cc core/core_test.cc ops/arrays.cc ops/ops_test.cc ops/reference.cc
+  server/budget_test.cc server/store_threads_test.cc)
 target_link_libraries(unit_tests PRIVATE tensord_core tensord_server hwy::hwy rapidcheck)
 target_compile_options(unit_tests PRIVATE -ffp-contract=off)
 
 tensord_add_tests(protocol_tests
-  protocol/fuzz_test.cc protocol/limits_test.cc protocol/stock_client_test.cc protocol/transport_test.cc
-  ../client/grpc_connection.cc ../client/wire.cc)
+  ../client/rpc/grpc_connection.cc ../client/rpc/wire.cc client/transport_test.cc grpc/fuzz_test.cc
+  grpc/limits_test.cc grpc/stock_client_test.cc)
 target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
 add_executable(chaos chaos/main.cc chaos/workers.cc)
@@ -48,15 +48,15 @@ endif()
 add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})
 
 if(NOT TENSORD_SANITIZE)
-  add_subdirectory(models)
-  add_test(NAME Fuzz.Parsers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/run.sh ${PROJECT_BINARY_DIR}/fuzz)
+  add_subdirectory(shm/models)
+  add_test(NAME Fuzz.Parsers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/formats/fuzz/run.sh ${PROJECT_BINARY_DIR}/fuzz)
   set_tests_properties(Fuzz.Parsers PROPERTIES TIMEOUT 900)
   add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND
-    ${CMAKE_CURRENT_SOURCE_DIR}/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
+    ${CMAKE_CURRENT_SOURCE_DIR}/deploy/install_test.sh ${PROJECT_BINARY_DIR} ${PROJECT_SOURCE_DIR} ${CMAKE_CXX_COMPILER})
 endif()
 
 add_subdirectory(cuda)
 if(TENSORD_BUILD_PYTHON)
   add_subdirectory(python)
-  add_subdirectory(service)
+  include(DaemonSuites.cmake)
 endif()

@@ -7,7 +7,7 @@ endif()
 set(simulated_folder ${PROJECT_BINARY_DIR}/simulated)
 add_library(simulated_cuda SHARED simulated/driver.cc simulated/kernels.cc simulated/memory.cc simulated/streams.cc)
 set_target_properties(simulated_cuda PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${simulated_folder})
-target_include_directories(simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/core/include)
+target_include_directories(simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 # From CUDA 13 on, <cuda/std/...> is in a folder of its own.
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl_folders)
 target_include_directories(simulated_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders})

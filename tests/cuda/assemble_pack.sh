@@ -22,7 +22,7 @@ for file in bin/* lib/*; do
 done
 
 # The extension is compiled there, for whichever Python that machine has.
-cp -r "$source"/{core,client}/include/tensord native/include
+cp -r "$source"/include/tensord native/include
 cp -r "$packages"/nanobind/{include,ext/robin_map/include} native
 cp -r "$packages/nanobind/src" native/nanobind
 (cd "$source" && cp -r --parents python/src "$OLDPWD/native")

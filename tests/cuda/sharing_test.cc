@@ -4,7 +4,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-#include "shm/socket.h"
+#include "os/socket.h"
 #include "tests/cuda/caller.h"
 #include "tests/cuda/fixture.h"
 

@@ -30,17 +30,17 @@ def without_wait(what, file, statement, after="", new="{}"):
 
 MUTANTS = [
     in_chaos(
-        "a dead writer does not tear", "shm/slot_lock.cc", "!= 0 ? kTorn : 0;", "!= 0 ? 0 : 0;"
+        "a dead writer does not tear", "shm/lock/slot_lock.cc", "!= 0 ? kTorn : 0;", "!= 0 ? 0 : 0;"
     ),
     in_chaos(
         "a slow writer is taken for dead",
-        "shm/slot_lock.cc",
+        "shm/lock/slot_lock.cc",
         " || segment_.liveness().is_alive(owner_of(word))) return;",
         ") return;",
     ),
     in_chaos(
         "writers ignore readers",
-        "shm/slot_lock.cc",
+        "shm/lock/slot_lock.cc",
         "!has_readers(false) || drain_readers",
         "true || drain_readers",
     ),
@@ -49,34 +49,34 @@ MUTANTS = [
     ),
     in_chaos(
         "a dead receiver's message is dropped",
-        "shm/ring.cc",
+        "shm/channel/ring.cc",
         "state == SlotState::kHeld\n",
         "false\n",
     ),
-    in_chaos("a dead sender keeps its slot", "shm/ring.cc", "state != SlotState::kFilling && ", ""),
+    in_chaos("a dead sender keeps its slot", "shm/channel/ring.cc", "state != SlotState::kFilling && ", ""),
     # It needs a kill between a commit and its reply, which random ones often miss.
     Mutant(
         "crash points: a retry is applied again",
         Suite("client_tests", r"^CrashPoints\."),
-        "server/catalog.cc",
+        "server/catalog/catalog.cc",
         "if (request != 0) revisions_",
         "if (false) revisions_",
     ),
     in_chaos(
         "mapped memory is recycled",
-        "server/segment_table.cc",
+        "server/memory/segment_table.cc",
         " || files_.is_in_use(record.header.id)",
         "",
     ),
     in_chaos(
-        "recycled memory is not zeroed", "server/segment_table.cc", "!warm || record.gpu", "true"
+        "recycled memory is not zeroed", "server/memory/segment_table.cc", "!warm || record.gpu", "true"
     ),
     in_chaos(
-        "orphans stay after a restart", "server/segment_table.cc", "!strays.contains(id))", "false)"
+        "orphans stay after a restart", "server/memory/segment_table.cc", "!strays.contains(id))", "false)"
     ),
     in_chaos(
         "the fd socket leaks",
-        "server/socket_server.cc",
+        "server/host/socket_server.cc",
         "clients_.erase(fd);",
         "dup(epoll_.get()), clients_.erase(fd);",
     ),
@@ -100,12 +100,12 @@ MUTANTS = [
     without_wait("before an op", "ops/call.cc", "accelerator->begin();"),
     without_wait("after an op", "ops/call.cc", "accelerator->finish();"),
     without_wait("after an index op", "ops/index.cc", "accelerator.finish();"),
-    without_wait("before a lock", "client/gpu_data.cc", "gpu->begin();"),
-    without_wait("at a release", "client/gpu_data.cc", "part.gpu->wait_for(stream_);"),
+    without_wait("before a lock", "client/tensor/gpu_data.cc", "gpu->begin();"),
+    without_wait("at a release", "client/tensor/gpu_data.cc", "part.gpu->wait_for(stream_);"),
     without_wait(
-        "at a commit", "client/store_impl.cc", "client::finish_writes(*allocated.segment);"
+        "at a commit", "client/store/store_impl.cc", "client::finish_writes(*allocated.segment);"
     ),
     without_wait(
-        "for a reference", "client/references.cc", "client::finish_writes(*what.segment);"
+        "for a reference", "client/store/references.cc", "client::finish_writes(*what.segment);"
     ),
 ]

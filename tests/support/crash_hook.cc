@@ -1,4 +1,4 @@
-// What core/crash_point.h calls. With TENSORD_TEST_CRASH_AT=N, the process is killed at the Nth
+// What os/crash_point.h calls. With TENSORD_TEST_CRASH_AT=N, the process is killed at the Nth
 // point that it reaches. With TENSORD_TEST_WAIT_AT=NAME, a call that reaches that point waits there
 // for as long as the file $TENSORD_TEST_WAIT_FILE exists. Both say where on the standard error.
 #include <unistd.h>

@@ -1,0 +1,172 @@
+#include "client/rpc/daemon_link.h"
+
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cstring>
+#include <optional>
+#include <thread>
+
+#include "client/rpc/grpc_connection.h"
+#include "core/fail.h"
+#include "os/fork.h"
+#include "os/socket.h"
+#include "proto/convert.h"
+
+namespace tensord::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::size_t kMostIdle = 4;
+
+Fd dial(const std::string& path, int type, const Deadline& deadline) {
+  Fd fd = shm::connect_to(path, type, deadline);
+  if (!fd) throw Disconnected("nothing listens there");
+  return fd;
+}
+
+Timeout sum(Timeout a, Timeout b) {
+  return a.is_forever() || b.is_forever() ? kForever : Timeout(a.duration() + b.duration());
+}
+
+}  // namespace
+
+std::string method_path(std::string_view method) {
+  return str_cat("/tensord.v1.TensorService/", method);
+}
+
+// The daemon's own errors carry their code. The rest are gRPC's.
+void throw_status(const GrpcStatus& status) {
+  if (const auto code = proto::decode_status_details(status.details))
+    throw Error(*code, status.message);
+  constexpr int kCancelled = 1;
+  constexpr int kUnauthenticated = 16;
+  if (status.code == kUnauthenticated) throw Error(ErrorCode::kPermissionDenied, status.message);
+  if (status.code == kCancelled || status.code == proto::status_code(ErrorCode::kUnavailable)) {
+    throw Disconnected(status.message);
+  }
+  if (status.code == proto::status_code(ErrorCode::kOutOfMemory))
+    fail(ErrorCode::kOutOfMemory, "the daemon is overloaded: ", status.message);
+  if (status.code == proto::status_code(ErrorCode::kUnsupported)) {
+    fail(ErrorCode::kUnsupported, "the daemon does not know this call; upgrade it");
+  }
+  fail(ErrorCode::kUnavailable, "the daemon failed with gRPC status ", status.code, ": ",
+       status.message);
+}
+
+// Each is opened when first needed.
+struct DaemonLink::Connections {
+  std::uint32_t generation = fork_generation();
+  std::optional<GrpcConnection> grpc;
+  Fd descriptors;
+};
+
+DaemonLink::DaemonLink(std::string socket, Timeout timeout)
+    : socket_(std::move(socket)), timeout_(timeout) {}
+
+DaemonLink::~DaemonLink() = default;
+
+void DaemonLink::call(std::string_view method, const Message& request, Message& response,
+                      const CallOptions& options) {
+  if (request.ByteSizeLong() > proto::kMaxRequestBytes) {
+    fail_invalid("its description takes ", format_bytes(request.ByteSizeLong()), "; the limit is ",
+                 format_bytes(proto::kMaxRequestBytes));
+  }
+  const std::string path = method_path(method);
+  GrpcStatus status;
+  persevere(options, [&](Connections& connections, const Deadline& deadline) {
+    if (!connections.grpc || !connections.grpc->can_call()) {
+      connections.grpc.emplace(dial(socket_, SOCK_STREAM, deadline));
+    }
+    bool parsed = false;
+    bool ended = false;
+    status = connections.grpc->call(
+        path, request.SerializeAsString(), deadline, [&](std::string_view reply) {
+          parsed = response.ParseFromArray(reply.data(), static_cast<int>(reply.size()));
+          ended = parsed && options.on_response && !options.on_response();
+          return !ended;
+        });
+    if (ended) status.code = 0;
+    if (status.code == 0 && !parsed)
+      fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
+    if (status.code != 0 && status.details.empty()) throw_status(status);
+  });
+  // Out here, so that an ordinary refusal does not cost the connection.
+  if (status.code != 0) throw_status(status);
+}
+
+shm::Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
+  shm::FdReply reply;
+  std::optional<shm::Packet> packet;
+  persevere({}, [&](Connections& connections, const Deadline& deadline) {
+    Fd& socket = connections.descriptors;
+    if (!socket) socket = dial(shm::fd_socket_path(socket_), SOCK_SEQPACKET, deadline);
+    const auto receive = [&] {
+      return shm::receive_packet(socket.get(), writable_bytes_of(reply),
+                                 std::tuple_size_v<shm::Descriptors>);
+    };
+    const bool sent = shm::send_packet(socket.get(), bytes_of(request), {});
+    for (packet.reset(); sent && !packet; packet = receive()) {
+      if (!wait_for_events(socket.get(), POLLIN, deadline))
+        fail(ErrorCode::kTimeout, "the daemon did not answer in time");
+    }
+    // If it turned the connection away, the kernel reports the reset before the reason.
+    if (!packet || packet->size == 0) packet = receive();
+    if (!packet || packet->size != sizeof reply) throw Disconnected("the connection was closed");
+  });
+  if (reply.error != 0) {
+    throw Error(static_cast<ErrorCode>(reply.error),
+                {reply.message.data(), strnlen(reply.message.data(), reply.message.size())});
+  }
+  return std::move(packet.value().fds);
+}
+
+void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
+  const Deadline deadline(sum(options.allowance, timeout_));
+  for (std::chrono::nanoseconds pause = 0ms;;
+       pause = std::min<std::chrono::nanoseconds>(2 * pause + 1ms, 50ms)) {
+    // A pooled connection may be to a daemon that has gone, so retries use new ones.
+    std::unique_ptr<Connections> connections =
+        pause == 0ms ? take() : std::make_unique<Connections>();
+    try {
+      if (options.before_attempt) options.before_attempt();
+      attempt(*connections, deadline);
+      return give_back(std::move(connections));
+    } catch (const Error& error) {
+      // Out of descriptors, the connections are sound and could not be replaced.
+      if (connections->grpc && !connections->grpc->can_call()) connections->grpc.reset();
+      if (error.code() == ErrorCode::kOutOfMemory && !options.on_response)
+        give_back(std::move(connections));
+      throw;
+    } catch (const Disconnected& failure) {
+      // A daemon that means to come back leaves its lock file.
+      const bool hopeless = !options.patient || deadline.expired() ||
+                            access(shm::lock_file_path(socket_).c_str(), F_OK) != 0;
+      if (is_interrupted()) fail(ErrorCode::kTimeout, "the call was interrupted");
+      if (pause > 0ms && hopeless) {
+        fail(ErrorCode::kUnavailable, "no daemon answers on ", quote(socket_), " (", failure.what(),
+             "); start tensord, or check the socket's path");
+      }
+    }
+    std::this_thread::sleep_for(deadline.remaining(pause));
+  }
+}
+
+std::unique_ptr<DaemonLink::Connections> DaemonLink::take() {
+  const std::lock_guard lock(fork_mutex());
+  // Closing an inherited socket leaves the parent's connection as it is.
+  if (!idle_.empty() && idle_.back()->generation != fork_generation()) idle_.clear();
+  if (idle_.empty()) return std::make_unique<Connections>();
+  std::unique_ptr<Connections> connections = std::move(idle_.back());
+  idle_.pop_back();
+  return connections;
+}
+
+void DaemonLink::give_back(std::unique_ptr<Connections> connections) {
+  const std::lock_guard lock(fork_mutex());
+  if (idle_.size() < kMostIdle) idle_.push_back(std::move(connections));
+}
+
+}  // namespace tensord::client

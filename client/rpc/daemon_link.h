@@ -1,0 +1,71 @@
+// Reaching the daemon on both its sockets: pooled connections, deadlines, and retries across a
+// restart. Every request that goes through here must be safe to repeat.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "os/file.h"
+#include "os/socket.h"
+#include "shm/fd_protocol.h"
+
+namespace google::protobuf {
+class MessageLite;
+}  // namespace google::protobuf
+
+namespace tensord::client {
+
+struct GrpcStatus;
+
+// For a method of tensord.v1.TensorService.
+std::string method_path(std::string_view method);
+
+// Throws Disconnected if another attempt may do better, and otherwise an Error.
+[[noreturn]] void throw_status(const GrpcStatus& status);
+
+struct CallOptions {
+  // How long the daemon may rightly take. The link's own timeout comes on top.
+  Timeout allowance = kNoWait;
+  // Whether to wait for a daemon that is not there.
+  bool patient = true;
+  // Runs before each attempt, and may update the request.
+  std::function<void()> before_attempt{};
+  // For a stream: runs when the response holds a message. Returning false ends the call.
+  std::function<bool()> on_response{};
+};
+
+// Thread-safe: each running call has a connection of its own. A forked child makes new ones.
+class DaemonLink {
+ public:
+  using Message = google::protobuf::MessageLite;
+
+  DaemonLink(std::string socket, Timeout timeout);
+  DaemonLink(const DaemonLink&) = delete;
+  DaemonLink& operator=(const DaemonLink&) = delete;
+  ~DaemonLink();
+
+  const std::string& socket() const noexcept { return socket_; }
+
+  // A method of tensord.v1.TensorService.
+  void call(std::string_view method, const Message& request, Message& response,
+            const CallOptions& options = {});
+
+  // In the order that shm::FdReply gives.
+  shm::Descriptors fetch_descriptors(const shm::FdRequest& request);
+
+ private:
+  struct Connections;
+  using Attempt = std::function<void(Connections&, const Deadline&)>;
+
+  void persevere(const CallOptions& options, const Attempt& attempt);
+  std::unique_ptr<Connections> take();
+  void give_back(std::unique_ptr<Connections> connections);
+
+  const std::string socket_;
+  const Timeout timeout_;
+  std::vector<std::unique_ptr<Connections>> idle_;  // Under fork_mutex().
+};
+
+}  // namespace tensord::client

@@ -1,0 +1,94 @@
+#include "client/store/attach.h"
+
+#include <map>
+
+#include "client/tensor/gpu_data.h"
+#include "core/fail.h"
+#include "proto/convert.h"
+
+namespace tensord::client {
+namespace {
+
+// Shares objects among those who use them at the same time. Thread-safe and fork-safe, and never
+// destroyed, so that it works while the process exits.
+template <typename Key, typename Value>
+class WeakCache {
+ public:
+  std::shared_ptr<Value> find(const Key& key) {
+    const std::lock_guard lock(fork_mutex());
+    if (entries_ == nullptr) return nullptr;
+    const auto found = entries_->find(key);
+    return found != entries_->end() ? found->second.lock() : nullptr;
+  }
+
+  // Returns `value`, or the one that another thread has added meanwhile.
+  std::shared_ptr<Value> add(const Key& key, const std::shared_ptr<Value>& value) {
+    const std::lock_guard lock(fork_mutex());
+    if (entries_ == nullptr) entries_ = new std::map<Key, std::weak_ptr<Value>>;
+    if (entries_->size() >= sweep_size_) {
+      std::erase_if(*entries_, [](const auto& entry) { return entry.second.expired(); });
+      sweep_size_ = 2 * entries_->size() + 16;
+    }
+    std::weak_ptr<Value>& entry = (*entries_)[key];
+    if (std::shared_ptr<Value> earlier = entry.lock()) return earlier;
+    entry = value;
+    return value;
+  }
+
+ private:
+  std::map<Key, std::weak_ptr<Value>>* entries_ = nullptr;
+  std::size_t sweep_size_ = 0;
+};
+
+constinit WeakCache<std::pair<shm::SegmentId, shm::Access>, const shm::Segment> segments;
+constinit WeakCache<std::uint64_t, shm::Liveness> liveness_files;  // By store.
+constinit WeakCache<shm::SegmentId, const GpuData> gpu_data;
+
+std::shared_ptr<const GpuData> import(shm::SegmentId id, const cuda::Gpu& gpu,
+                                      const v1::GpuBuffer& buffer, Fd descriptor) {
+  if (auto imported = gpu_data.find(id)) return imported;
+  return gpu_data.add(id,
+                      std::make_shared<const GpuData>(
+                          gpu, gpu.import(proto::decode(buffer), std::move(descriptor), false)));
+}
+
+}  // namespace
+
+void encode(const shm::Segment& segment, v1::Segment& out) {
+  const shm::SegmentKey& key = segment.key();
+  out.set_id(key.id);
+  out.set_ticket(proto::encode_ticket(key.ticket));
+  out.set_store_id(key.store_id);
+  if (const GpuData* const data = gpu_data_of(segment))
+    proto::encode(data->memory->buffer(), *out.mutable_gpu());
+}
+
+std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
+                                           shm::Access access) {
+  const cuda::Gpu* const gpu =
+      segment.has_gpu() ? &cuda::gpu_with(segment.gpu().device_uuid(), "this process") : nullptr;
+  if (auto mapped = segments.find({segment.id(), access})) return mapped;
+  const shm::SegmentKey key{segment.id(), proto::decode_ticket(segment.ticket()),
+                            segment.store_id()};
+  std::shared_ptr<shm::Liveness> liveness = liveness_files.find(key.store_id);
+  shm::Descriptors fds;
+  try {
+    fds = link.fetch_descriptors(
+        {.want_liveness = liveness ? 0U : 1U, .segment = key.id, .ticket = key.ticket});
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kNotFound) return nullptr;
+    throw;
+  }
+  if (!fds[0] || (!liveness && !fds[1]))
+    fail(ErrorCode::kUnavailable, "the daemon sent no descriptor");
+  const auto external = gpu != nullptr
+                            ? import(key.id, *gpu, segment.gpu(), std::move(fds[liveness ? 1 : 2]))
+                            : nullptr;
+  if (!liveness)
+    liveness = liveness_files.add(key.store_id, std::make_shared<shm::Liveness>(std::move(fds[1])));
+  return segments.add({key.id, access},
+                      std::make_shared<const shm::Segment>(fds[0].get(), key, access,
+                                                           std::move(liveness), external));
+}
+
+}  // namespace tensord::client

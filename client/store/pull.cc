@@ -1,0 +1,200 @@
+// Copying a name from another daemon.
+#include <google/protobuf/io/coded_stream.h>
+
+#include <thread>
+
+#include "client/handles.h"
+#include "client/rpc/remote_daemon.h"
+#include "core/names.h"
+#include "ops/transfer.h"
+#include "os/crash_point.h"
+#include "proto/checksum.h"
+#include "proto/convert.h"
+
+namespace tensord {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For the source to get its read locks. A follower then simply asks again.
+constexpr auto kFirstMessageTime = 60s;
+
+// The bytes of an ExportResponse that has only data, without the copy that parsing would make.
+std::optional<std::string_view> data_in(std::string_view message) {
+  constexpr std::uint32_t kTag = v1::ExportResponse::kDataFieldNumber << 3 | 2;
+  google::protobuf::io::CodedInputStream input(
+      reinterpret_cast<const std::uint8_t*>(message.data()), static_cast<int>(message.size()));
+  std::uint32_t size = 0;
+  if (input.ReadTag() != kTag || !input.ReadVarint32(&size)) return std::nullopt;
+  message.remove_prefix(static_cast<std::size_t>(input.CurrentPosition()));
+  return message.size() == size ? std::optional(message) : std::nullopt;
+}
+
+template <typename... Parts>
+[[noreturn]] void fail_corrupt(const Parts&... parts) {
+  fail(ErrorCode::kUnavailable, "the copy was corrupted on its way: ", parts...);
+}
+
+// One export, on its way into memory that has no name yet.
+class Arrival {
+ public:
+  Arrival(internal::StoreImpl& store, const PullOptions& options)
+      : store_(store), options_(options) {}
+
+  void take(std::string_view message) {
+    if (const auto data = data_in(message)) return fill(*data);
+    v1::ExportResponse response;
+    if (!response.ParseFromArray(message.data(), static_cast<int>(message.size())))
+      fail_corrupt("a message is unreadable");
+    if (response.has_manifest()) allocate(response.manifest());
+    if (response.has_data()) fill(response.data());
+    if (response.has_checksum()) expected_ = response.checksum();
+  }
+
+  std::uint64_t commit(std::string_view name) {
+    if (!allocated_.segment || done_ != total_)
+      fail_corrupt("it has ", done_, " of ", total_, " bytes");
+    if (expected_ != checksum_.value()) fail_corrupt("its checksum is wrong");
+    return store_.commit(name, static_cast<EntryKind>(manifest_.kind()), allocated_, contents_,
+                         true, std::nullopt);
+  }
+
+  const v1::Stamp& stamp() const noexcept { return manifest_.stamp(); }
+
+ private:
+  void allocate(const std::string& manifest) {
+    if (allocated_.segment || !manifest_.ParseFromString(manifest))
+      fail_corrupt("its manifest is unreadable");
+    if (manifest_.kind() != v1::KIND_TENSOR && manifest_.kind() != v1::KIND_BUNDLE)
+      fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
+    checksum_.add(manifest);
+    contents_ = proto::decode(manifest_.contents());
+    check_keys(contents_);
+    check_placement(contents_, shm::kMaxSlots, kMaxBytes);
+    const std::vector<Storage> theirs = distinct_storages(contents_);
+    std::vector<std::uint64_t> sizes;
+    std::unordered_map<std::uint32_t, std::size_t> positions;  // By their slot.
+    for (const Storage& storage : theirs) {
+      positions[storage.slot] = sizes.size();
+      total_ += sizes.emplace_back(storage.byte_size);
+    }
+    allocated_ =
+        store_.allocate(static_cast<EntryKind>(manifest_.kind()), sizes,
+                        {options_.device, options_.cuda_sharing}, internal::Initial::kAnything);
+    for (Member& member : contents_.members)
+      member.storage = allocated_.storages.at(positions.at(member.storage.slot));
+  }
+
+  void fill(std::string_view data) {
+    if (data.size() > total_ - done_) fail_corrupt("it has more than ", total_, " bytes");
+    checksum_.add(data);
+    done_ += data.size();
+    for (auto rest = std::as_bytes(std::span(data)); !rest.empty();) {
+      const Storage& storage = allocated_.storages.at(current_);
+      const std::size_t size = std::min(rest.size(), storage.byte_size - filled_);
+      ops::copy_bytes(allocated_.segment->data().data() + storage.byte_offset + filled_,
+                      client::gpu_of(*allocated_.segment), rest.first(size));
+      rest = rest.subspan(size);
+      filled_ += size;
+      if (filled_ < storage.byte_size) break;
+      ++current_;
+      filled_ = 0;
+    }
+    crash_point("a client has pulled a piece");
+    if (options_.on_progress) options_.on_progress(done_, total_);
+  }
+
+  internal::StoreImpl& store_;
+  const PullOptions& options_;
+  v1::Manifest manifest_;
+  Contents contents_;
+  internal::Allocated allocated_;
+  std::uint64_t total_ = 0;
+  std::uint64_t done_ = 0;
+  std::size_t current_ = 0;   // The storage that is being filled,
+  std::uint64_t filled_ = 0;  // and how far.
+  proto::Checksum checksum_;
+  std::optional<std::uint64_t> expected_;
+};
+
+class Puller {
+ public:
+  Puller(internal::StoreImpl& store, std::string_view name, std::string_view from,
+         const PullOptions& options)
+      : store_(store), source_(from, options), options_(options) {
+    check_name(name);
+    request_.set_name(std::string(name));
+  }
+
+  // From now on a pull waits for the name, and for a state that it has not copied.
+  void await_changes() { request_.mutable_unless(); }
+
+  // The new version here, or nothing if the source had none to send in time.
+  std::optional<std::uint64_t> pull() {
+    Arrival arrival(store_, options_);
+    if (!source_.stream("Export", request_.SerializeAsString(), kFirstMessageTime,
+                        [&](std::string_view message) { arrival.take(message); }))
+      return std::nullopt;
+    const std::uint64_t version = arrival.commit(request_.name());
+    if (request_.has_unless()) *request_.mutable_unless() = arrival.stamp();
+    return version;
+  }
+
+ private:
+  internal::StoreImpl& store_;
+  client::RemoteDaemon source_;
+  const PullOptions& options_;
+  v1::ExportRequest request_;
+};
+
+// Whether trying again can help, without anyone changing how we are called.
+bool may_pass(ErrorCode code) {
+  return code != ErrorCode::kPermissionDenied && code != ErrorCode::kInvalidArgument &&
+         code != ErrorCode::kUnsupported && code != ErrorCode::kAlreadyExists;
+}
+
+std::string context_of(std::string_view name, std::string_view from) {
+  return str_cat("pull ", quote(name), " from ", quote(from));
+}
+
+}  // namespace
+
+std::uint64_t Store::pull(std::string_view name, std::string_view from,
+                          const PullOptions& options) const {
+  return with_context(context_of(name, from), [&] {
+    const std::optional<std::uint64_t> version = Puller(*impl_, name, from, options).pull();
+    if (!version)
+      fail(ErrorCode::kTimeout, "nothing came in ", format_duration(kFirstMessageTime),
+           "; a writer there may hold its lock");
+    return *version;
+  });
+}
+
+void Store::follow(std::string_view name, std::string_view from,
+                   const std::function<bool(std::uint64_t)>& on_version,
+                   const PullOptions& options) const {
+  const std::string context = context_of(name, from);
+  Puller puller = with_context(context, [&] { return Puller(*impl_, name, from, options); });
+  puller.await_changes();
+  std::string warned;
+  for (std::chrono::milliseconds pause{}; !is_interrupted();) {
+    std::optional<std::uint64_t> version;
+    try {
+      version = with_context(context, [&] { return puller.pull(); });
+    } catch (const Error& error) {
+      if (!may_pass(error.code()) || is_interrupted()) throw;
+      if (std::exchange(warned, error.what()) != error.what() && options.on_warning)
+        options.on_warning(warned);
+      pause = std::min<std::chrono::milliseconds>(2 * pause + 50ms, 5s);
+      for (const Deadline until(pause); !until.should_give_up();)
+        std::this_thread::sleep_for(until.remaining(kInterruptInterval));
+      continue;
+    }
+    pause = {};
+    warned.clear();
+    if (version && !on_version(*version)) return;
+  }
+  fail(ErrorCode::kTimeout, context, ": it was interrupted");
+}
+
+}  // namespace tensord

@@ -1,0 +1,195 @@
+#include "client/tensor/operands.h"
+#include "core/cast.h"
+#include "core/names.h"
+#include "ops/promotion.h"
+
+namespace tensord {
+
+using internal::Attached;
+using internal::Initial;
+using internal::operation;
+
+namespace {
+
+// From this size on, one more call to find a name taken is cheap beside the copy that it saves.
+constexpr std::uint64_t kWorthAskingBytes = 1 << 20;
+
+void check_prefix(std::string_view prefix) {
+  if (!is_utf8(prefix)) fail_invalid("the prefix ", quote(prefix), " is not valid UTF-8");
+}
+
+shm::Access access_for(bool readonly) {
+  return readonly ? shm::Access::kReadOnly : shm::Access::kReadWrite;
+}
+
+Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
+                   Attached attached) {
+  internal::check_kind(attached, EntryKind::kTensor, name);
+  return make_tensor(store, std::move(attached.segment), std::string(name),
+                     std::move(attached.contents.members.at(0)));
+}
+
+Layout layout_for_copy_of(const ops::Operand& source, std::optional<DType> wanted) {
+  if (const auto* view = std::get_if<ops::View>(&source)) {
+    return contiguous_layout({view->shape.begin(), view->shape.end()},
+                             wanted.value_or(view->dtype));
+  }
+  if (wanted) return contiguous_layout({}, *wanted);
+  const DType dtype = ops::result_type({&source});
+  return contiguous_layout(
+      {}, std::holds_alternative<std::uint64_t>(std::get<Scalar>(source).value()) ? DType::kUInt64
+                                                                                  : dtype);
+}
+
+}  // namespace
+
+std::string_view to_string(EntryKind kind) noexcept {
+  switch (kind) {
+    case EntryKind::kTensor: return "tensor";
+    case EntryKind::kBundle: return "bundle";
+    case EntryKind::kChannel: return "channel";
+  }
+  return "unknown";
+}
+
+void internal::check_kind(const Attached& attached, EntryKind wanted, std::string_view name) {
+  if (attached.kind == wanted) return;
+  const std::string remedy = attached.kind == EntryKind::kTensor    ? "use open"
+                             : attached.kind == EntryKind::kChannel ? "use channel"
+                             : wanted == EntryKind::kTensor
+                                 ? "name one of its members as " + quote(str_cat(name, ":KEY"))
+                                 : "use bundle";
+  fail_invalid("it is a ", to_string(attached.kind), ", not a ", to_string(wanted), "; ", remedy);
+}
+
+const std::string& Store::socket() const noexcept { return impl_->socket(); }
+
+Tensor Store::create(Name name, const Shape& shape, DType dtype,
+                     const CreateOptions& options) const {
+  return operation("create", name, [&] {
+    if (name) check_name(*name);
+    const Layout layout = contiguous_layout(shape, dtype);
+    if (name) return tensor_from(impl_, *name, impl_->create(*name, layout, options));
+
+    check_fits(options.fill, dtype);
+    const bool zeros = to_element(options.fill, dtype).bytes == Element{}.bytes;
+    Tensor tensor = make_unnamed(impl_, layout, {options.device, options.cuda_sharing},
+                                 zeros ? Initial::kZeros : Initial::kAnything);
+    if (!zeros) ops::fill({internal::impl_of(tensor).view()}, options.fill);
+    return tensor;
+  });
+}
+
+Tensor Store::put(Name name, const Operand& source, const PutOptions& options) const {
+  return operation("put", name, [&] {
+    if (name) check_name(*name);
+    internal::Operands operands;
+    const ops::Operand from = operands.add(source);
+    const Layout layout = layout_for_copy_of(from, options.dtype);
+    const std::uint64_t bytes = nbytes(layout);
+    const Layout placed = options.placement ? internal::layout_of(*options.placement) : layout;
+    check_layout(placed, bytes);
+    if (name && !options.overwrite && bytes >= kWorthAskingBytes) {
+      const std::vector<Entry> first = impl_->list(*name, 1);
+      if (!first.empty() && first[0].name == *name)
+        fail(ErrorCode::kAlreadyExists, "the name is taken");
+    }
+
+    const auto* const view = std::get_if<ops::View>(&from);
+    const Device device =
+        options.device.value_or(view != nullptr ? internal::device_of(*view) : Device());
+    const auto kind = name ? std::optional(EntryKind::kTensor) : std::nullopt;
+    const internal::Allocated allocated = impl_->allocate(
+        kind, std::span(&bytes, 1), {device, options.cuda_sharing}, Initial::kAnything);
+    const Member member{"", allocated.storages.at(0), placed};
+    Tensor tensor = make_tensor(impl_, allocated.segment, std::string(name.value_or("")), member);
+    {
+      const shm::LockSet locks = operands.lock();
+      ops::copy({internal::view_in(*allocated.segment, member.storage, layout)}, from);
+    }
+    if (name)
+      impl_->commit(*name, EntryKind::kTensor, allocated, {{member}, {}}, options.overwrite,
+                    std::nullopt);
+    return tensor;
+  });
+}
+
+Tensor Store::open(std::string_view name, const OpenOptions& options) const {
+  return operation("open", name, [&] {
+    parse_address(name);
+    return tensor_from(impl_, name,
+                       impl_->open(name, access_for(options.readonly), 0, options.timeout));
+  });
+}
+
+void Store::remove(std::string_view name) const {
+  operation("delete", name, [&] {
+    check_name(name);
+    impl_->remove(name, std::nullopt);
+  });
+}
+
+std::vector<Entry> Store::list(std::string_view prefix) const {
+  return with_context("list", [&] {
+    check_prefix(prefix);
+    return impl_->list(prefix);
+  });
+}
+
+Bundle Store::bundle(std::string_view name, const BundleOptions& options) const {
+  return operation("bundle", name, [&] {
+    check_name(name);
+    Attached attached =
+        impl_->open(name, access_for(options.readonly), options.newer_than, options.timeout);
+    internal::check_kind(attached, EntryKind::kBundle, name);
+    return make_bundle(impl_, name, std::move(attached));
+  });
+}
+
+StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,
+                          const StageOptions& options) const {
+  return operation("stage", name,
+                   [&] { return make_staged(impl_, name, members, options, Initial::kZeros); });
+}
+
+StagedBundle Store::stage_placed(std::string_view name,
+                                 const std::vector<std::uint64_t>& storage_sizes,
+                                 const std::vector<PlacedMember>& members,
+                                 const StageOptions& options) const {
+  return operation("stage", name, [&] {
+    return make_staged(impl_, name, storage_sizes, members, options, Initial::kZeros);
+  });
+}
+
+void Store::close() const {
+  with_context("close", [&] { impl_->close(); });
+}
+
+void Store::watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+                  const std::function<void()>& on_ready) const {
+  with_context("watch", [&] {
+    check_prefix(prefix);
+    impl_->watch(prefix, on_event, on_ready);
+  });
+}
+
+Status Store::status() const {
+  return with_context("status", [&] { return impl_->status(); });
+}
+
+LockReport Store::locks(std::string_view prefix) const {
+  return with_context("locks", [&] {
+    check_prefix(prefix);
+    return impl_->locks(prefix);
+  });
+}
+
+void Store::ping() const {
+  with_context("ping", [&] { impl_->ping(true); });
+}
+
+void Store::shutdown(bool purge) const {
+  with_context("shutdown", [&] { impl_->shutdown(purge); });
+}
+
+}  // namespace tensord

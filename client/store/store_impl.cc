@@ -1,0 +1,265 @@
+#include "client/store/store_impl.h"
+
+#include <fcntl.h>
+
+#include <numeric>
+#include <thread>
+
+#include "client/store/attach.h"
+#include "client/tensor/gpu_data.h"
+#include "core/dtypes.h"
+#include "core/fail.h"
+#include "os/crash_point.h"
+#include "os/file_lock.h"
+#include "os/random.h"
+#include "os/socket.h"
+#include "proto/convert.h"
+#include "shm/channel/ring_format.h"
+
+namespace tensord::internal {
+namespace {
+
+// Far slower than any machine allocates.
+Timeout time_to_allocate(double bytes) { return std::chrono::duration<double>(bytes / 50e6); }
+
+template <typename Request>
+void set_place(Request& request, const Place& place) {
+  request.set_device(place.device.is_cuda() ? cuda::gpu_at(place.device).properties().uuid : "cpu");
+  request.set_cuda_sharing(static_cast<v1::CudaSharing>(place.sharing));
+}
+
+// Null if the segment is gone already.
+std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
+                                     shm::Access access) {
+  if (!v1::Kind_IsValid(entry.kind())) {
+    fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
+  }
+  auto segment = client::attach(link, entry.segment(), access);
+  if (!segment) return std::nullopt;
+  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment),
+                    proto::decode(entry.contents())};
+  attached.check();
+  return attached;
+}
+
+}  // namespace
+
+void Attached::check() const {
+  (kind == EntryKind::kChannel ? shm::check_channel : check_placement)(
+      contents, segment->slot_count(), segment->data().size());
+}
+
+void StoreImpl::ping(bool patient) {
+  v1::PingResponse response;
+  link_.call("Ping", v1::PingRequest(), response, {.patient = patient});
+}
+
+Attached StoreImpl::create(std::string_view name, const Layout& layout,
+                           const CreateOptions& options) {
+  v1::CreateRequest request;
+  request.set_name(std::string(name));
+  request.set_dtype(static_cast<v1::DType>(layout.dtype));
+  request.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+  set_place(request, {options.device, options.cuda_sharing});
+  proto::encode(options.fill, *request.mutable_fill());
+  request.set_exist_ok(options.exist_ok);
+  request.set_omit_shm_name(true);
+  request.set_request_id(random_u64());
+  v1::CreateResponse response;
+  link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
+  try {
+    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+      return std::move(*attached);
+  } catch (const Error& error) {
+    // We are out of descriptors or mappings, or cannot import from the GPU, and a create that fails
+    // must leave no name behind. With exist_ok, others may be using it already.
+    if ((error.code() == ErrorCode::kOutOfMemory || options.device.is_cuda()) && !options.exist_ok)
+      remove(name, response.entry().revision());
+    throw;
+  }
+  fail(ErrorCode::kNotFound, "it was created, but deleted or replaced before it could be attached");
+}
+
+Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
+                                   const ChannelOptions& options) {
+  v1::CreateChannelRequest request;
+  request.set_name(std::string(name.value_or("")));
+  for (const Member& field : one_slot.members) proto::encode(field, *request.add_fields());
+  if (options.slots) request.mutable_queue()->set_slots(static_cast<std::uint32_t>(*options.slots));
+  if (options.overflow)
+    request.mutable_queue()->set_overflow(static_cast<v1::Overflow>(*options.overflow));
+  const double bytes =
+      static_cast<double>(storage_bytes(one_slot)) * static_cast<double>(options.slots.value_or(8));
+  for (v1::CreateChannelResponse response;;) {
+    request.set_request_id(random_u64());
+    link_.call("CreateChannel", request, response, {time_to_allocate(bytes)});
+    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+      return std::move(*attached);
+  }
+}
+
+Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                              const Place& place, Initial initial) {
+  const std::string where =
+      kind ? "" : str_cat(to_string(place.device), " ", static_cast<int>(place.sharing));
+  // Held until the reply has been attached, so the daemon cannot free it meanwhile.
+  const std::shared_ptr<const shm::Segment> slab = kind ? nullptr : current_slab(where);
+  v1::AllocateRequest request;
+  if (kind) request.set_kind(static_cast<v1::Kind>(*kind));
+  request.mutable_byte_sizes()->Add(sizes.begin(), sizes.end());
+  set_place(request, place);
+  request.set_uninitialized(initial == Initial::kAnything);
+  request.set_slab_id(slab ? slab->id() : 0);
+  const double bytes = std::accumulate(sizes.begin(), sizes.end(), 0.0);
+
+  // The segment is gone only if we were stopped for long, or the daemon restarted, in between.
+  v1::AllocateResponse response;
+  Allocated allocated;
+  while (!allocated.segment) {
+    link_.call("Allocate", request, response, {time_to_allocate(bytes)});
+    crash_point("a client has allocated");
+    allocated.segment = client::attach(link_, response.segment(), shm::Access::kReadWrite);
+  }
+
+  crash_point("a client has attached");
+  for (const v1::Storage& storage : response.storages())
+    allocated.storages.push_back(proto::decode(storage));
+  if (response.is_slab()) {
+    const std::lock_guard lock(fork_mutex());
+    slabs_[where] = allocated.segment;
+  }
+  return allocated;
+}
+
+std::shared_ptr<const shm::Segment> StoreImpl::current_slab(const std::string& place) {
+  const std::lock_guard lock(fork_mutex());
+  if (std::exchange(slab_generation_, fork_generation()) != fork_generation()) slabs_.clear();
+  return slabs_[place].lock();
+}
+
+std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const Allocated& allocated,
+                                const Contents& contents, bool overwrite,
+                                std::optional<std::uint64_t> if_revision) {
+  client::finish_writes(*allocated.segment);
+  v1::CommitRequest request;
+  request.set_name(std::string(name));
+  request.set_kind(static_cast<v1::Kind>(kind));
+  client::encode(*allocated.segment, *request.mutable_segment());
+  proto::encode(contents, *request.mutable_contents());
+  request.set_overwrite(overwrite);
+  if (if_revision) request.set_if_revision(*if_revision);
+  request.set_request_id(random_u64());
+  v1::CommitResponse response;
+  crash_point("a client has filled");
+  link_.call("Commit", request, response);
+  crash_point("a client has committed");
+  return response.revision();
+}
+
+Attached StoreImpl::open(std::string_view address, shm::Access access, std::uint64_t newer_than,
+                         Timeout timeout) {
+  const Deadline deadline(timeout);
+  v1::OpenRequest request;
+  request.set_name(std::string(address));
+  request.set_newer_than(newer_than);
+  request.set_omit_shm_name(true);
+  const auto set_wait = [&] {
+    if (timeout.duration().count() == 0) return;
+    request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);
+  };
+  for (v1::OpenResponse response;;) {
+    link_.call("Open", request, response,
+               {.allowance = timeout, .before_attempt = std::cref(set_wait)});
+    if (auto attached = attach_entry(link_, response.entry(), access)) return std::move(*attached);
+  }
+}
+
+void StoreImpl::remove(std::string_view name, std::optional<std::uint64_t> if_revision) {
+  v1::DeleteRequest request;
+  request.set_name(std::string(name));
+  if (if_revision) request.set_if_revision(*if_revision);
+  request.set_request_id(random_u64());
+  v1::DeleteResponse response;
+  link_.call("Delete", request, response);
+}
+
+std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit) {
+  v1::ListRequest request;
+  request.set_prefix(std::string(prefix));
+  request.set_page_size(limit);
+  std::vector<Entry> entries;
+  do {
+    v1::ListResponse response;
+    link_.call("List", request, response);
+    for (const v1::Listing& listing : response.listings()) {
+      entries.push_back(
+          {listing.name(),
+           static_cast<EntryKind>(listing.kind()),
+           listing.byte_size(),
+           listing.member_count(),
+           listing.kind() == v1::KIND_TENSOR ? dtype_from_number(listing.dtype()) : DType::kFloat32,
+           {listing.shape().begin(), listing.shape().end()},
+           listing.device(),
+           listing.lost()});
+    }
+    request.set_page_token(response.next_page_token());
+  } while (limit == 0 && !request.page_token().empty());
+  return entries;
+}
+
+void StoreImpl::watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+                      const std::function<void()>& on_ready) {
+  v1::WatchRequest request;
+  request.set_prefix(std::string(prefix));
+  v1::WatchResponse response;
+  const auto on_response = [&] {
+    if (!request.has_after_revision() && on_ready) on_ready();
+    request.set_after_revision(response.revision());  // Where to resume after a restart.
+    return std::all_of(
+        response.events().begin(), response.events().end(), [&](const v1::Event& event) {
+          return on_event({static_cast<EventType>(event.type()), event.name(), event.revision()});
+        });
+  };
+  link_.call("Watch", request, response, {.allowance = kForever, .on_response = on_response});
+}
+
+Status StoreImpl::status() {
+  v1::StatusResponse response;
+  link_.call("Status", v1::StatusRequest(), response);
+  std::vector<GpuStatus> gpus;
+  for (const v1::GpuStatus& gpu : response.gpus())
+    gpus.push_back({gpu.uuid(), gpu.name(), gpu.limit_bytes(), gpu.used_bytes()});
+  return {response.version(),       response.pid(),           response.limit_bytes(),
+          response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
+          response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
+          response.channel_count(), response.segment_count(), std::move(gpus),
+          response.deleted_bytes(), response.store_id()};
+}
+
+LockReport StoreImpl::locks(std::string_view prefix) {
+  v1::ListLocksRequest request;
+  request.set_prefix(std::string(prefix));
+  v1::ListLocksResponse response;
+  link_.call("ListLocks", request, response);
+  LockReport report{{}, {response.torn().begin(), response.torn().end()}, response.truncated()};
+  for (const v1::HeldLock& lock : response.locks())
+    report.held.push_back({lock.name(), lock.key(), lock.storage_count(), lock.write(),
+                           lock.holder(), std::chrono::seconds(lock.held_seconds())});
+  return report;
+}
+
+void StoreImpl::shutdown(bool purge) {
+  // The daemon holds this file's lock until it has finished, and a purge removes the file.
+  const Fd lock(::open(shm::lock_file_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
+  v1::ShutdownRequest request;
+  request.set_purge(purge);
+  v1::ShutdownResponse response;
+  link_.call("Shutdown", request, response, {.patient = false});
+  for (const Deadline deadline(std::chrono::minutes(5));
+       lock && shm::is_byte_locked(lock.get(), 0);) {
+    if (deadline.should_give_up()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+}
+
+}  // namespace tensord::internal

@@ -1,0 +1,91 @@
+// The daemon's calls in the library's own types. Nothing above this file sees a protobuf message.
+#pragma once
+
+#include <tensord/store.h>
+
+#include <map>
+#include <memory>
+#include <span>
+
+#include "client/rpc/daemon_link.h"
+#include "core/contents.h"
+#include "shm/segment.h"
+
+namespace tensord::internal {
+
+// What a name stands for, mapped into this process.
+struct Attached {
+  EntryKind kind = EntryKind::kTensor;
+  std::uint64_t revision = 0;
+  std::shared_ptr<const shm::Segment> segment;
+  Contents contents;
+
+  // Refuses contents that reach outside the segment.
+  void check() const;
+};
+
+// Writable storages without a name, mapped into this process.
+struct Allocated {
+  std::shared_ptr<const shm::Segment> segment;
+
+  std::vector<Storage> storages;
+};
+
+// Where new storages go.
+struct Place {
+  Device device{};
+  CudaSharing sharing = CudaSharing::kDefault;
+};
+
+enum class Initial { kZeros, kAnything };
+
+// Thread-safe.
+class StoreImpl {
+ public:
+  StoreImpl(std::string socket, Timeout timeout) : link_(std::move(socket), timeout) {}
+  StoreImpl(const StoreImpl&) = delete;
+  StoreImpl& operator=(const StoreImpl&) = delete;
+  virtual ~StoreImpl() = default;
+
+  const std::string& socket() const noexcept { return link_.socket(); }
+
+  client::DaemonLink& link() noexcept { return link_; }
+
+  // Ends a daemon that this store owns.
+  virtual void close() {}
+
+  void ping(bool patient);
+  Attached create(std::string_view name, const Layout& layout, const CreateOptions& options);
+  Attached create_channel(Name name, const Contents& one_slot, const ChannelOptions& options);
+
+  // Without a kind, for an unnamed tensor.
+  Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                     const Place& place, Initial initial);
+
+  std::uint64_t commit(std::string_view name, EntryKind kind, const Allocated& allocated,
+                       const Contents& contents, bool overwrite,
+                       std::optional<std::uint64_t> if_revision);
+
+  Attached open(std::string_view address, shm::Access access, std::uint64_t newer_than,
+                Timeout timeout);
+  void remove(std::string_view name, std::optional<std::uint64_t> if_revision);
+
+  // All of them, or just the first `limit`.
+  std::vector<Entry> list(std::string_view prefix, std::uint32_t limit = 0);
+
+  void watch(std::string_view prefix, const std::function<bool(const Event&)>& on_event,
+             const std::function<void()>& on_ready);
+  Status status();
+  LockReport locks(std::string_view prefix);
+  void shutdown(bool purge);
+
+ private:
+  std::shared_ptr<const shm::Segment> current_slab(const std::string& place);
+
+  client::DaemonLink link_;
+  // Where this process's small unnamed tensors go, in each place. Under fork_mutex().
+  std::map<std::string, std::weak_ptr<const shm::Segment>> slabs_;
+  std::uint32_t slab_generation_ = 0;
+};
+
+}  // namespace tensord::internal

@@ -1,0 +1,68 @@
+#include "client/tensor/operands.h"
+
+#include "core/dtypes.h"
+
+namespace tensord {
+
+Operand::Operand(const Tensor& tensor) : value_(internal::Access::pointer(tensor)) {}
+
+void ArrayView::check_count(std::size_t count) const {
+  check_shape(shape, dtype);
+  if (std::cmp_not_equal(numel(shape), count))
+    fail_invalid("the shape ", shape, " cannot hold ", count, " elements");
+}
+
+namespace internal {
+namespace {
+
+void check_array(const ArrayView& array, const Strides& strides) {
+  // The validator knows only ascending strides, and these reach as far.
+  Layout reach{array.dtype, array.shape, strides, 0};
+  for (std::int64_t& stride : reach.strides) stride = std::abs(std::max(stride, -INT64_MAX));
+  check_layout(reach, kMaxBytes);
+  if (numel(array.shape) == 0) return;
+  const std::size_t alignment = element_size(array.dtype) /
+                                (kind_of(array.dtype) == Kind::kComplex && !array.is_cuda ? 2 : 1);
+  if (array.data == nullptr || reinterpret_cast<std::uintptr_t>(array.data) % alignment != 0) {
+    fail_invalid("the array's address is null, or misaligned for ", array.dtype);
+  }
+}
+
+}  // namespace
+
+Operands::Operands(const TensorImpl& destination, bool allow_torn) : destination_(&destination) {
+  requests_[request_count_++] = destination.write_request(allow_torn);
+}
+
+ops::Operand Operands::add(const Operand& operand) {
+  const auto& value = Access::value(operand);
+  if (const auto* scalar = std::get_if<Scalar>(&value)) return *scalar;
+  if (const auto* tensor = std::get_if<TensorPtr>(&value)) {
+    const TensorImpl& impl = **tensor;
+    requests_.at(request_count_++) = impl.read_request();
+    // Overlap is found by address, so a read-only mapping of the same bytes must not hide it.
+    const bool same_segment =
+        destination_ != nullptr && destination_->segment().id() == impl.segment().id();
+    return view_in(same_segment ? destination_->segment() : impl.segment(), impl.storage,
+                   impl.layout);
+  }
+  const auto& array = std::get<ArrayView>(value);
+  check_shape(array.shape, array.dtype);
+  const Strides& strides = array.strides.empty() ? default_strides_.at(array_count_++) =
+                                                       contiguous_strides(array.shape)
+                                                 : array.strides;
+  check_array(array, strides);
+  const ops::Accelerator* gpu = nullptr;
+  if (array.is_cuda && numel(array.shape) > 0) gpu = &cuda::gpu_holding(array.data);
+  return ops::View{static_cast<std::byte*>(const_cast<void*>(array.data)), array.dtype, array.shape,
+                   strides, gpu};
+}
+
+ops::View Operands::add_array(const Operand& operand, std::string_view role) {
+  const ops::Operand added = add(operand);
+  if (const auto* view = std::get_if<ops::View>(&added)) return *view;
+  fail_invalid("the ", role, " must be a tensor or an array, not a number");
+}
+
+}  // namespace internal
+}  // namespace tensord

@@ -1,0 +1,50 @@
+#include "ops/loop/tile_plan.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+namespace tensord::ops {
+namespace {
+
+std::int64_t width(DType dtype) { return static_cast<std::int64_t>(element_size(dtype)); }
+
+}  // namespace
+
+TilePlan::TilePlan(const Elementwise& work)
+    : work(work),
+      nest(work),
+      stream_count(1 + work.input_count),
+      widest(std::max(width(work.result), width(work.out.dtype))) {
+  if (numel(work.out.shape) == 0) return;
+  const std::span loops(nest.loops.data(), nest.depth);
+  for (const Loop& loop : loops) elements *= loop.size;
+  streams[0] = {width(work.out.dtype), {find_converter(work.out.dtype, work.result)}};
+  for (std::size_t s = 1; s < stream_count; ++s) {
+    const Input& input = work.inputs[s - 1];
+    Stream& stream = streams[s];
+    stream = {width(input.view.dtype),
+              {find_converter(input.rounded_to, input.view.dtype),
+               find_converter(input.given_as, input.rounded_to)}};
+    stream.constant = std::all_of(loops.begin(), loops.end(),
+                                  [s](const Loop& loop) { return loop.strides[s] == 0; });
+    stream.staged = nest.transposed && elements * stream.element_bytes > kBlockBytes &&
+                    loops[1].strides[s] != 0 &&
+                    std::abs(loops[1].strides[s]) < std::abs(loops[0].strides[s]);
+    staged_count += stream.staged ? 1 : 0;
+    widest =
+        std::max({widest, stream.element_bytes, width(input.rounded_to), width(input.given_as)});
+  }
+  block_elements = std::min(kBlockBytes / widest, elements);
+
+  const std::int64_t tile_elements = kTileBytes / widest;
+  const std::int64_t columns = loops[0].size;
+  const std::int64_t rows = loops[1].size;
+  const std::int64_t squarish = std::max(kTransposedRowBytes / widest, tile_elements / rows);
+  tile_columns = std::min(columns, staged_count > 0 ? squarish : tile_elements);
+  tile_rows = std::min(rows, tile_elements / tile_columns);
+  tiles_across = ceil_div(columns, tile_columns);
+  tiles_down = ceil_div(rows, tile_rows);
+  tile_count = elements / (rows * columns) * tiles_down * tiles_across;
+}
+
+}  // namespace tensord::ops

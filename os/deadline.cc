@@ -1,0 +1,26 @@
+#include "os/deadline.h"
+
+#include <tensord/interrupt.h>
+
+#include <utility>
+
+namespace tensord {
+namespace {
+
+[[gnu::tls_model("initial-exec")]] thread_local constinit Interrupter* interrupter = nullptr;
+
+}  // namespace
+
+Interrupter::Interrupter() noexcept : outer_(std::exchange(interrupter, this)) {}
+
+Interrupter::~Interrupter() { interrupter = outer_; }
+
+bool is_interrupted() noexcept {
+  // Set aside meanwhile, since it may use the library itself.
+  Interrupter* const current = std::exchange(interrupter, nullptr);
+  const bool stop = current != nullptr && current->should_stop();
+  interrupter = current;
+  return stop;
+}
+
+}  // namespace tensord

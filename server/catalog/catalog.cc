@@ -1,0 +1,144 @@
+#include "server/catalog/catalog.h"
+
+#include "os/crash_point.h"
+#include "proto/convert.h"
+
+namespace tensord::server {
+namespace {
+
+// The log is kept short because it takes room on the tmpfs, and pages small because each commit
+// copies whole ones into it. Syncing a tmpfs would achieve nothing.
+constexpr const char* kSettings = R"(
+  PRAGMA page_size = 1024;
+  PRAGMA journal_mode = WAL;
+  PRAGMA synchronous = OFF;
+  PRAGMA secure_delete = OFF;
+  PRAGMA wal_autocheckpoint = 500;
+  PRAGMA journal_size_limit = 1048576;
+)";
+
+// `contents` is a tensord.v1.Contents message, and `gpu` a GpuBuffer or empty.
+// `changes` is a ring of the latest revisions.
+constexpr const char* kSchema = R"(
+  BEGIN;
+  CREATE TABLE store (id INTEGER NOT NULL);
+  CREATE TABLE segments (id INTEGER PRIMARY KEY, kind INTEGER NOT NULL, ticket BLOB NOT NULL,
+                         slot_count INTEGER NOT NULL, data_bytes INTEGER NOT NULL, gpu BLOB);
+  CREATE TABLE entries (revision INTEGER PRIMARY KEY, name BLOB NOT NULL, kind INTEGER NOT NULL,
+                        segment INTEGER NOT NULL, contents BLOB);
+  CREATE TABLE changes (position INTEGER PRIMARY KEY, revision INTEGER NOT NULL,
+                        request_id INTEGER NOT NULL);
+  CREATE TABLE pins (id INTEGER PRIMARY KEY, segment INTEGER NOT NULL,
+                     expiry_unix_micros INTEGER NOT NULL);
+  CREATE TABLE strays (id INTEGER PRIMARY KEY);
+  PRAGMA user_version = 1;
+)";
+
+// A new catalog is left in its first transaction.
+sqlite::Database open(const std::string& path) {
+  sqlite::Database database(path);
+  database.execute(kSettings);
+  if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
+  return database;
+}
+
+std::string serialized(const Contents& contents) {
+  v1::Contents message;
+  proto::encode(contents, message);
+  return message.SerializeAsString();
+}
+
+}  // namespace
+
+Catalog::Catalog(const std::string& path, const Snapshot& snapshot)
+    : database_(open(path)), store_id_(snapshot.store_id), requests_(kRememberedRequests) {
+  if (database_.in_transaction()) write(snapshot);
+  for (const auto& [revision, request] : snapshot.changes) remember(revision, request);
+  for (const auto& [name, entry] : snapshot.entries)
+    revision_ = std::max(revision_, entry.revision);
+}
+
+void Catalog::write(const Snapshot& snapshot) {
+  sqlite::Statement(database_, "INSERT INTO store VALUES (?)").run(snapshot.store_id);
+  for (const SegmentRecord& segment : snapshot.segments) add_segment(segment);
+  for (const auto& [name, entry] : snapshot.entries)
+    insert(name, entry.revision, entry, serialized(entry.contents));
+  for (const auto& [revision, request] : snapshot.changes)
+    insert_change_.run(revision % kRememberedRequests, revision, request);
+  for (const PinRecord& pin : snapshot.pins) add_pin(pin);
+  sqlite::Statement insert_stray(database_, "INSERT INTO strays VALUES (?)");
+  for (const shm::SegmentId id : snapshot.strays) insert_stray.run(id);
+  crash_point("a new catalog is written");
+  commit_.run();
+}
+
+void Catalog::insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
+                     const std::string& contents) {
+  insert_entry_.run(revision, name, static_cast<std::uint64_t>(entry.kind), entry.segment,
+                    contents);
+}
+
+std::uint64_t Catalog::revision() {
+  const std::lock_guard lock(mutex_);
+  return revision_;
+}
+
+void Catalog::add_segment(const SegmentRecord& segment) {
+  v1::GpuBuffer gpu;
+  if (segment.gpu) proto::encode(*segment.gpu, gpu);
+  const std::lock_guard lock(mutex_);
+  insert_segment_.run(segment.header.id, static_cast<std::uint64_t>(segment.kind),
+                      proto::encode_ticket(segment.ticket), segment.header.slot_count,
+                      segment.header.data_bytes, gpu.SerializeAsString());
+}
+
+void Catalog::remove_segment(shm::SegmentId id) {
+  const std::lock_guard lock(mutex_);
+  delete_segment_.run(id);
+}
+
+void Catalog::add_pin(const PinRecord& pin) {
+  const auto expiry = std::chrono::ceil<std::chrono::microseconds>(pin.expiry.time_since_epoch());
+  const std::lock_guard lock(mutex_);
+  insert_pin_.run(pin.id, pin.segment, static_cast<std::uint64_t>(expiry.count()));
+}
+
+void Catalog::remove_pin(std::uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  delete_pin_.run(id);
+}
+
+std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
+                              const EntryRecord* entry, RequestId request) {
+  const std::string contents = entry != nullptr ? serialized(entry->contents) : "";
+  const std::lock_guard lock(mutex_);
+  const std::uint64_t revision = revision_ + 1;
+  begin_.run();
+  try {
+    if (replaced != 0) delete_entry_.run(replaced);
+    if (entry != nullptr) insert(name, revision, *entry, contents);
+    insert_change_.run(revision % kRememberedRequests, revision, request);
+    crash_point("a change is written");
+    commit_.run();
+  } catch (...) {
+    if (database_.in_transaction()) rollback_.run();  // Some failures roll back by themselves.
+    throw;
+  }
+  crash_point("a change is committed");
+  remember(revision, request);
+  return revision;
+}
+
+std::optional<std::uint64_t> Catalog::revision_made_by(RequestId request) {
+  const std::lock_guard lock(mutex_);
+  const auto found = revisions_.find(request);
+  return found != revisions_.end() ? std::optional(found->second) : std::nullopt;
+}
+
+void Catalog::remember(std::uint64_t revision, RequestId request) {
+  revision_ = std::max(revision_, revision);
+  revisions_.erase(std::exchange(requests_[revision % kRememberedRequests], request));
+  if (request != 0) revisions_[request] = revision;
+}
+
+}  // namespace tensord::server

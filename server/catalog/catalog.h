@@ -1,0 +1,67 @@
+// What a restarted daemon needs to know, in SQLite. Each change is one transaction, which outlives
+// the daemon's death. It is on the same tmpfs as the segments, so it need not outlive the machine.
+#pragma once
+
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "server/catalog/records.h"
+#include "server/catalog/sqlite.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class Catalog {
+ public:
+  static constexpr std::uint64_t kFormatVersion = 1;
+  static constexpr std::uint64_t kRememberedRequests = 65536;
+
+  // `snapshot` is what read_catalog() found in the file, or else what to start a new one with.
+  Catalog(const std::string& path, const Snapshot& snapshot);
+
+  std::uint64_t store_id() const noexcept { return store_id_; }
+
+  std::uint64_t revision();
+
+  void add_segment(const SegmentRecord& segment);
+  void remove_segment(shm::SegmentId id);
+
+  void add_pin(const PinRecord& pin);
+  void remove_pin(std::uint64_t id);
+
+  // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
+  // remembers the request. Returns the new revision, under which `entry` is stored.
+  std::uint64_t change(std::string_view name, std::uint64_t replaced, const EntryRecord* entry,
+                       RequestId request);
+
+  // The revision that a recent request made.
+  std::optional<std::uint64_t> revision_made_by(RequestId request);
+
+ private:
+  void write(const Snapshot& snapshot);
+  void insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
+              const std::string& contents);
+  void remember(std::uint64_t revision, RequestId request);
+
+  std::mutex mutex_;
+  sqlite::Database database_;
+  std::uint64_t store_id_;
+  std::uint64_t revision_ = 0;
+  std::vector<RequestId> requests_;  // By revision % kRememberedRequests.
+  std::unordered_map<RequestId, std::uint64_t> revisions_;
+
+  sqlite::Statement begin_{database_, "BEGIN"};
+  sqlite::Statement commit_{database_, "COMMIT"};
+  sqlite::Statement rollback_{database_, "ROLLBACK"};
+  sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
+  sqlite::Statement insert_pin_{database_, "REPLACE INTO pins VALUES (?, ?, ?)"};
+  sqlite::Statement delete_pin_{database_, "DELETE FROM pins WHERE id = ?"};
+  sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
+  sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};
+};
+
+}  // namespace tensord::server

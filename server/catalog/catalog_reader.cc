@@ -1,0 +1,132 @@
+#include "server/catalog/catalog_reader.h"
+
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/fail.h"
+#include "core/names.h"
+#include "proto/convert.h"
+#include "server/catalog/catalog.h"
+#include "server/catalog/entry_checks.h"
+#include "shm/segment.h"
+
+namespace tensord::server {
+namespace {
+
+using Row = sqlite::Statement;
+
+SegmentRecord to_segment(const Row& row) {
+  const std::uint64_t kind = row.integer(1);
+  if (kind == 0 || kind > static_cast<std::uint64_t>(SegmentKind::kChannel) ||
+      row.integer(3) > shm::kMaxSlots || row.integer(4) > kMaxBytes)
+    fail_invalid("its kind or size is impossible");
+  SegmentRecord segment{
+      static_cast<SegmentKind>(kind), proto::decode_ticket(row.bytes(2)),
+      shm::make_header(row.integer(0), static_cast<std::uint32_t>(row.integer(3)), row.integer(4))};
+  v1::GpuBuffer gpu;
+  if (!gpu.ParseFromString(row.bytes(5))) fail_invalid("its record is unreadable");
+  if (gpu.byte_size() != 0) segment.gpu = proto::decode(gpu);
+  return segment;
+}
+
+class Reader {
+ public:
+  explicit Reader(const std::string& path) : database_(path, sqlite::Database::kLeaveAlone) {}
+
+  Reading read() && {
+    try {
+      if (read_identity()) read_tables();
+    } catch (const sqlite::Damaged& error) {
+      result_.problems.emplace_back(error.what());
+    }
+    return std::move(result_);
+  }
+
+ private:
+  // False if there is no more to read.
+  bool read_identity() {
+    const std::uint64_t version = database_.query_integer("PRAGMA user_version");
+    result_.is_blank =
+        version == 0 && database_.query_integer("SELECT count(*) FROM sqlite_master") == 0;
+    if (version > Catalog::kFormatVersion) {
+      result_.problems.push_back(str_cat("it has format ", version,
+                                         " but this release reads up to ", Catalog::kFormatVersion,
+                                         "; upgrade tensord"));
+      return false;
+    }
+    if (result_.is_blank) return false;
+    if (version == 0) result_.problems.emplace_back("its format number is gone");
+    result_.snapshot.store_id = database_.query_integer("SELECT id FROM store");
+    return true;
+  }
+
+  void read_tables() {
+    Snapshot& snapshot = result_.snapshot;
+    std::unordered_map<shm::SegmentId, std::size_t> positions;
+    scan("SELECT id, kind, ticket, slot_count, data_bytes, gpu FROM segments", [&](const Row& row) {
+      snapshot.segments.push_back(
+          with_context("segment " + format_hex(row.integer(0)), [&] { return to_segment(row); }));
+      positions.emplace(row.integer(0), snapshot.segments.size() - 1);
+    });
+    std::unordered_set<std::string> names;
+    v1::Contents contents;
+    scan("SELECT revision, name, kind, segment, contents FROM entries", [&](const Row& row) {
+      std::string name = row.bytes(1);
+      with_context([&] { return "cannot serve " + quote(name); },
+                   [&] {
+                     check_name(name);
+                     if (!contents.ParseFromString(row.bytes(4)))
+                       fail_invalid("its record is unreadable");
+                     EntryRecord entry{static_cast<EntryKind>(row.integer(2)), row.integer(0),
+                                       row.integer(3), proto::decode(contents)};
+                     if (!positions.contains(entry.segment))
+                       fail_invalid("the record of its segment is gone");
+                     check_entry(entry, snapshot.segments[positions[entry.segment]]);
+                     if (!names.insert(name).second) fail_invalid("the name is there twice");
+                     snapshot.entries.emplace_back(std::move(name), std::move(entry));
+                   });
+    });
+    scan("SELECT position, revision, request_id FROM changes", [&](const Row& row) {
+      snapshot.changes.push_back({row.integer(1), row.integer(2)});
+    });
+    scan("SELECT id, segment, expiry_unix_micros FROM pins", [&](const Row& row) {
+      constexpr std::uint64_t kLatest = INT64_MAX / 1000;  // That the clock can hold.
+      const std::chrono::microseconds expiry(std::min(row.integer(2), kLatest));
+      snapshot.pins.push_back({row.integer(0), row.integer(1), WallClock::time_point(expiry)});
+    });
+    scan("SELECT id FROM strays",
+         [&](const Row& row) { snapshot.strays.push_back(row.integer(0)); });
+    if (Row check(database_, "PRAGMA quick_check(1)"); check.next_row() && check.bytes(0) != "ok")
+      result_.problems.push_back(quote(check.bytes(0)));
+  }
+
+  // A bad page ends a scan, so a second one then comes from the other end. The first column is the
+  // key.
+  template <typename Visit>
+  void scan(const std::string& query, const Visit& visit) {
+    std::unordered_set<std::uint64_t> seen;
+    for (const char* order : {" ORDER BY 1", " ORDER BY 1 DESC"}) {
+      try {
+        for (Row row(database_, (query + order).c_str()); row.next_row();) {
+          try {
+            if (seen.insert(row.integer(0)).second) visit(row);
+          } catch (const Error& error) {
+            result_.problems.emplace_back(error.what());
+          }
+        }
+        return;
+      } catch (const sqlite::Damaged& error) {
+        result_.problems.emplace_back(error.what());
+      }
+    }
+  }
+
+  sqlite::Database database_;
+  Reading result_;
+};
+
+}  // namespace
+
+Reading read_catalog(const std::string& path) { return Reader(path).read(); }
+
+}  // namespace tensord::server

@@ -1,0 +1,85 @@
+#include "server/catalog/recovery.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "core/text.h"
+#include "os/random.h"
+#include "server/catalog/catalog_reader.h"
+#include "server/memory/segment_files.h"
+
+namespace tensord::server {
+namespace {
+
+void report(const std::string& path, const std::vector<std::string>& problems) {
+  constexpr std::size_t kMostShown = 100;
+  spdlog::error("the catalog {} cannot be used, and is left as it is", path);
+  for (std::size_t i = 0; i < std::min(problems.size(), kMostShown); ++i)
+    spdlog::error("{}", problems[i]);
+}
+
+// Any segment without a name may have had one in a record that is lost.
+void set_strays_aside(const Instance& instance, Snapshot& snapshot) {
+  std::unordered_set<shm::SegmentId> named;
+  for (const auto& [name, entry] : snapshot.entries) named.insert(entry.segment);
+  std::erase_if(snapshot.segments,
+                [&](const SegmentRecord& segment) { return !named.contains(segment.header.id); });
+  snapshot.strays = SegmentFiles(instance, snapshot.store_id).list();
+  std::erase_if(snapshot.strays, [&](shm::SegmentId id) { return named.contains(id); });
+}
+
+// Versions must go on rising, though the latest may be lost. No counter has kept up with the clock.
+void skip_lost_revisions(Snapshot& snapshot) {
+  const auto now =
+      std::chrono::floor<std::chrono::microseconds>(WallClock::now().time_since_epoch());
+  snapshot.changes.push_back({static_cast<std::uint64_t>(now.count()), 0});
+}
+
+Recovery choose(const Instance& instance) {
+  const std::vector<int> generations = instance.catalog_generations();
+  Recovery fresh{instance.catalog_path(generations.empty() ? 0 : generations.back() + 1), {}};
+  bool something_is_lost = false;
+  for (const int generation : generations) {
+    const std::string path = instance.catalog_path(generation);
+    Reading reading = read_catalog(path);
+    if (reading.is_blank) {
+      fresh.catalog_path = path;
+    } else if (reading.problems.empty()) {
+      if (generation != generations.back())
+        spdlog::warn("{} is in use, and the later catalogs beside it are not", path);
+      return {path, std::move(reading.snapshot)};
+    } else {
+      report(path, reading.problems);
+      something_is_lost = true;
+      fresh.snapshot = std::move(reading.snapshot);
+    }
+  }
+  if (fresh.snapshot.store_id == 0) fresh.snapshot.store_id = random_u64() | 1;
+  if (!something_is_lost && !instance.segment_paths().empty()) {
+    spdlog::error("the catalog {} is missing", fresh.catalog_path);
+    something_is_lost = true;
+  }
+  if (something_is_lost) {
+    set_strays_aside(instance, fresh.snapshot);
+    skip_lost_revisions(fresh.snapshot);
+  }
+  return fresh;
+}
+
+}  // namespace
+
+Recovery recover(const Instance& instance) {
+  Recovery recovery = choose(instance);
+  const SegmentFiles files(instance, recovery.snapshot.store_id);
+  const std::unordered_set strays(recovery.snapshot.strays.begin(), recovery.snapshot.strays.end());
+  for (const std::string& path : instance.segment_paths()) {
+    const std::optional<shm::SegmentId> id = files.id_of(path);
+    if (!id || strays.contains(*id))
+      spdlog::warn("{} is in no usable catalog, and is left as it is", path);
+  }
+  return recovery;
+}
+
+}  // namespace tensord::server

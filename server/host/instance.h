@@ -1,0 +1,55 @@
+// A daemon's claim on a socket path, and the files that go with it.
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "os/file.h"
+
+namespace tensord::server {
+
+// Where shm_open() keeps its objects on Linux.
+inline constexpr const char* kShmFolder = "/dev/shm";
+
+// Lets the group, if there is one, read and write the file. Otherwise only we can.
+void admit(const std::string& path, std::optional<gid_t> group);
+
+class Instance {
+ public:
+  // Throws AlreadyExists, and harms nothing, if another daemon has the path.
+  Instance(std::string socket, std::optional<gid_t> group);
+
+  const std::string& socket() const noexcept { return socket_; }
+  std::optional<gid_t> group() const noexcept { return group_; }
+
+  // "tensord-<hash of the socket path and uid>". It starts the name of all we keep in kShmFolder.
+  const std::string& name() const noexcept { return name_; }
+
+  // Generation 0 is the only one, unless a catalog has had to be left alone.
+  std::string catalog_path(int generation) const;
+  std::vector<int> catalog_generations() const;  // Those that exist, in order.
+
+  // Of any store that this instance has had.
+  std::vector<std::string> segment_paths() const;
+
+  std::string liveness_path() const { return state_folder_ + "/liveness"; }
+
+  // Replaces a socket that an earlier daemon left.
+  Fd listen(const std::string& path, int type) const;
+
+  // Removes every file of this instance. Clients keep what they have mapped.
+  void purge() const;
+
+ private:
+  std::string socket_;
+  std::optional<gid_t> group_;
+  std::string name_;
+  std::string state_folder_;
+  Fd socket_lock_;
+  Fd state_lock_;  // Containers can share kShmFolder without sharing the socket's folder.
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,159 @@
+#include "server/host/socket_server.h"
+
+#include <spdlog/spdlog.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
+#include "core/fail.h"
+#include "os/socket.h"
+#include "os/tcp.h"
+
+namespace tensord::server {
+namespace {
+
+shm::FdReply reply_for(const Error& error) {
+  shm::FdReply reply{static_cast<std::uint32_t>(error.code())};
+  std::string_view(error.what()).copy(reply.message.data(), reply.message.size() - 1);
+  return reply;
+}
+
+// An empty SETTINGS frame, which must come first, then GOAWAY with ENHANCE_YOUR_CALM and the
+// reason.
+std::string http2_refusal(std::string_view reason) {
+  reason = reason.substr(0, 200);
+  const auto frame = [](char type, const std::string& payload) {
+    return std::string{0, 0, static_cast<char>(payload.size()), type, 0, 0, 0, 0, 0} + payload;
+  };
+  return frame(4, "") + frame(7, std::string{0, 0, 0, 0, 0, 0, 0, 11}.append(reason));
+}
+
+}  // namespace
+
+// The gRPC socket comes second, so a client that reaches it can reach the other.
+SocketServer::SocketServer(const Instance& instance, Fd tcp_listener, Store& store,
+                           const Limits& limits, ServeRpc serve_rpc)
+    : store_(store),
+      serve_rpc_(std::move(serve_rpc)),
+      admission_(limits.connections, "--max-connections", 1),
+      tcp_admission_(limits.tcp_connections, "--max-tcp-connections", 4),
+      fd_listener_(instance.listen(shm::fd_socket_path(instance.socket()), SOCK_SEQPACKET)),
+      rpc_listener_(instance.listen(instance.socket(), SOCK_STREAM)),
+      tcp_listener_(std::move(tcp_listener)),
+      epoll_(epoll_create1(EPOLL_CLOEXEC)),
+      stop_(eventfd(0, EFD_CLOEXEC)),
+      posted_(eventfd(0, EFD_CLOEXEC)),
+      spare_(eventfd(0, EFD_CLOEXEC)) {
+  if (!watch(fd_listener_.get()) || !watch(rpc_listener_.get()) || !watch(stop_.get()) ||
+      !watch(posted_.get()) || (tcp_listener_ && !watch(tcp_listener_.get()))) {
+    fail_os("cannot watch the sockets");
+  }
+  thread_ = std::thread([this] { run(); });
+}
+
+void SocketServer::post(std::function<void()> task) {
+  const std::lock_guard lock(task_mutex_);
+  task_ = std::move(task);
+  eventfd_write(posted_.get(), 1);
+}
+
+void SocketServer::run_task() {
+  std::unique_lock lock(task_mutex_);
+  eventfd_t count = 0;
+  eventfd_read(posted_.get(), &count);
+  const std::function<void()> task = std::move(task_);
+  lock.unlock();
+  task();
+}
+
+void SocketServer::stop() {
+  if (!thread_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  thread_.join();
+  tcp_listener_ = Fd();
+  rpc_listener_ = Fd();
+  fd_listener_ = Fd();
+}
+
+bool SocketServer::watch(int fd) const noexcept {
+  epoll_event event{EPOLLIN, {.fd = fd}};
+  return epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, fd, &event) == 0;
+}
+
+void SocketServer::run() {
+  for (epoll_event event{};;) {
+    if (epoll_wait(epoll_.get(), &event, 1, -1) != 1) continue;
+    const int fd = event.data.fd;
+    if (fd == stop_.get()) return;
+    if (fd == posted_.get()) {
+      run_task();
+    } else if (fd == rpc_listener_.get()) {
+      if (Fd client = accept_from(fd)) serve_rpc_(std::move(client), false);
+    } else if (fd == tcp_listener_.get()) {
+      Fd client = accept_from(fd);
+      if (!client) continue;
+      shm::tune_connection(client.get());
+      serve_rpc_(std::move(client), true);
+    } else if (fd == fd_listener_.get()) {
+      Fd client = accept_from(fd);
+      if (const int key = client.get(); client && watch(key)) clients_[key] = std::move(client);
+    } else if (!answer(fd)) {
+      clients_.erase(fd);
+    }
+  }
+}
+
+// Empty if there was none, or it was refused.
+Fd SocketServer::accept_from(int listener) {
+  constexpr int kFlags = SOCK_CLOEXEC | SOCK_NONBLOCK;
+  Fd client(accept4(listener, nullptr, nullptr, kFlags));
+  if (client) {
+    const std::optional<std::string> objection =
+        (listener == tcp_listener_.get() ? tcp_admission_ : admission_).admit(client.get());
+    if (!objection) return client;
+    refuse(listener, client.get(), {ErrorCode::kOutOfMemory, *objection});
+  } else if (errno == EMFILE || errno == ENFILE) {
+    // Left in the backlog, the connection would keep this thread spinning.
+    const Error reason = os_error(errno, "the daemon cannot accept a connection");
+    spare_ = Fd();
+    refuse(listener, Fd(accept4(listener, nullptr, nullptr, kFlags)).get(), reason);
+    spare_ = Fd(eventfd(0, EFD_CLOEXEC));
+  }
+  return {};
+}
+
+void SocketServer::refuse(int listener, int client, const Error& reason) {
+  if (next_warning_.expired()) {
+    spdlog::warn("refused a connection: {}", reason.what());
+    next_warning_ = Deadline(std::chrono::seconds(10));
+  }
+  if (listener == fd_listener_.get()) {
+    shm::send_packet(client, bytes_of(reply_for(reason)), {});
+  } else {
+    const std::string frames = http2_refusal(reason.what());
+    shm::send_packet(client, std::as_bytes(std::span(frames)), {});
+  }
+}
+
+// False if the client is to be dropped.
+bool SocketServer::answer(int client) {
+  shm::FdRequest request;
+  const auto packet = shm::receive_packet(client, writable_bytes_of(request), 0);
+  if (!packet) return true;
+  if (packet->size == 0) return false;
+  try {
+    if (packet->size != sizeof request || request.version != shm::kFdProtocolVersion) {
+      fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
+           " bytes in version ", shm::kFdProtocolVersion);
+    }
+    const auto opened = store_.segments().open_for_client(request.segment, request.ticket);
+    std::vector fds = {opened.file.get()};
+    if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
+    if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
+    return shm::send_packet(client, bytes_of(shm::FdReply()), fds);
+  } catch (const Error& error) {
+    return shm::send_packet(client, bytes_of(reply_for(error)), {});
+  }
+}
+
+}  // namespace tensord::server

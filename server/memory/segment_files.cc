@@ -1,0 +1,176 @@
+#include "server/memory/segment_files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <boost/interprocess/shared_memory_object.hpp>
+#include <charconv>
+#include <filesystem>
+
+#include "core/fail.h"
+#include "ops/loop/thread_pool.h"
+#include "os/crash_point.h"
+#include "os/file_lock.h"
+#include "shm/segment.h"
+
+namespace tensord::server {
+namespace {
+
+namespace ipc = boost::interprocess;
+
+constexpr int kMadviseCollapse = 25;  // Linux 6.1. Older C libraries have no name for it.
+
+// Asks for huge pages, even where the tmpfs has them switched off. Any step may fail, which leaves
+// ordinary pages for the caller to allocate.
+void try_huge_pages(int fd, std::uint64_t size) {
+  const auto pages = static_cast<std::int64_t>(size / shm::kHugePageBytes);
+  if (pages == 0) return;
+  const shm::Mapping mapping(fd, 0, size, shm::Access::kReadWrite);
+  ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
+    while (const std::optional<std::int64_t> page = tasks.next()) {
+      // The kernel collapses only a range that has a page already.
+      const std::uint64_t offset = static_cast<std::uint64_t>(*page) * shm::kHugePageBytes;
+      if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1) return;
+      if (madvise(mapping.data() + offset, shm::kHugePageBytes, kMadviseCollapse) != 0 &&
+          errno != EAGAIN)
+        return;
+    }
+  });
+}
+
+void resize(int fd, std::uint64_t size) {
+  if (ftruncate(fd, static_cast<off_t>(size)) != 0)
+    fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
+}
+
+// Only this says whether the memory exists.
+void reserve(int fd, std::uint64_t size) {
+  while (fallocate(fd, 0, 0, static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
+  }
+}
+
+void write_pattern(int fd, std::uint64_t offset, std::uint64_t size,
+                   std::span<const std::byte> pattern) {
+  constexpr std::uint64_t kChunkBytes = 64 << 10;
+  std::vector<std::byte> chunk(std::min(size, kChunkBytes));
+  for (std::size_t i = 0; i < chunk.size(); ++i) chunk[i] = pattern[i & (pattern.size() - 1)];
+  for (std::uint64_t done = 0; done < size; done += chunk.size()) {
+    write_at(fd, std::span(chunk).first(std::min(chunk.size(), size - done)), offset + done);
+  }
+}
+
+}  // namespace
+
+SegmentFiles::SegmentFiles(const Instance& instance, std::uint64_t store_id)
+    : prefix_(str_cat(instance.name(), "-", format_hex(store_id), "-")), group_(instance.group()) {}
+
+std::string SegmentFiles::name_of(shm::SegmentId id) const { return prefix_ + format_hex(id); }
+
+std::string SegmentFiles::path_of(shm::SegmentId id) const {
+  return str_cat(kShmFolder, "/", name_of(id));
+}
+
+Fd SegmentFiles::open_existing(shm::SegmentId id) const {
+  const std::string path = path_of(id);
+  Fd fd(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  if (!fd && errno != ENOENT) fail_os("cannot open ", path);
+  // Anyone can create a file in the folder under the name of one that was removed.
+  if (!fd || stat_file(fd.get()).st_uid != geteuid()) {
+    fail(ErrorCode::kUnavailable, "segment ", format_hex(id), " is damaged: ", path,
+         " was removed");
+  }
+  return fd;
+}
+
+void SegmentFiles::create(const shm::Header& header) const {
+  try {
+    const ipc::shared_memory_object object(ipc::create_only, name_of(header.id).c_str(),
+                                           ipc::read_write, ipc::permissions(0600));
+    const int fd = object.get_mapping_handle().handle;
+    crash_point("a file is created");
+    if (group_) admit(path_of(header.id), group_);
+    resize(fd, shm::file_bytes(header));
+    try_huge_pages(fd, shm::file_bytes(header));
+    reserve(fd, shm::file_bytes(header));
+    write_at(fd, bytes_of(header), 0);
+  } catch (const ipc::interprocess_exception& error) {
+    throw os_error(error.get_native_error(), "cannot create " + path_of(header.id));
+  }
+}
+
+void SegmentFiles::recycle(shm::SegmentId old_id, const shm::Header& header) const {
+  const Fd fd = open_existing(old_id);
+  if (rename(path_of(old_id).c_str(), path_of(header.id).c_str()) != 0)
+    fail_os("cannot rename ", path_of(old_id));
+  crash_point("a warm file is renamed");
+  resize(fd.get(), shm::file_bytes(header));
+  reserve(fd.get(), shm::file_bytes(header));
+  write_pattern(fd.get(), 0, header.data_offset, bytes_of(std::byte{0}));
+  write_at(fd.get(), bytes_of(header), 0);
+}
+
+void SegmentFiles::fill(const shm::Header& header, std::uint64_t offset, std::uint64_t size,
+                        std::span<const std::byte> pattern) const {
+  write_pattern(open_existing(header.id).get(), header.data_offset + offset, size, pattern);
+}
+
+void SegmentFiles::set_retired(shm::SegmentId id, bool retired) const noexcept {
+  try {
+    write_at(open_existing(id).get(), bytes_of(std::uint32_t{retired}),
+             offsetof(shm::Header, retired));
+  } catch (const std::exception&) {  // Clients are told when they open it.
+  }
+}
+
+bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
+  try {
+    return shm::read_header(open_existing(id).get(), id).retired != 0;
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+Fd SegmentFiles::open_for_client(shm::SegmentId id) const {
+  Fd fd = open_existing(id);
+  if (!shm::try_lock_byte(fd.get(), shm::kInUseByte, shm::Sharing::kShared)) {
+    fail(ErrorCode::kUnavailable, "another process has locked the file of segment ",
+         format_hex(id));
+  }
+  return fd;
+}
+
+bool SegmentFiles::is_in_use(shm::SegmentId id) const noexcept {
+  const Fd fd(open(path_of(id).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  return fd ? shm::is_byte_locked(fd.get(), shm::kInUseByte) : errno != ENOENT;
+}
+
+std::optional<std::string> SegmentFiles::damage(shm::SegmentId id) const {
+  try {
+    shm::read_header(open_existing(id).get(), id);
+    return std::nullopt;
+  } catch (const Error& error) {
+    return error.what();
+  }
+}
+
+void SegmentFiles::remove(shm::SegmentId id) const noexcept {
+  ipc::shared_memory_object::remove(name_of(id).c_str());
+}
+
+std::optional<shm::SegmentId> SegmentFiles::id_of(const std::string& path) const {
+  shm::SegmentId id = 0;
+  std::from_chars(path.data() + path.rfind('-') + 1, path.data() + path.size(), id, 16);
+  return path == path_of(id) ? std::optional(id) : std::nullopt;
+}
+
+std::vector<shm::SegmentId> SegmentFiles::list() const {
+  std::vector<shm::SegmentId> ids;
+  for (const auto& file : std::filesystem::directory_iterator(kShmFolder)) {
+    if (const std::optional<shm::SegmentId> id = id_of(file.path())) ids.push_back(*id);
+  }
+  return ids;
+}
+
+}  // namespace tensord::server

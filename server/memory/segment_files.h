@@ -1,0 +1,66 @@
+// The POSIX shared-memory objects behind segments.
+//
+// They are changed only through system calls here, never through a mapping. So a client that
+// truncates a segment can fail a call, but cannot give the daemon a SIGBUS.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "os/file.h"
+#include "server/host/instance.h"
+#include "shm/format.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class SegmentFiles {
+ public:
+  SegmentFiles(const Instance& instance, std::uint64_t store_id);
+
+  // On return every page exists, and is zeros apart from the header. Both of these leave the file
+  // to the caller to remove if they throw.
+  void create(const shm::Header& header) const;
+  // Renames a segment that nobody maps, and is at least as large. Its data is left as it was.
+  void recycle(shm::SegmentId old_id, const shm::Header& header) const;
+
+  // Repeats `pattern`, whose size is a power of two, over a range of the data area.
+  void fill(const shm::Header& header, std::uint64_t offset, std::uint64_t size,
+            std::span<const std::byte> pattern) const;
+
+  // Best effort: a damaged segment has nobody to tell.
+  void set_retired(shm::SegmentId id, bool retired) const noexcept;
+  bool is_retired(shm::SegmentId id) const noexcept;
+
+  // A fresh description that marks the segment in use for as long as it, or a mapping of it, lasts.
+  Fd open_for_client(shm::SegmentId id) const;
+
+  // One that does not. Throws Unavailable if the file is gone.
+  Fd open_existing(shm::SegmentId id) const;
+
+  // For shm_open(), without the leading slash.
+  std::string name_of(shm::SegmentId id) const;
+
+  // In doubt, yes.
+  bool is_in_use(shm::SegmentId id) const noexcept;
+
+  // Why the file cannot be served, if it is missing, damaged or of a newer format.
+  std::optional<std::string> damage(shm::SegmentId id) const;
+
+  void remove(shm::SegmentId id) const noexcept;
+
+  // Nothing unless the file is one of this store's.
+  std::optional<shm::SegmentId> id_of(const std::string& path) const;
+
+  // The files of this store that exist.
+  std::vector<shm::SegmentId> list() const;
+
+ private:
+  std::string path_of(shm::SegmentId id) const;
+
+  std::string prefix_;
+  std::optional<gid_t> group_;
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,307 @@
+#include "server/names/registry.h"
+
+#include <spdlog/spdlog.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/fail.h"
+#include "core/names.h"
+#include "os/crash_point.h"
+#include "server/catalog/entry_checks.h"
+
+namespace tensord::server {
+namespace {
+
+template <typename... Parts>
+[[noreturn]] void fail_taken(const Entry& entry, const Parts&... difference) {
+  fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(entry.record), difference...);
+}
+
+void check_agrees(const Entry& entry, const Registry::Create& create) {
+  const EntryRecord& record = entry.record;
+  if (!create.exist_ok) fail_taken(entry);
+  if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout)
+    fail_taken(entry, ", not a contiguous ", create.layout.dtype, " tensor of shape ",
+               create.layout.shape);
+  if (!create.place.is_where(entry.lease.record()))
+    fail_taken(entry, " on another device, or shared in another way");
+}
+
+// The order of the fields does not matter.
+void check_agrees(const Entry& entry, const Registry::CreateChannel& create) {
+  if (entry.record.kind != EntryKind::kChannel) fail_taken(entry);
+  const Contents& actual = entry.record.contents;
+  Contents wanted = create.planned;
+  if (!create.slots_matter) wanted.queue->slots = actual.queue->slots;
+  if (!create.overflow_matters) wanted.queue->drops_oldest = actual.queue->drops_oldest;
+  const auto same = [](const Member& a, const Member& b) {
+    return a.key == b.key && a.layout == b.layout;
+  };
+  if (wanted.queue != actual.queue ||
+      !std::is_permutation(actual.members.begin(), actual.members.end(), wanted.members.begin(),
+                           wanted.members.end(), same)) {
+    fail_taken(entry, ", not ", describe_channel(wanted));
+  }
+}
+
+std::shared_ptr<Entry> leased(EntryRecord record, SegmentTable& table, const shm::Ticket* ticket) {
+  const std::uint64_t bytes = payload_bytes(record.contents);
+  SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
+  return std::make_shared<Entry>(Entry{std::move(record), bytes, std::move(lease)});
+}
+
+void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected) {
+  const std::uint64_t actual = entry ? entry->record.revision : 0;
+  if (!expected || *expected == actual) return;
+  fail(ErrorCode::kConflict, entry ? str_cat("it is at version ", actual) : "it does not exist",
+       " but version ", *expected, " was expected");
+}
+
+[[noreturn]] void fail_not_found() { fail(ErrorCode::kNotFound, "nothing has this name"); }
+
+}  // namespace
+
+// Marks a name as being created, and lets go of the mutex, for as long as it lives.
+class Registry::Reservation {
+ public:
+  Reservation(Registry& registry, std::unique_lock<std::mutex>& lock, const std::string& name)
+      : registry_(registry), lock_(lock), place_(registry.creating_.insert(name).first) {
+    lock.unlock();
+  }
+  Reservation(const Reservation&) = delete;
+  Reservation& operator=(const Reservation&) = delete;
+  ~Reservation() {
+    lock_.lock();
+    registry_.waiters_.wake(*place_);
+    registry_.creating_.erase(place_);
+  }
+
+ private:
+  Registry& registry_;
+  std::unique_lock<std::mutex>& lock_;
+  std::set<std::string>::iterator place_;
+};
+
+Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>>&& adopted,
+                   SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
+                   const GpuMemory& gpus, const Limits& limits)
+    : catalog_(catalog),
+      table_(table),
+      allocator_(allocator),
+      files_(files),
+      gpus_(gpus),
+      max_names_(limits.names),
+      waiters_(limits.waiting_calls),
+      log_(catalog.revision()) {
+  std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
+  for (auto& [name, record] : adopted) {
+    const auto [known, is_new] = damage.try_emplace(record.segment);
+    if (is_new) known->second = files.damage(record.segment);
+    // The name stays, so that opening it explains the damage and deleting it works.
+    if (known->second) spdlog::error("cannot serve {}: {}", quote(name), *known->second);
+    const EntryPtr entry = leased(std::move(record), table, nullptr);
+    if (gpus.is_lost(entry->lease.record()))
+      spdlog::error("{} was on a GPU, and is lost", quote(name));
+    count(*entry, 1);
+    entries_.emplace(std::move(name), entry);
+  }
+}
+
+EntryPtr Registry::create(const std::string& name, const Create& create,
+                          const Cancelled& cancelled) {
+  const DType dtype = create.layout.dtype;
+  check_fits(create.fill, dtype);
+  const auto make = [&] {
+    const std::uint64_t bytes = nbytes(create.layout);
+    auto [lease, storages] = allocator_.for_named_tensor(
+        create.place, bytes, {to_element(create.fill, dtype), element_size(dtype)});
+    const shm::SegmentId segment = lease.record().header.id;
+    return Entry{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
+                 bytes,
+                 std::move(lease)};
+  };
+  return find_or_make(
+      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      make);
+}
+
+EntryPtr Registry::create(const std::string& name, const CreateChannel& create,
+                          const Cancelled& cancelled) {
+  const auto make = [&] {
+    SegmentTable::Lease lease = allocator_.for_channel(create.planned);
+    const shm::SegmentId segment = lease.record().header.id;
+    return Entry{{EntryKind::kChannel, 0, segment, create.planned},
+                 payload_bytes(create.planned),
+                 std::move(lease)};
+  };
+  return find_or_make(
+      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      make);
+}
+
+EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
+                                const Cancelled& cancelled,
+                                const std::function<void(const Entry&)>& check,
+                                const std::function<Entry()>& make) {
+  const auto existing = [&] {
+    EntryPtr entry = find(name);
+    const auto revision = catalog_.revision_made_by(request);
+    if (revision && !(entry && entry->record.revision == *revision))
+      fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
+    if (entry && !revision) check(*entry);
+    return entry;
+  };
+  check_name(name);
+  std::unique_lock lock(mutex_);
+  while (creating_.contains(name)) waiters_.pause(lock, {name}, Deadline(kForever), cancelled);
+  if (EntryPtr entry = existing()) return entry;
+  std::shared_ptr<Entry> made;
+  {
+    const Reservation reservation(*this, lock, name);
+    made = std::make_shared<Entry>(make());
+    crash_point("a tensor is filled");
+  }
+  if (EntryPtr entry = existing()) return entry;  // A commit does not wait for us.
+  return rebind(name, std::move(made), request);
+}
+
+std::uint64_t Registry::commit(const std::string& name, Commit commit) {
+  check_name(name);
+  // Before the segment is looked up: it may be gone again by the time of a retry.
+  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
+  auto entry =
+      leased({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_, &commit.ticket);
+  check_entry(entry->record, entry->lease.record());
+  gpus_.check_not_lost(entry->lease.record());
+  const std::lock_guard lock(mutex_);
+  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
+  const EntryPtr old = find(name);
+  check_revision(old, commit.if_revision);
+  if (old && (!commit.overwrite || old->record.kind != commit.kind)) fail_taken(*old);
+  // A restart marks every nameless bundle as retired, staged ones too.
+  if (commit.kind == EntryKind::kBundle) files_.set_retired(commit.segment, false);
+  return rebind(name, std::move(entry), commit.request)->record.revision;
+}
+
+EntryPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
+                        const Cancelled& cancelled) {
+  const Deadline deadline(timeout);
+  std::unique_lock lock(mutex_);
+  while (true) {
+    EntryPtr entry = find(name);
+    if (entry && entry->record.revision > newer_than) return entry;
+    if (deadline.expired()) {
+      if (entry) fail(ErrorCode::kTimeout, "it is still at version ", entry->record.revision);
+      if (timeout.duration().count() == 0) fail_not_found();
+      fail(ErrorCode::kTimeout, "the name did not appear in time");
+    }
+    entry.reset();  // Waiting must not keep an old version's memory.
+    waiters_.pause(lock, {name}, deadline, cancelled);
+  }
+}
+
+bool Registry::is_at(std::string_view name, std::uint64_t revision) {
+  const std::lock_guard lock(mutex_);
+  const EntryPtr entry = find(name);
+  return entry && entry->record.revision == revision;
+}
+
+void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
+                      RequestId request) {
+  check_name(name);
+  const std::lock_guard lock(mutex_);
+  if (catalog_.revision_made_by(request)) return;
+  const EntryPtr entry = find(name);
+  if (!entry) fail_not_found();
+  check_revision(entry, if_revision);
+  rebind(name, nullptr, request);
+}
+
+std::vector<std::pair<std::string, EntryPtr>> Registry::list(std::string_view prefix,
+                                                             std::string_view after,
+                                                             std::size_t limit) {
+  std::vector<std::pair<std::string, EntryPtr>> page;
+  const std::lock_guard lock(mutex_);
+  auto next = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
+  for (; next != entries_.end() && next->first.starts_with(prefix) && page.size() < limit; ++next) {
+    page.emplace_back(*next);
+  }
+  return page;
+}
+
+std::uint64_t Registry::revision() {
+  const std::lock_guard lock(mutex_);
+  return log_.revision();
+}
+
+std::vector<Event> Registry::events_after(std::uint64_t revision, std::string_view prefix,
+                                          const Cancelled& cancelled) {
+  std::unique_lock lock(mutex_);
+  while (log_.revision() == revision)
+    waiters_.pause(lock, {prefix, true}, Deadline(kForever), cancelled);
+  return log_.after(revision);
+}
+
+Registry::Counts Registry::counts() {
+  const std::lock_guard lock(mutex_);
+  return counts_;
+}
+
+void Registry::interrupt_waits() {
+  const std::lock_guard lock(mutex_);
+  waiters_.interrupt();
+}
+
+EntryPtr Registry::find(std::string_view name) const {
+  const auto found = entries_.find(name);
+  return found != entries_.end() ? found->second : nullptr;
+}
+
+// Binds the name to `entry`, or frees it if that is null.
+EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
+                          RequestId request) {
+  const EntryPtr old = find(name);
+  if (entry) check_room(old.get(), *entry);
+  const std::uint64_t revision = catalog_.change(name, old ? old->record.revision : 0,
+                                                 entry ? &entry->record : nullptr, request);
+  if (entry) {
+    entry->record.revision = revision;
+    count(*entry, 1);
+    entries_[name] = entry;
+  } else {
+    entries_.erase(name);
+  }
+  if (old) {
+    count(*old, -1);
+    table_.retire(old->lease);
+  }
+  log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
+  waiters_.wake(name);
+  crash_point("a change is applied");
+  return entry;
+}
+
+void Registry::check_room(const Entry* old, const Entry& entry) const {
+  if (old == nullptr && entries_.size() >= max_names_)
+    fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
+         " names is reached; delete some, or raise --max-names");
+  const std::uint64_t freed = old != nullptr ? description_bytes(old->record.contents) : 0;
+  if (description_bytes_ - freed + description_bytes(entry.record.contents) >
+      kMaxDescriptionBytes) {
+    fail(ErrorCode::kOutOfMemory,
+         "the keys, shapes and metadata of all the names would pass the limit of ",
+         format_bytes(kMaxDescriptionBytes), "; delete some");
+  }
+}
+
+// `change` is 1 or -1.
+void Registry::count(const Entry& entry, int change) {
+  const EntryKind kind = entry.record.kind;
+  (kind == EntryKind::kTensor   ? counts_.tensors
+   : kind == EntryKind::kBundle ? counts_.bundles
+                                : counts_.channels) += change;
+  description_bytes_ += change * description_bytes(entry.record.contents);
+}
+
+}  // namespace tensord::server

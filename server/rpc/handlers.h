@@ -1,0 +1,54 @@
+// The calls of tensord.v1.TensorService, from message to message. They throw Error or Interrupted.
+#pragma once
+
+#include "server/rpc/call.h"
+#include "tensord/v1/tensord.pb.h"
+
+namespace tensord::server {
+
+// On names and memory.
+void handle(const CallContext& call, const v1::CreateRequest& request,
+            v1::CreateResponse& response);
+void handle(const CallContext& call, const v1::CreateChannelRequest& request,
+            v1::CreateChannelResponse& response);
+void handle(const CallContext& call, const v1::AllocateRequest& request,
+            v1::AllocateResponse& response);
+void handle(const CallContext& call, const v1::CommitRequest& request,
+            v1::CommitResponse& response);
+void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response);
+void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response);
+void handle(const CallContext& call, const v1::WatchRequest& request,
+            const Send<v1::WatchResponse>& send);
+void handle(const CallContext& call, const v1::DeleteRequest& request,
+            v1::DeleteResponse& response);
+void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& response);
+void handle(const CallContext& call, const v1::UnpinRequest& request, v1::UnpinResponse& response);
+void handle(const CallContext& call, const v1::StatusRequest& request,
+            v1::StatusResponse& response);
+
+// On values.
+void handle(const CallContext& call, const v1::ReadRequest& request,
+            const Send<v1::ReadResponse>& send);
+void handle(const CallContext& call, const v1::ExportRequest& request,
+            const Send<v1::ExportResponse>& send);
+void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
+            v1::WriteResponse& response);
+void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
+            v1::PublishResponse& response);
+void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyResponse& response);
+
+// On locks and versions.
+void handle(const CallContext& call, const v1::LockRequest& request,
+            const Send<v1::LockResponse>& send);
+void handle(const CallContext& call, const v1::UnlockRequest& request,
+            v1::UnlockResponse& response);
+void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitResponse& response);
+void handle(const CallContext& call, const v1::ListLocksRequest& request,
+            v1::ListLocksResponse& response);
+
+template <typename Request>
+std::optional<std::uint64_t> if_version(const Request& request) {
+  return request.has_if_version() ? std::optional(request.if_version()) : std::nullopt;
+}
+
+}  // namespace tensord::server

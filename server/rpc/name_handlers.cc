@@ -1,0 +1,236 @@
+// The calls on names and memory.
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "core/fail.h"
+#include "core/names.h"
+#include "proto/convert.h"
+#include "server/catalog/entry_checks.h"
+#include "server/rpc/handlers.h"
+#include "shm/channel/ring_format.h"
+
+namespace tensord::server {
+namespace {
+
+// The longest name and shape take under 700 bytes, so a page stays below gRPC's default of 4 MiB.
+constexpr std::uint32_t kLargestPage = 2000;
+
+template <typename Request>
+Place place_for(const Store& store, const Request& request) {
+  return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
+}
+
+EntryKind decode(v1::Kind kind) {
+  if (kind != v1::KIND_TENSOR && kind != v1::KIND_BUNDLE)
+    fail_invalid("the kind must be a tensor or a bundle, not number ", static_cast<int>(kind));
+  return static_cast<EntryKind>(kind);
+}
+
+void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& out) {
+  out.set_id(lease.record().header.id);
+  out.set_ticket(proto::encode_ticket(lease.record().ticket));
+  out.set_store_id(store.id());
+  store.gpus().check_not_lost(lease.record());
+  if (lease.record().gpu) proto::encode(*lease.record().gpu, *out.mutable_gpu());
+}
+
+// With a key, as the tensor that is that member. This alone decides what a caller learns of the
+// memory behind a name.
+void encode(const CallContext& call, const Entry& entry, std::optional<std::string_view> key,
+            bool omit_shm_name, v1::Entry& out) {
+  const EntryRecord& record = entry.record;
+  out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
+  out.set_revision(record.revision);
+  key ? proto::encode(member_of(record, *key), *out.mutable_contents()->add_members())
+      : proto::encode(record.contents, *out.mutable_contents());
+  if (call.is_remote) return;
+  encode(call.store, entry.lease, *out.mutable_segment());
+  const SegmentRecord& segment = entry.lease.record();
+  if (omit_shm_name || segment.gpu || record.kind == EntryKind::kChannel) return;
+  call.store.segments().bar_from_pool(entry.lease);
+  out.mutable_segment()->set_shm_name("/" + call.store.files().name_of(segment.header.id));
+  for (v1::Member& member : *out.mutable_contents()->mutable_members())
+    member.set_shm_offset(segment.header.data_offset + member.storage().byte_offset() +
+                          member.byte_offset());
+}
+
+template <typename Request>
+std::optional<std::uint64_t> if_revision(const Request& request) {
+  return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
+}
+
+Allocation allocate(Store& store, const v1::AllocateRequest& request) {
+  Allocator& allocator = store.allocator();
+  const Place place = place_for(store, request);
+  const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
+  const std::span sizes(request.byte_sizes().data(),
+                        static_cast<std::size_t>(request.byte_sizes_size()));
+  const bool is_named = request.kind() != v1::KIND_UNSPECIFIED;
+  if (is_named && decode(request.kind()) == EntryKind::kBundle)
+    return allocator.for_bundle(place, sizes, filling);
+  if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
+  return is_named ? allocator.for_named_tensor(place, sizes[0], filling)
+                  : allocator.for_unnamed_tensor(place, sizes[0], filling, request.slab_id());
+}
+
+}  // namespace
+
+void handle(const CallContext& call, const v1::CreateRequest& request,
+            v1::CreateResponse& response) {
+  const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
+                          ? DType::kFloat32
+                          : dtype_from_number(request.dtype());
+  const Registry::Create create{
+      contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
+      proto::decode(request.fill()), request.exist_ok(), request.request_id(),
+      place_for(call.store, request)};
+  const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
+  encode(call, *entry, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::CreateChannelRequest& request,
+            v1::CreateChannelResponse& response) {
+  constexpr std::uint32_t kDefaultSlots = 8;
+  const v1::Queue& queue = request.queue();
+  if (!v1::Overflow_IsValid(queue.overflow()))
+    fail_invalid("no overflow has the number ", static_cast<int>(queue.overflow()));
+  std::vector<Member> fields;
+  for (const v1::Member& field : request.fields()) fields.push_back(proto::decode(field));
+  const Registry::CreateChannel create{
+      shm::plan_channel(std::move(fields), queue.slots() != 0 ? queue.slots() : kDefaultSlots,
+                        queue.overflow() == v1::OVERFLOW_DROP_OLDEST),
+      queue.slots() != 0, queue.overflow() != v1::OVERFLOW_UNSPECIFIED, request.request_id()};
+  if (!request.name().empty()) {
+    const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
+    return encode(call, *entry, std::nullopt, true, *response.mutable_entry());
+  }
+  SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
+  EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
+  const Entry unnamed{std::move(record), 0, std::move(lease)};
+  call.store.segments().await_client(unnamed.lease);
+  encode(call, unnamed, std::nullopt, true, *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::AllocateRequest& request,
+            v1::AllocateResponse& response) {
+  const Allocation allocation = allocate(call.store, request);
+  const SegmentRecord& segment = allocation.lease.record();
+  // A client that named the slab maps it already, and would never come for a descriptor.
+  if (segment.header.id != request.slab_id()) call.store.segments().await_client(allocation.lease);
+  encode(call.store, allocation.lease, *response.mutable_segment());
+  for (const Storage& storage : allocation.storages)
+    proto::encode(storage, *response.add_storages());
+  response.set_is_slab(segment.kind == SegmentKind::kUnnamedSlab);
+}
+
+void handle(const CallContext& call, const v1::CommitRequest& request,
+            v1::CommitResponse& response) {
+  response.set_revision(call.store.registry().commit(
+      request.name(),
+      {decode(request.kind()), request.segment().id(),
+       proto::decode_ticket(request.segment().ticket()), proto::decode(request.contents()),
+       request.overwrite(), if_revision(request), request.request_id()}));
+}
+
+void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
+  const Address address = parse_address(request.name());
+  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  const EntryPtr entry =
+      call.store.registry().open(address.name, request.newer_than(), wait, call.cancelled);
+  encode(call, *entry, address.key, request.omit_shm_name(), *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {
+  const std::size_t limit =
+      request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
+  auto page = call.store.registry().list(request.prefix(), request.page_token(), limit + 1);
+  if (page.size() > limit) {
+    page.pop_back();
+    response.set_next_page_token(page.back().first);
+  }
+  for (const auto& [name, entry] : page) {
+    const EntryRecord& record = entry->record;
+    v1::Listing& listing = *response.add_listings();
+    listing.set_name(name);
+    listing.set_kind(static_cast<v1::Kind>(record.kind));
+    listing.set_revision(record.revision);
+    listing.set_byte_size(entry->bytes);
+    listing.set_member_count(record.contents.members.size());
+    const SegmentRecord& segment = entry->lease.record();
+    listing.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
+    listing.set_lost(call.store.gpus().is_lost(segment));
+    if (record.kind != EntryKind::kTensor) continue;
+    const Layout& layout = record.contents.members[0].layout;
+    listing.set_dtype(static_cast<v1::DType>(layout.dtype));
+    listing.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+  }
+}
+
+void handle(const CallContext& call, const v1::DeleteRequest& request,
+            v1::DeleteResponse& /*response*/) {
+  call.store.registry().remove(request.name(), if_revision(request), request.request_id());
+}
+
+void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& /*response*/) {
+  constexpr std::uint64_t kYearMicros = std::chrono::microseconds(std::chrono::years(1)).count();
+  const std::chrono::microseconds lifetime(std::min(request.lifetime_micros(), kYearMicros));
+  call.store.pins().add(request.pin_id(), request.segment().id(),
+                        proto::decode_ticket(request.segment().ticket()), lifetime);
+}
+
+void handle(const CallContext& call, const v1::UnpinRequest& request,
+            v1::UnpinResponse& /*response*/) {
+  call.store.pins().remove(request.pin_id());
+}
+
+void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
+            v1::StatusResponse& response) {
+  const Usage usage = call.store.segments().usage();
+  const Registry::Counts counts = call.store.registry().counts();
+  response.set_version(TENSORD_VERSION);
+  response.set_pid(getpid());
+  response.set_limit_bytes(usage.limit_bytes);
+  response.set_used_bytes(usage.used_bytes);
+  response.set_unnamed_bytes(usage.unnamed_bytes);
+  response.set_stranded_bytes(usage.stranded_bytes);
+  response.set_pooled_bytes(usage.pooled_bytes);
+  response.set_tensor_count(counts.tensors);
+  response.set_bundle_count(counts.bundles);
+  response.set_channel_count(counts.channels);
+  response.set_segment_count(usage.segment_count);
+  response.set_deleted_bytes(usage.deleted_bytes);
+  response.set_store_id(call.store.id());
+  for (const GpuUsage& gpu : call.store.gpus().usage()) {
+    v1::GpuStatus& out = *response.add_gpus();
+    out.set_uuid(gpu.properties.uuid);
+    out.set_name(gpu.properties.name);
+    out.set_limit_bytes(gpu.limit_bytes);
+    out.set_used_bytes(gpu.used_bytes);
+  }
+}
+
+void handle(const CallContext& call, const v1::WatchRequest& request,
+            const Send<v1::WatchResponse>& send) {
+  Registry& registry = call.store.registry();
+  v1::WatchResponse response;
+  response.set_revision(request.has_after_revision() ? request.after_revision()
+                                                     : registry.revision());
+  while (true) {
+    send(response);
+    response.clear_events();
+    for (const Event& event :
+         registry.events_after(response.revision(), request.prefix(), call.cancelled)) {
+      response.set_revision(event.revision);
+      if (!event.name.starts_with(request.prefix())) continue;
+      v1::Event& out = *response.add_events();
+      out.set_type(event.deleted                      ? v1::EVENT_TYPE_DELETED
+                   : event.kind == EntryKind::kBundle ? v1::EVENT_TYPE_PUBLISHED
+                                                      : v1::EVENT_TYPE_CREATED);
+      out.set_name(event.name);
+      out.set_revision(event.revision);
+    }
+  }
+}
+
+}  // namespace tensord::server

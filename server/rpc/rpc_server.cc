@@ -1,0 +1,151 @@
+#include "server/rpc/rpc_server.h"
+
+#include <grpc/grpc.h>
+#include <grpc/support/log.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/impl/service_type.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/auth_metadata_processor.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <grpcpp/server_posix.h>
+#include <spdlog/spdlog.h>
+
+#include <future>
+#include <thread>
+
+#include "core/text.h"
+#include "proto/convert.h"
+
+namespace tensord::server {
+namespace {
+
+// For replies to leave. Idle clients of our library do not answer gRPC's farewell, so a stop with
+// any of them connected takes all of this time.
+constexpr std::chrono::milliseconds kGoodbyeTime{100};
+
+constexpr int kCallsPerConnection = 128;
+constexpr std::size_t kWorkingCalls = 2048;  // Besides those that have limits of their own.
+constexpr std::size_t kBufferBytes = 1 << 30;
+constexpr int kHandshakeMillis = 10'000;
+constexpr int kIdleMillis = 300'000;
+
+// It sees a call's headers first, so a stranger gets no thread, and no buffer for a request.
+class TokenCheck final : public grpc::AuthMetadataProcessor {
+ public:
+  explicit TokenCheck(TcpOptions options) : options_(std::move(options)) {}
+
+  bool IsBlocking() const override { return false; }
+
+  grpc::Status Process(const InputMetadata& metadata, grpc::AuthContext* /*context*/,
+                       OutputMetadata* /*consumed*/, OutputMetadata* /*response*/) override {
+    const auto found = metadata.find("authorization");
+    if (found != metadata.end() && options_.admits({found->second.data(), found->second.size()}))
+      return grpc::Status::OK;
+    const auto now = Clock::now();
+    if (Clock::time_point due = next_warning_;
+        now >= due && next_warning_.compare_exchange_strong(due, now + std::chrono::seconds(10)))
+      spdlog::warn("refused a call over TCP whose token is wrong or missing");
+    return {grpc::UNAUTHENTICATED,
+            found != metadata.end()
+                ? "the token is wrong"
+                : "a token is needed, as the metadata \"authorization: Bearer TOKEN\""};
+  }
+
+ private:
+  const TcpOptions options_;
+  std::atomic<Clock::time_point> next_warning_{};
+};
+
+std::shared_ptr<grpc::ServerCredentials> credentials_for(const TcpOptions& tcp) {
+  grpc::SslServerCredentialsOptions tls;
+  tls.pem_key_cert_pairs.push_back({tcp.tls_key, tcp.tls_certificate});
+  // The local kind is plain text, from loopback alone.
+  auto credentials = tcp.tls_key.empty() ? grpc::experimental::LocalServerCredentials(LOCAL_TCP)
+                                         : grpc::SslServerCredentials(tls);
+  credentials->SetAuthMetadataProcessor(std::make_shared<TokenCheck>(tcp));
+  return credentials;
+}
+
+}  // namespace
+
+struct RpcServer::Server {
+  // Without TCP options it is the local one.
+  Server(Services& services, const Limits& limits, const TcpOptions* tcp)
+      : service(make_service(services, tcp != nullptr)) {
+    grpc::ServerBuilder builder;
+    builder.RegisterService(service.get());
+    builder.SetMaxReceiveMessageSize(proto::kMaxRequestBytes);
+    // A call has a thread until its reply has left, so one connection must not be able to take them
+    // all.
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
+    const std::size_t threads =
+        std::min<std::size_t>(limits.waiting_calls + limits.data_calls + kWorkingCalls, INT_MAX);
+    builder.SetResourceQuota(
+        grpc::ResourceQuota().SetMaxThreads(static_cast<int>(threads)).Resize(kBufferBytes));
+    builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
+    // Keepalives and bandwidth probes are pings, which a client without threads answers only during
+    // its next call. TCP has the kernel's keepalives, and a Unix socket needs neither.
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+    if (tcp == nullptr) {
+      builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    } else {
+      builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, kHandshakeMillis);
+      builder.AddChannelArgument(GRPC_ARG_MAX_CONNECTION_IDLE_MS, kIdleMillis);
+      acceptor = builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          credentials_for(*tcp));
+    }
+    // With fewer, gRPC ends and starts a thread for nearly every call.
+    builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
+    server = builder.BuildAndStart();
+    if (!server) throw Error(ErrorCode::kUnavailable, "cannot start the gRPC server");
+    server->GetHealthCheckService()->SetServingStatus("tensord.v1.TensorService", true);
+  }
+
+  std::unique_ptr<grpc::Service> service;
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<grpc::Server> server;
+};
+
+RpcServer::RpcServer(Services& services, const Limits& limits, const std::optional<TcpOptions>& tcp)
+    : services_(services) {
+  // Never undone, since gRPC's own clean-up takes 10 s once a write has had to wait.
+  grpc_init();
+  // What gRPC calls errors are mostly malformed clients, which must not be able to fill the log.
+  gpr_set_log_function(
+      [](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", quote(entry->message)); });
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  servers_.emplace_back(services, limits, nullptr);
+  if (tcp) servers_.emplace_back(services, limits, &*tcp);
+}
+
+RpcServer::~RpcServer() = default;
+
+void RpcServer::serve(Fd connection, bool is_remote) {
+  if (!is_remote)
+    return grpc::AddInsecureChannelFromFd(servers_.front().server.get(), connection.release());
+  grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+  parameters.fd = connection.release();
+  servers_.at(1).acceptor->HandleNewConnection(&parameters);
+}
+
+void RpcServer::drain() {
+  for (const Server& each : servers_) each.server->GetHealthCheckService()->Shutdown();
+  services_.drain();
+}
+
+void RpcServer::stop(const std::function<void()>& disconnect) {
+  std::promise<void> stopped;
+  const std::jthread watchdog([&disconnect, done = stopped.get_future()] {
+    if (done.wait_for(2 * kGoodbyeTime) == std::future_status::timeout) disconnect();
+  });
+  const auto deadline = std::chrono::system_clock::now() + kGoodbyeTime;
+  for (const Server& each : servers_) each.server->Shutdown(deadline);
+  stopped.set_value();
+}
+
+}  // namespace tensord::server

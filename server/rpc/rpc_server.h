@@ -1,0 +1,37 @@
+// The gRPC servers: one for the Unix socket, and perhaps one for TCP. They listen on nothing
+// themselves, but are handed connections.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "server/config/tcp_options.h"
+#include "server/rpc/rpc_service.h"
+
+namespace tensord::server {
+
+class RpcServer {
+ public:
+  RpcServer(Services& services, const Limits& limits, const std::optional<TcpOptions>& tcp);
+  RpcServer(const RpcServer&) = delete;
+  RpcServer& operator=(const RpcServer&) = delete;
+  ~RpcServer();
+
+  // Thread-safe. Takes an accepted, non-blocking connection.
+  void serve(Fd connection, bool is_remote);
+
+  // As Services::drain(), and health checks fail from now on.
+  void drain();
+
+  // After drain(). gRPC would wait for ever on a client that does not read, so unless the replies
+  // leave soon, this calls `disconnect` from another thread.
+  void stop(const std::function<void()>& disconnect);
+
+ private:
+  struct Server;
+
+  Services& services_;
+  std::vector<Server> servers_;  // The local one first.
+};
+
+}  // namespace tensord::server

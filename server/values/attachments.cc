@@ -1,0 +1,117 @@
+#include "server/values/attachments.h"
+
+#include "core/fail.h"
+#include "core/names.h"
+#include "server/catalog/entry_checks.h"
+#include "server/values/fault_guard.h"
+
+namespace tensord::server {
+namespace {
+
+constexpr std::uint64_t kLargestSmallBuffer = 4 << 20;
+
+}  // namespace
+
+class Attachments::Mapped : public shm::Segment {
+ public:
+  using Segment::Segment;
+
+  bool has_faulted() const noexcept {
+    return control_guard_.has_faulted() || data_guard_.has_faulted();
+  }
+
+ private:
+  FaultGuard control_guard_{control()};
+  FaultGuard data_guard_{external() != nullptr ? std::span<std::byte>() : data()};
+};
+
+Attachments::Attachments(Store& store, std::shared_ptr<shm::Liveness> liveness)
+    : store_(store), liveness_(std::move(liveness)) {}
+
+Attachments::~Attachments() = default;
+
+Target Attachments::attach(const SegmentTable::Lease& lease, const Member& member,
+                           std::string name) {
+  const SegmentRecord& record = lease.record();
+  const shm::SegmentId id = record.header.id;
+  const GpuMemory::Location on_gpu = store_.gpus().locate(record);
+  if (!segments_.contains(id)) {
+    const auto external = record.gpu ? std::make_shared<shm::ExternalData>(
+                                           shm::ExternalData{on_gpu.bytes, record.gpu->grace})
+                                     : nullptr;
+    auto mapped =
+        std::make_shared<const Mapped>(store_.files().open_existing(id).get(), shm::SegmentKey{id},
+                                       shm::Access::kReadWrite, liveness_, external);
+    // The file's header is consistent, but only the catalog's says what the members may reach.
+    if (mapped->slot_count() != record.header.slot_count ||
+        mapped->data().size() != record.data_bytes())
+      fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
+           " is damaged: its header was overwritten");
+    leases_.push_back(store_.segments().keep(id, nullptr));
+    segments_.emplace(id, std::move(mapped));
+  }
+  const std::shared_ptr<const Mapped>& segment = segments_.at(id);
+  return {shm::Lockable::make(segment, member.storage.slot, std::move(name)), member.storage,
+          member.layout, segment->data().data() + member.storage.byte_offset, on_gpu.gpu};
+}
+
+Target Attachments::tensor(const std::string& address) {
+  return with_context(
+      [&] { return quote(address); },
+      [&] {
+        const Address parsed = parse_address(address);
+        const EntryPtr entry = store_.registry().open(parsed.name);
+        if (entry->record.kind == EntryKind::kBundle && !parsed.key)
+          fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
+        return std::move(tensors(*entry, address).front());
+      });
+}
+
+std::vector<Target> Attachments::tensors(const std::string& address) {
+  return with_context(
+      [&] { return quote(address); },
+      [&] { return tensors(*store_.registry().open(parse_address(address).name), address); });
+}
+
+std::vector<Target> Attachments::tensors(const Entry& entry, const std::string& address) {
+  const EntryRecord& record = entry.record;
+  if (record.kind == EntryKind::kChannel)
+    fail_invalid("it is a channel, which only the libraries can use");
+  std::vector<Target> targets;
+  if (const std::optional<std::string_view> key = parse_address(address).key) {
+    targets.push_back(attach(entry.lease, member_of(record, *key), address));
+  } else {
+    for (const Member& member : record.contents.members)
+      targets.push_back(
+          attach(entry.lease, member,
+                 record.kind == EntryKind::kBundle ? address + ":" + member.key : address));
+  }
+  for (Target& target : targets) target.revision = record.revision;
+  return targets;
+}
+
+std::span<std::byte> Attachments::buffer(std::uint64_t bytes) {
+  if (bytes <= kLargestSmallBuffer) return small_buffers_.emplace_back(bytes);
+  const Allocation allocation = store_.allocator().for_unnamed_tensor({}, bytes, Filling::any(), 0);
+  return {attach(allocation.lease, {"", allocation.storages.at(0), {}}).data, bytes};
+}
+
+void Attachments::check_current(const Target& target) const {
+  with_context(
+      [&] { return target.lock->label(); },
+      [&] {
+        if (store_.registry().open(parse_address(target.lock->name).name)->record.revision !=
+            target.revision)
+          fail(ErrorCode::kConflict, "the name has been rebound meanwhile; call again");
+      });
+}
+
+void Attachments::check_intact() const {
+  for (const auto& [id, segment] : segments_) {
+    if (segment->has_faulted())
+      fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
+           " is damaged: it was truncated during the call");
+  }
+}
+
+}  // namespace tensord::server

@@ -1,0 +1,66 @@
+// Tensors mapped into the daemon, for clients that have no library to do that.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "ops/view.h"
+#include "server/store.h"
+#include "shm/lock/lock_set.h"
+
+namespace tensord::server {
+
+// Valid for as long as the Attachments that it came from.
+struct Target {
+  std::shared_ptr<const shm::Lockable> lock;
+  Storage storage;
+  Layout layout;
+  std::byte* data = nullptr;  // The start of the storage.
+  const cuda::Gpu* gpu = nullptr;
+  std::uint64_t revision = 0;  // Of its name.
+
+  ops::View view() const { return ops::view_of(data, layout, gpu); }
+  shm::SlotLock slot() const noexcept { return {*lock->segment, lock->slot}; }
+};
+
+// Maps each segment once, so that overlap shows in the addresses, and keeps it alive. Not
+// thread-safe.
+class Attachments {
+ public:
+  // Locks on the targets are held in the session of `liveness`.
+  Attachments(Store& store, std::shared_ptr<shm::Liveness> liveness);
+  Attachments(const Attachments&) = delete;
+  Attachments& operator=(const Attachments&) = delete;
+  ~Attachments();
+
+  Target attach(const SegmentTable::Lease& lease, const Member& member, std::string name = {});
+
+  // A tensor, or a bundle's member as NAME:KEY.
+  Target tensor(const std::string& address);
+
+  // The same, or every member of a bundle.
+  std::vector<Target> tensors(const std::string& address);
+  std::vector<Target> tensors(const Entry& entry, const std::string& address);
+
+  // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
+  // budget.
+  std::span<std::byte> buffer(std::uint64_t bytes);
+
+  // Throws NotFound or Conflict if the target's name has been deleted or rebound.
+  void check_current(const Target& target) const;
+
+  // Throws Unavailable if a segment was truncated under us. What was read or written is then void.
+  void check_intact() const;
+
+ private:
+  class Mapped;
+
+  Store& store_;
+  std::shared_ptr<shm::Liveness> liveness_;
+  std::vector<SegmentTable::Lease> leases_;
+  std::map<shm::SegmentId, std::shared_ptr<const Mapped>> segments_;
+  std::vector<std::vector<std::byte>> small_buffers_;
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,118 @@
+#include "server/values/held_locks.h"
+
+#include "core/fail.h"
+#include "os/random.h"
+
+namespace tensord::server {
+namespace {
+
+[[noreturn]] void fail_not_held() {
+  fail(ErrorCode::kClosed,
+       "the lock token is unknown: its locks were released, or revoked when their stream broke; "
+       "lock again");
+}
+
+}  // namespace
+
+HeldLock::HeldLock(Store& store, const shm::Principal& holder, const Request& request)
+    : attachments_(store, store.new_session(holder)),
+      repairs_(request.repair),
+      liveness_(*store.liveness()) {
+  std::vector<shm::LockRequest> requests;
+  const auto add = [&](const std::vector<std::string>& addresses, shm::Mode mode, bool allow_torn) {
+    for (const std::string& address : std::set(addresses.begin(), addresses.end())) {
+      for (Target& target : attachments_.tensors(address)) {
+        if (target.lock->name == address) named_[address] = targets_.size();
+        requests.push_back({target.lock.get(), mode, allow_torn});
+        slots_[target.lock->key()].mode = mode;
+        targets_.emplace_back(std::move(target), mode);
+      }
+    }
+  };
+  add(request.read, shm::Mode::kRead, request.allow_torn);
+  add(request.write, shm::Mode::kWrite, request.repair);
+  locks_.take(requests, request.timeout);
+  attachments_.check_intact();
+  if (is_interrupted()) throw Interrupted();  // Nobody would get the token, so nothing must tear.
+  for (const auto& [target, mode] : targets_) {
+    if (mode == shm::Mode::kWrite) shm::begin_writing(*target.lock);
+  }
+}
+
+HeldLock::Turn HeldLock::take_turn() {
+  Turn turn(turn_, std::defer_lock);
+  ++waiting_;
+  while (!turn.try_lock_for(kInterruptInterval) && !is_interrupted()) {
+  }
+  --waiting_;
+  if (released_ || revoked_) fail_not_held();
+  if (!turn) throw Interrupted();
+  return turn;
+}
+
+HeldLock::Slot* HeldLock::find(shm::LockKey key) {
+  const auto found = slots_.find(key);
+  return found != slots_.end() ? &found->second : nullptr;
+}
+
+Versions HeldLock::versions() const {
+  Versions versions;
+  for (const auto& [name, index] : named_) versions[name] = targets_[index].first.slot().version();
+  return versions;
+}
+
+Versions HeldLock::release() {
+  Versions next = versions();
+  for (const auto& [name, index] : named_)
+    next[name] += slots_.at(targets_[index].first.lock->key()).mode == shm::Mode::kWrite ? 1 : 0;
+  for (const auto& [target, mode] : targets_) {
+    if (repairs_ && mode == shm::Mode::kWrite)
+      shm::clear_torn(target.lock->segment->slot(target.lock->slot));
+  }
+  locks_.release();
+  {
+    const std::lock_guard lock(mutex_);
+    released_ = true;
+  }
+  released_changed_.notify_one();
+  attachments_.check_intact();
+  return next;
+}
+
+bool HeldLock::await_release(std::chrono::milliseconds longest) {
+  std::unique_lock lock(mutex_);
+  return released_changed_.wait_for(lock, longest, [this] { return released_.load(); });
+}
+
+void HeldLock::revoke() noexcept {
+  revoked_ = true;
+  ++waiting_;
+  const Turn turn(turn_);
+  if (released_) return;
+  for (const auto& [target, mode] : targets_) {
+    if (mode == shm::Mode::kWrite) shm::mark_torn(target.lock->segment->slot(target.lock->slot));
+  }
+  liveness_.count_recovery();
+  locks_.release();
+}
+
+std::string HeldLocks::add(std::shared_ptr<HeldLock> lock) {
+  std::string token = format_hex(random_u64()) + format_hex(random_u64());
+  const std::lock_guard guard(mutex_);
+  locks_.emplace(token, std::move(lock));
+  return token;
+}
+
+void HeldLocks::remove(const std::string& token) noexcept {
+  const std::lock_guard guard(mutex_);
+  locks_.erase(token);
+}
+
+std::shared_ptr<HeldLock> HeldLocks::find(const std::string& token) {
+  const std::lock_guard guard(mutex_);
+  const auto found = locks_.find(token);
+  if (found == locks_.end()) fail_not_held();
+  return found->second;
+}
+
+}  // namespace tensord::server

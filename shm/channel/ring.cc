@@ -1,0 +1,246 @@
+#include "shm/channel/ring.h"
+
+#include <sched.h>
+
+#include <ctime>
+#include <thread>
+
+#include "os/futex.h"
+#include "shm/lock/wait_line.h"
+
+// Atomics are sequentially consistent unless marked.
+
+namespace tensord::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+// A waiter spins, then offers its core to whoever else wants it, then sleeps.
+constexpr int kSpins = 64;
+constexpr auto kYieldTime = 50us;
+
+// For a waiter who was woken for something that another one took. Asking to be woken again at once
+// would cost the busy processes a system call for each message.
+constexpr auto kLosersNap = 200us;
+
+SlotState state_of(std::uint64_t word) noexcept {
+  return static_cast<SlotState>(word & kStateMask);
+}
+
+std::uint64_t value_of(std::uint64_t word) noexcept { return word >> kOwnerShift; }
+
+std::uint64_t make_word(SlotState state, std::uint64_t value) noexcept {
+  return value << kOwnerShift | static_cast<std::uint64_t>(state);
+}
+
+// Reading a word and then changing it would fetch its cache line from the other core twice.
+void prefetch_for_writing(const void* address) noexcept {
+#if defined(__x86_64__)
+  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
+// A few times cheaper than the exact clock.
+std::int64_t coarse_nanoseconds() noexcept {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
+
+std::atomic<std::uint64_t>* array_in(const Segment& segment, const Queue& queue,
+                                     std::uint64_t index) noexcept {
+  return reinterpret_cast<std::atomic<std::uint64_t>*>(segment.data().data() + sizeof(RingHeader) +
+                                                       index * ring_array_bytes(queue.slots));
+}
+
+}  // namespace
+
+Ring::Ring(const Segment& segment, const Queue& queue) noexcept
+    : liveness_(segment.liveness()),
+      queue_(queue),
+      header_(*reinterpret_cast<RingHeader*>(segment.data().data())),
+      words_(array_in(segment, queue, 0)),
+      sequences_(array_in(segment, queue, 1)),
+      rows_(array_in(segment, queue, 2)) {}
+
+[[gnu::flatten]] Ring::Claim Ring::claim_empty(Timeout timeout) {
+  prefetch_for_writing(words_);
+  const SessionId self = liveness_.self();
+  const Claim claim = try_empty(self);
+  return claim ? claim : wait<&Ring::try_empty>(header_.for_senders, self, timeout);
+}
+
+[[gnu::flatten]] Ring::Claim Ring::claim_oldest(Timeout timeout) {
+  const SessionId self = liveness_.self();
+  reap_if_due();  // Also here, since a busy channel may never make a receiver wait.
+  const Claim claim = try_oldest(self);
+  return claim ? claim : wait<&Ring::try_oldest>(header_.for_receivers, self, timeout);
+}
+
+std::uint64_t Ring::publish(std::uint32_t slot, std::uint64_t rows) noexcept {
+  // Death after this line skips a number.
+  const std::uint64_t sequence = header_.next_sequence.fetch_add(1);
+  sequences_[slot].store(sequence, kRelaxed);
+  if (this->rows(slot) != rows) rows_[slot].store(~rows, kRelaxed);
+  words_[slot].store(make_word(SlotState::kReady, sequence), std::memory_order_release);
+  notify(header_.for_receivers);
+  if (queue_.drops_oldest) notify(header_.for_senders);
+  return sequence;
+}
+
+void Ring::free(std::uint32_t slot) noexcept {
+  words_[slot].store(0, std::memory_order_release);
+  notify(header_.for_senders);
+  if (header_.closed.load() != 0) notify(header_.for_receivers);
+}
+
+void Ring::close() noexcept {
+  header_.closed.store(1);
+  notify(header_.for_senders);
+  notify(header_.for_receivers);
+}
+
+Ring::Census Ring::census() noexcept {
+  reap();
+  std::array<std::uint32_t, kStateMask + 1> counts{};
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot)
+    ++counts[words_[slot].load() & kStateMask];
+  return {counts[1], counts[2], counts[3]};
+}
+
+// The lowest free slot, which is the likeliest to be in the cache.
+Ring::Claim Ring::try_empty(SessionId self) noexcept {
+  if (header_.closed.load() != 0) return {Outcome::kClosed};
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    std::uint64_t word = words_[slot].load(kRelaxed);
+    if (state_of(word) != SlotState::kFree ||
+        !words_[slot].compare_exchange_strong(word, make_word(SlotState::kFilling, self)))
+      continue;
+    // Either we see the close, or the receivers see this slot and wait for it.
+    if (header_.closed.load() == 0) return {Outcome::kTaken, false, slot};
+    free(slot);
+    return {Outcome::kClosed};
+  }
+  return queue_.drops_oldest ? drop_oldest(self) : Claim();
+}
+
+[[gnu::noinline]] Ring::Claim Ring::drop_oldest(SessionId self) noexcept {
+  reap_if_due();  // Or a sender that never waits would never get back the slots of the dead.
+  while (Candidate oldest = oldest_ready()) {
+    if (!words_[oldest.slot].compare_exchange_strong(oldest.word,
+                                                     make_word(SlotState::kFilling, self)))
+      continue;
+    header_.dropped.fetch_add(1);
+    return {Outcome::kTaken, false, oldest.slot};
+  }
+  return {};
+}
+
+Ring::Claim Ring::try_oldest(SessionId self) noexcept {
+  while (Candidate oldest = oldest_ready()) {
+    // The word has the sequence number, so the slot cannot have been used again meanwhile.
+    if (words_[oldest.slot].compare_exchange_strong(oldest.word, make_word(SlotState::kHeld, self)))
+      return {Outcome::kTaken, (oldest.word & kRedelivered) != 0, oldest.slot,
+              value_of(oldest.word)};
+  }
+  return {header_.closed.load() != 0 && is_drained(self) ? Outcome::kClosed : Outcome::kNothing};
+}
+
+// A sender's earlier message may arrive in a slot that we have just passed. But it is there before
+// any later number is drawn, so one more look at the slots before the candidate finds it.
+Ring::Candidate Ring::oldest_ready() const noexcept {
+  Candidate best;
+  const auto look = [&best, words = words_](std::uint32_t end) {
+    for (std::uint32_t slot = 0; slot < end; ++slot) {
+      const std::uint64_t word = words[slot].load();
+      if (state_of(word) == SlotState::kReady && word < best.word) best = {slot, word};
+    }
+  };
+  look(queue_.slots);
+  look(best.slot);
+  return best;
+}
+
+// A process that holds a message itself does not wait for the others', or two could wait for each
+// other.
+bool Ring::is_drained(SessionId self) const noexcept {
+  bool we_hold = false;
+  bool others_hold = false;
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    const std::uint64_t word = words_[slot].load();
+    if (state_of(word) == SlotState::kFilling || state_of(word) == SlotState::kReady) return false;
+    if (state_of(word) == SlotState::kHeld) (value_of(word) == self ? we_hold : others_hold) = true;
+  }
+  return we_hold || !others_hold;
+}
+
+template <auto kAttempt>
+[[gnu::noinline, gnu::flatten]] Ring::Claim Ring::wait(std::atomic<std::uint32_t>& signal,
+                                                       SessionId self, Timeout timeout) noexcept {
+  const auto attempt = [this, self] { return (this->*kAttempt)(self); };
+  const Deadline deadline(timeout);
+  if (!deadline.should_give_up()) {
+    for (int spin = 0; spin < kSpins; ++spin) {
+      if (const Claim claim = attempt()) return claim;
+      cpu_relax();
+    }
+    for (const Deadline yielding(deadline.remaining(kYieldTime)); !yielding.expired();
+         sched_yield()) {
+      if (const Claim claim = attempt()) return claim;
+    }
+  }
+  // Nobody wakes us for a death, so we look, ever more seldom.
+  bool was_woken = false;
+  for (std::chrono::nanoseconds longest = kProbeInterval;;
+       longest = std::min<std::chrono::nanoseconds>(2 * longest, kInterruptInterval)) {
+    // Without a last attempt, since the caller would throw its message away.
+    if (is_interrupted()) return {};
+    const bool last = deadline.expired();
+    if (const Claim claim = attempt()) return claim;
+    last ? reap() : reap_if_due();
+    if (last) return attempt();
+    if (was_woken) std::this_thread::sleep_for(deadline.remaining(kLosersNap));
+    const std::uint32_t armed = arm(signal);
+    if (const Claim claim = attempt()) return claim;
+    futex_wait(signal, armed, deadline.remaining(longest));
+    was_woken = signal.load(kRelaxed) != armed;
+  }
+}
+
+void Ring::reap_if_due() noexcept {
+  const std::int64_t now = coarse_nanoseconds();
+  if (now < next_reap_.load(kRelaxed)) [[likely]]
+    return;
+  next_reap_.store(now + std::chrono::nanoseconds(kProbeInterval).count(), kRelaxed);
+  reap();
+}
+
+[[gnu::noinline]] void Ring::reap() noexcept {
+  SessionId living = 0;  // Saves asking about one process for each of its slots.
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    std::uint64_t word = words_[slot].load();
+    const SlotState state = state_of(word);
+    if (state != SlotState::kFilling && state != SlotState::kHeld) continue;
+    if ((living != 0 && value_of(word) == living) || liveness_.is_alive(value_of(word))) {
+      living = value_of(word);
+      continue;
+    }
+    // The number is read after the proof of death, since the owner may have moved on to another
+    // message in this slot before it died. A dead session takes nothing again, so a slower
+    // recoverer fails here.
+    const std::uint64_t restored =
+        state == SlotState::kHeld
+            ? make_word(SlotState::kReady, sequences_[slot].load()) | kRedelivered
+            : 0;
+    if (!words_[slot].compare_exchange_strong(word, restored)) continue;
+    notify(header_.for_senders);
+    notify(header_.for_receivers);
+    liveness_.count_recovery();
+  }
+}
+
+}  // namespace tensord::shm

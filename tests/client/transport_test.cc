@@ -1,0 +1,122 @@
+// Our HTTP/2 transport, against a stock grpc++ server that echoes.
+#include <grpc/grpc.h>
+#include <grpcpp/generic/async_generic_service.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <sys/socket.h>
+
+#include <csignal>
+#include <thread>
+
+#include "client/rpc/grpc_connection.h"
+#include "os/socket.h"
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+
+namespace tensord::client {
+namespace {
+
+using namespace std::chrono_literals;
+
+// "/echo/N" repeats the request N times, "/fail" refuses, and "/hang" never answers.
+class Echo : public grpc::ServerGenericBidiReactor {
+ public:
+  explicit Echo(std::string method) : method_(std::move(method)) { StartRead(&message_); }
+
+  void OnReadDone(bool ok) override {
+    if (method_ == "/fail")
+      return Finish({grpc::DATA_LOSS, "50% of \"é\"", std::string("\0\xff\x01x", 4)});
+    if (method_ == "/hang") return;
+    left_ = std::stoi(method_.substr(6));
+    OnWriteDone(ok);
+  }
+  void OnWriteDone(bool ok) override {
+    ok&& left_-- > 0 ? StartWrite(&message_) : Finish(grpc::Status::OK);
+  }
+  void OnCancel() override {
+    if (method_ == "/hang") Finish(grpc::Status::CANCELLED);
+  }
+  void OnDone() override { delete this; }
+
+ private:
+  std::string method_;
+  grpc::ByteBuffer message_;
+  int left_ = 0;
+};
+
+class Transport : public testing::Test, grpc::CallbackGenericService {
+ protected:
+  Transport() {
+    grpc_init();  // Never undone: see server/rpc/rpc_server.cc.
+
+    server = grpc::ServerBuilder()
+                 .AddListeningPort("unix:" + folder / "s", grpc::InsecureServerCredentials())
+                 .SetMaxReceiveMessageSize(-1)
+                 .RegisterCallbackGenericService(this)
+                 .BuildAndStart();
+    connection.emplace(shm::connect_to(folder / "s", SOCK_STREAM, Deadline(10s)));
+  }
+  ~Transport() override { connection.reset(); }
+
+  grpc::ServerGenericBidiReactor* CreateReactor(
+      grpc::GenericCallbackServerContext* context) override {
+    return new Echo(context->method());
+  }
+
+  std::vector<std::string> call(const std::string& method, const std::string& request,
+                                std::size_t most = SIZE_MAX, Timeout timeout = 120s) {
+    std::vector<std::string> replies;
+    status = connection->call(method, request, Deadline(timeout), [&](std::string_view reply) {
+      replies.emplace_back(reply);
+      return replies.size() < most;
+    });
+    return replies;
+  }
+
+  test::TemporaryFolder folder;
+  std::unique_ptr<grpc::Server> server;
+  std::optional<GrpcConnection> connection;
+  GrpcStatus status;
+};
+
+TEST_F(Transport, CarriesMessagesLargerThanEveryWindowThroughAStormOfSignals) {
+  std::string large(40 << 20, ' ');
+  for (std::size_t i = 0; i < large.size(); ++i) large[i] = static_cast<char>(i % 251);
+  struct sigaction interrupt {};
+  interrupt.sa_handler = [](int) {};
+  sigaction(SIGUSR1, &interrupt, nullptr);
+  const std::jthread storm([target = pthread_self()](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(100us))
+      pthread_kill(target, SIGUSR1);
+  });
+  EXPECT_TRUE(call("/echo/2", large) == std::vector(2, large));
+  EXPECT_EQ(status.code, 0);
+  EXPECT_EQ(call("/echo/1", ""), std::vector<std::string>{""});
+}
+
+TEST_F(Transport, AStreamCanBeCancelledAndTheConnectionReused) {
+  EXPECT_EQ(call("/echo/1000", "tick").size(), 1000);
+  EXPECT_EQ(call("/echo/1000000000", "tick", 3).size(), 3);
+  EXPECT_EQ(status.code, grpc::CANCELLED);
+  EXPECT_EQ(call("/echo/1", "next"), std::vector<std::string>{"next"});
+}
+
+TEST_F(Transport, DecodesTheStatus) {
+  call("/fail", "");
+  EXPECT_EQ(status.code, grpc::DATA_LOSS);
+  EXPECT_EQ(status.message, "50% of \"é\"");
+  EXPECT_EQ(status.details, std::string("\0\xff\x01x", 4));
+}
+
+TEST_F(Transport, KeepsItsDeadline) {
+  EXPECT_ERROR(kTimeout, "did not answer", call("/hang", "", 1, 50ms));
+}
+
+TEST_F(Transport, NoticesTheServerGoingAway) {
+  call("/echo/1", "");
+  server->Shutdown(std::chrono::system_clock::now());
+  EXPECT_THROW(call("/echo/1", ""), Disconnected);
+}
+
+}  // namespace
+}  // namespace tensord::client

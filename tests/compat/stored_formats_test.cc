@@ -1,0 +1,125 @@
+// What one release stores, every later one must read. If a change fails a test here, it needs a new
+// format version and a migration, not a new expectation.
+#include <fcntl.h>
+
+#include "server/catalog/catalog.h"
+#include "server/catalog/catalog_reader.h"
+#include "shm/channel/ring_format.h"
+#include "shm/segment.h"
+#include "tests/support/expect.h"
+#include "tests/support/process.h"
+
+namespace tensord {
+namespace {
+
+using server::Catalog;
+
+TEST(SegmentFormat, Version1IsPinned) {
+  using shm::Header, shm::LockSlot, shm::ReaderRecord;
+  using Offsets = std::vector<std::size_t>;
+  EXPECT_EQ(shm::kFormatVersion, 1);
+  EXPECT_STREQ(shm::kMagic.data(), "tensord");
+  EXPECT_EQ((Offsets{offsetof(Header, format_version), offsetof(Header, slot_count),
+                     offsetof(Header, id), offsetof(Header, data_offset),
+                     offsetof(Header, data_bytes), offsetof(Header, retired), sizeof(Header)}),
+            (Offsets{8, 12, 16, 24, 32, 40, 64}));
+  EXPECT_EQ((Offsets{offsetof(LockSlot, version), offsetof(LockSlot, reader_groups),
+                     offsetof(LockSlot, signal), offsetof(LockSlot, seat),
+                     offsetof(LockSlot, tickets), offsetof(LockSlot, since), sizeof(LockSlot)}),
+            (Offsets{8, 16, 24, 28, 32, 36, 64}));
+  EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
+                     shm::kReadersOffset, shm::kSlotsOffset}),
+            (Offsets{8, 16, 16, 64, 16448}));
+  EXPECT_EQ((Offsets{shm::kOwnerShift, shm::kWriting, shm::kTorn, shm::kInUseByte}),
+            (Offsets{4, 1, 2, 0}));
+  EXPECT_EQ((shm::ReadRange{1, 2, 3}.pack()), 0x000003'00002'00001);
+}
+
+TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
+  using shm::RingHeader, shm::SlotState;
+  using Numbers = std::vector<std::size_t>;
+  EXPECT_EQ((Numbers{offsetof(RingHeader, closed), offsetof(RingHeader, for_receivers),
+                     offsetof(RingHeader, for_senders), offsetof(RingHeader, next_sequence),
+                     offsetof(RingHeader, dropped), sizeof(RingHeader)}),
+            (Numbers{0, 4, 8, 64, 72, 128}));
+  EXPECT_EQ(
+      (std::vector{SlotState::kFree, SlotState::kFilling, SlotState::kReady, SlotState::kHeld}),
+      (std::vector{SlotState{0}, SlotState{1}, SlotState{2}, SlotState{3}}));
+  EXPECT_EQ(shm::kRedelivered, 4);
+  const Contents channel = shm::plan_channel(
+      {{"a", {}, {DType::kInt8, {65}, {}}}, {"b", {}, {DType::kInt64, {}, {}}}}, 9, false);
+  EXPECT_EQ(shm::field_storage(channel, 0, 0), (Storage{0, 512, 65}));
+  EXPECT_EQ(shm::field_storage(channel, 2, 1), (Storage{5, 512 + 2 * 192 + 128, 8}));
+  EXPECT_EQ(shm::channel_bytes(channel), 512 + 9 * 192);
+}
+
+TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
+  const test::TemporaryFolder folder;
+  const Fd file = open_file(folder / "segment", O_RDWR | O_CREAT);
+  const auto read_back = [&](const std::function<void(shm::Header&)>& change) {
+    shm::Header header = shm::make_header(7, 1, 100);
+    write_at(file.get(), bytes_of('x'), shm::file_bytes(header) - 1);
+    change(header);
+    write_at(file.get(), bytes_of(header), 0);
+    return shm::read_header(file.get(), 7);
+  };
+  EXPECT_EQ(read_back([](shm::Header&) {}).slot_count, 1);
+  EXPECT_ERROR(kUnsupported, "has format 2",
+               read_back([](shm::Header& h) { h.format_version = 2; }));
+  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.magic[0] = 0; }));
+  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.slot_count = 100'000; }));
+  EXPECT_ERROR(kUnavailable, "damaged",
+               read_back([](shm::Header& h) { h.data_bytes = UINT64_MAX; }));
+}
+
+TEST(CatalogFormat, Version1Opens) {
+  const test::TemporaryFolder folder;
+  server::sqlite::Database(folder / "db").execute(R"(
+    CREATE TABLE store (id); INSERT INTO store VALUES (-2);
+    CREATE TABLE segments (id INTEGER PRIMARY KEY, kind, ticket, slot_count, data_bytes, gpu);
+    INSERT INTO segments VALUES (5, 2, x'01000000000000000200000000000000', 3, 65536, NULL);
+    INSERT INTO segments VALUES (6, 1, x'01000000000000000200000000000000', 1, 4096,
+      x'0a0147' || x'1008' || x'1802' || x'220168' || x'2805');
+    CREATE TABLE entries (revision INTEGER PRIMARY KEY, name, kind, segment, contents);
+    INSERT INTO entries VALUES (9, x'6d', 2, 5,
+      x'0a17' || x'0a0177' || x'1206080110401818' || x'180c' || x'22020203' || x'2a020301' || x'3000'
+      || x'12060a016b120176');
+    INSERT INTO segments VALUES (7, 5, x'01000000000000000200000000000000', 2, 4096, NULL);
+    INSERT INTO entries VALUES (8, x'63', 3, 7, x'0a09' || x'120510c0021801' || x'1802' || x'1a0408021002');
+    CREATE TABLE changes (position INTEGER PRIMARY KEY, revision, request_id);
+    INSERT INTO changes VALUES (10, 10, 77);
+    CREATE TABLE pins (id INTEGER PRIMARY KEY, segment, expiry_unix_micros);
+    INSERT INTO pins VALUES (8, 5, 2000000);
+    CREATE TABLE strays (id INTEGER PRIMARY KEY); INSERT INTO strays VALUES (4);
+    PRAGMA user_version = 1;)");
+  const auto [is_blank, snapshot, problems] = server::read_catalog(folder / "db");
+  EXPECT_EQ(problems, std::vector<std::string>());
+  Catalog catalog(folder / "db", snapshot);
+  EXPECT_EQ(catalog.store_id(), UINT64_MAX - 1);
+  const server::SegmentRecord segment = snapshot.segments.at(0);
+  EXPECT_EQ(std::tuple(segment.kind, segment.ticket, segment.header.id, segment.header.slot_count,
+                       segment.header.data_bytes),
+            std::tuple(server::SegmentKind::kBundle, shm::Ticket{1, 2}, 5, 3, 65536));
+  EXPECT_FALSE(segment.gpu);
+  const GpuBuffer gpu = snapshot.segments.at(1).gpu.value();
+  EXPECT_EQ(std::tuple(gpu.uuid, gpu.bytes, gpu.sharing, gpu.ipc_handle, gpu.grace.count()),
+            std::tuple("G", 8, CudaSharing::kIpc, "h", 5));
+  EXPECT_EQ(snapshot.strays, std::vector<shm::SegmentId>{4});
+  const server::EntryRecord& channel = snapshot.entries.at(0).second;
+  EXPECT_EQ(std::pair(channel.kind, channel.contents.queue),
+            std::pair(server::EntryKind::kChannel, std::optional(Queue{2, true})));
+  const auto& [name, entry] = snapshot.entries.at(1);
+  EXPECT_EQ(name, "m");
+  const Member& member = entry.contents.members.at(0);
+  EXPECT_EQ(std::tuple(entry.kind, entry.revision, entry.segment),
+            std::tuple(server::EntryKind::kBundle, 9, 5));
+  EXPECT_EQ(std::tuple(member.key, member.storage, member.layout),
+            std::tuple("w", Storage{1, 64, 24}, contiguous_layout({2, 3}, DType::kFloat32)));
+  EXPECT_EQ(entry.contents.metadata.at("k"), "v");
+  EXPECT_EQ(snapshot.pins.at(0).expiry.time_since_epoch(), std::chrono::seconds(2));
+  EXPECT_EQ(catalog.revision_made_by(77), 10);
+  EXPECT_EQ(catalog.change("m", 9, nullptr, 0), 11);
+}
+
+}  // namespace
+}  // namespace tensord

@@ -1,0 +1,52 @@
+"""The clients that have nothing but the .proto."""
+
+import os
+import shutil
+import sys
+
+from harness import BUILD, SOURCE, run
+
+EXAMPLES = SOURCE / "examples/grpc"
+
+
+def test_python(daemon):
+    output = run(
+        sys.executable,
+        EXAMPLES / "client.py",
+        daemon.socket,
+        env={"PYTHONPATH": BUILD / "tests/stubs"},
+    ).stdout
+    assert output.splitlines() == [
+        "through gRPC: [0.0, 1.0, 2.0, 30.0, 40.0, 50.0]",
+        "through mmap: [52.0, 11.0, 12.0, 40.0, 50.0, 60.0]",
+        "published: [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]",
+    ]
+    tensor = daemon.store.open("from-python")
+    assert (tensor[0, 0].item(), tensor.version, tensor.torn) == (52, 3, False)
+
+
+def test_go(daemon, tmp_path):
+    (tmp_path / "src").mkdir()
+    run(
+        "protoc",
+        "-I",
+        SOURCE / "proto",
+        "--go_out=src",
+        "--go-grpc_out=src",
+        "tensord/v1/tensord.proto",
+        cwd=tmp_path,
+    )
+    shutil.copy(EXAMPLES / "client.go", tmp_path)
+    # With Debian's packages of the libraries, so that nothing is fetched.
+    go = {
+        "cwd": tmp_path,
+        "env": os.environ | {"GO111MODULE": "off", "GOPATH": f"{tmp_path}:/usr/share/gocode"},
+    }
+    assert run("gofmt", "-d", "client.go", **go).stdout == ""
+    run("go", "vet", "client.go", **go)
+    assert run("go", "run", "client.go", daemon.socket, **go).stdout.splitlines() == [
+        "watched: EVENT_TYPE_CREATED from-go",
+        "through gRPC: [0 2 4 6 8 10]",
+        "through mmap: [43 3 5 7 9 11]",
+        "version: 3",
+    ]

@@ -1,0 +1,382 @@
+// The tuned ops against the scalar reference, on every instruction set that this CPU has.
+#include "ops/ops.h"
+
+#include <hwy/highway.h>
+#include <rapidcheck.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "core/cast.h"
+#include "core/text.h"
+#include "ops/loop/bulk_copy.h"
+#include "ops/loop/thread_pool.h"
+#include "ops/promotion.h"
+#include "tests/ops/arrays.h"
+#include "tests/ops/reference.h"
+#include "tests/support/expect.h"
+
+namespace tensord::test {
+namespace {
+
+using ops::Destination;
+using ops::Operand;
+using ops::View;
+
+class Ops : public testing::TestWithParam<std::int64_t> {
+ protected:
+  Ops() {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    hwy::GetChosenTarget().Update(GetParam());
+  }
+
+  // RapidCheck draws the seed of each case, and reports the one that fails.
+  static void for_all(int cases, const std::function<void(Random&)>& property) {
+    rc::detail::TestParams parameters;
+    parameters.seed = 20261225;
+    parameters.maxSuccess = cases;
+    const auto result = rc::detail::checkTestable(
+        [&] {
+          Random random(
+              *rc::gen::noShrink(rc::gen::resize(100, rc::gen::arbitrary<std::uint64_t>())));
+          property(random);
+        },
+        rc::detail::TestMetadata(), parameters);
+    std::ostringstream report;
+    rc::detail::printResultMessage(result, report);
+    EXPECT_TRUE(result.is<rc::detail::SuccessResult>()) << report.str();
+  }
+};
+
+DType any_dtype(Random& random) { return static_cast<DType>(pick(random, 1, kDTypeCount)); }
+
+DType arithmetic_dtype(Random& random, Kind lowest, Kind highest) {
+  while (true) {
+    const DType dtype = any_dtype(random);
+    if (!is_float8(dtype) && kind_of(dtype) >= lowest && kind_of(dtype) <= highest) return dtype;
+  }
+}
+
+Scalar value_at(const Operand& operand, Dims index) {
+  const auto* const view = std::get_if<View>(&operand);
+  return view != nullptr ? load_scalar(element_at(*view, index), view->dtype)
+                         : std::get<Scalar>(operand);
+}
+
+double epsilon_of(DType dtype) {
+  if (is_half(dtype)) return dtype == DType::kFloat16 ? 0x1p-10 : 0x1p-7;
+  return dtype == DType::kFloat32 || dtype == DType::kComplex64 ? 0x1p-23 : 0x1p-52;
+}
+
+bool same(double a, double b) {
+  return std::isnan(a) ? std::isnan(b) : a == b && std::signbit(a) == std::signbit(b);
+}
+
+bool matches(const Scalar& got, const Scalar& want, double tolerance) {
+  if (kind_of(got) <= Kind::kInteger) return got == want;
+  const auto a = cast<std::complex<double>>(got);
+  const auto b = cast<std::complex<double>>(want);
+  return (same(a.real(), b.real()) && same(a.imag(), b.imag())) ||
+         (tolerance > 0 && std::abs(a - b) <= tolerance);
+}
+
+// Runs `op` on `out`. Every element must match `expected`, which sees the old values, and every
+// byte between the elements must be as it was.
+void check(Array& out, const std::function<Scalar(Dims)>& expected, const std::function<void()>& op,
+           const std::function<double(const Scalar&)>& tolerance = nullptr) {
+  const View view = out.view();
+  std::vector<Scalar> wanted;
+  for_each_index(view.shape,
+                 [&](Dims index) { wanted.push_back(round_to(expected(index), view.dtype)); });
+  Array before = out;
+  op();
+  auto want = wanted.begin();
+  for_each_index(view.shape, [&](Dims index) {
+    const Scalar got = value_at(view, index);
+    if (!matches(got, *want, tolerance ? tolerance(*want) : 0)) {
+      RC_FAIL(str_cat(view.dtype, " ", view.shape, " with strides ", view.strides, " at ", index,
+                      " went from ", value_at(before.view(), index), " to ", got, " instead of ",
+                      *want));
+    }
+    ++want;
+    std::memcpy(element_at(before.view(), index), element_at(view, index),
+                element_size(view.dtype));
+  });
+  RC_ASSERT(static_cast<bool>(before.memory() == out.memory()));
+}
+
+struct Formula {
+  std::string_view name;
+  int operands;
+  Kind lowest;
+  Kind highest;
+  // How its floating-point results may differ: not at all, by rounding, or by the rounding of terms
+  // that may cancel, which a fused multiply-add skips.
+  enum { kExact, kRounding, kTerms } error;
+  void (*run)(const Destination&, const Operand&, const Operand&, const Scalar&);
+};
+
+using O = const Operand&;
+using D = const Destination&;
+using S = const Scalar&;
+constexpr std::array<Formula, 19> kFormulas = {{
+    {"add", 1, Kind::kBool, Kind::kComplex, Formula::kExact,
+     [](D d, O b, O, S) { ops::add(d, b, 1); }},
+    {"sub", 1, Kind::kInteger, Kind::kComplex, Formula::kExact,
+     [](D d, O b, O, S) { ops::sub(d, b, 1); }},
+    {"add", 1, Kind::kInteger, Kind::kComplex, Formula::kTerms,
+     [](D d, O b, O, S p) { ops::add(d, b, p); }},
+    {"sub", 1, Kind::kInteger, Kind::kComplex, Formula::kTerms,
+     [](D d, O b, O, S p) { ops::sub(d, b, p); }},
+    {"mul", 1, Kind::kBool, Kind::kComplex, Formula::kExact,
+     [](D d, O b, O, S) { ops::mul(d, b); }},
+    {"div", 1, Kind::kReal, Kind::kComplex, Formula::kExact,
+     [](D d, O b, O, S) { ops::div(d, b, Rounding::kNone); }},
+    {"div_trunc", 1, Kind::kInteger, Kind::kReal, Formula::kExact,
+     [](D d, O b, O, S) { ops::div(d, b, Rounding::kTrunc); }},
+    {"div_floor", 1, Kind::kInteger, Kind::kReal, Formula::kTerms,
+     [](D d, O b, O, S) { ops::div(d, b, Rounding::kFloor); }},
+    {"pow", 1, Kind::kInteger, Kind::kComplex, Formula::kRounding,
+     [](D d, O b, O, S) { ops::pow(d, b); }},
+    {"neg", 0, Kind::kInteger, Kind::kComplex, Formula::kExact, [](D d, O, O, S) { ops::neg(d); }},
+    {"abs", 0, Kind::kInteger, Kind::kReal, Formula::kExact, [](D d, O, O, S) { ops::abs(d); }},
+    {"relu", 0, Kind::kInteger, Kind::kReal, Formula::kExact, [](D d, O, O, S) { ops::relu(d); }},
+    {"sqrt", 0, Kind::kReal, Kind::kComplex, Formula::kExact, [](D d, O, O, S) { ops::sqrt(d); }},
+    {"exp", 0, Kind::kReal, Kind::kComplex, Formula::kRounding, [](D d, O, O, S) { ops::exp(d); }},
+    {"log", 0, Kind::kReal, Kind::kComplex, Formula::kRounding, [](D d, O, O, S) { ops::log(d); }},
+    {"clamp", 2, Kind::kInteger, Kind::kReal, Formula::kExact,
+     [](D d, O b, O c, S) { ops::clamp(d, b, c); }},
+    {"lerp", 2, Kind::kReal, Kind::kComplex, Formula::kTerms,
+     [](D d, O b, O c, S) { ops::lerp(d, b, c); }},
+    {"addcmul", 2, Kind::kInteger, Kind::kComplex, Formula::kTerms,
+     [](D d, O b, O c, S p) { ops::addcmul(d, b, c, p); }},
+    {"addcdiv", 2, Kind::kReal, Kind::kComplex, Formula::kTerms,
+     [](D d, O b, O c, S p) { ops::addcdiv(d, b, c, p); }},
+}};
+
+void check_formula(Random& random, const Formula& formula, const Shape& shape) {
+  const DType dtype = arithmetic_dtype(random, formula.lowest, formula.highest);
+  const Kind kind = kind_of(dtype);
+  const bool tame =
+      kind == Kind::kComplex || (kind == Kind::kReal && formula.error == Formula::kTerms);
+  const Values values = tame ? Values::kTame : Values::kAny;
+  const bool divides_integers = kind == Kind::kInteger && formula.name.starts_with("div");
+  Array out(random, shape, dtype, values);
+  std::vector<Array> arrays;
+  arrays.reserve(2);
+  const auto operand = [&](int position) -> Operand {
+    if (position >= formula.operands) return out.view();
+    const DType other = pick(random, 0, 1) == 0
+                            ? dtype
+                            : arithmetic_dtype(random, std::min(kind, Kind::kInteger), kind);
+    const Shape own_shape = random_operand_shape(random, shape);
+    // clamp may take a tensor without dimensions for a number, which the conformance tests cover.
+    if (pick(random, 0, 4) == 0 || (formula.name == "clamp" && own_shape.empty()))
+      return random_value(random, other, Values::kTame);
+    return arrays.emplace_back(random, own_shape, other, divides_integers ? Values::kTame : values)
+        .view();
+  };
+  const Operand a = out.view();
+  const Operand b = operand(0);
+  const Operand c = operand(1);
+  const Scalar p = formula.error == Formula::kTerms ? Scalar(pick(random, 2, 3)) : Scalar(1);
+
+  // Operands are rounded to the promoted dtype, apart from the single values that PyTorch leaves
+  // in float32 for half-precision products, quotients and weights.
+  const DType promoted = ops::result_type({&a, &b, &c});
+  const bool b_is_single = !std::holds_alternative<View>(b) || numel(std::get<View>(b).shape) == 1;
+  const bool b_exact = is_half(promoted) && b_is_single &&
+                       (formula.name == "mul" || formula.name.starts_with("div"));
+  const bool c_exact =
+      is_half(promoted) && formula.name == "lerp" && std::holds_alternative<Scalar>(c);
+  const auto expected = [&](Dims index) {
+    if (formula.name == "div_trunc" && is_half(promoted) &&
+        !b_exact) {  // The quotient is rounded too.
+      return Scalar(std::trunc(cast<double>(reference(
+          "div", promoted, value_at(a, index), round_to(value_at(b, index), promoted), 0, 1))));
+    }
+    return reference(formula.name, promoted, round_to(value_at(a, index), promoted),
+                     round_to(value_at(b, index), b_exact ? DType::kFloat32 : promoted),
+                     round_to(value_at(c, index), c_exact ? DType::kFloat32 : promoted), p);
+  };
+  const auto tolerance = [&](const Scalar& want) -> double {
+    if (formula.error == Formula::kExact) return 0;
+    const double size = std::abs(cast<std::complex<double>>(want));
+    const double coarse = std::max(epsilon_of(dtype), epsilon_of(promoted));
+    const double fine = is_half(promoted) ? 0x1p-23 : epsilon_of(promoted);
+    return coarse * size + fine * (formula.error == Formula::kTerms ? 64
+                                   : kind == Kind::kComplex         ? 64 * size
+                                                                    : 4 * size);
+  };
+  RC_LOG() << formula.name << " in " << to_string(promoted);
+  check(
+      out, expected, [&] { formula.run({out.view()}, b, c, p); }, tolerance);
+}
+
+TEST_P(Ops, ArithmeticMatchesTheReference) {
+  for (const Formula& formula : kFormulas) {
+    for_all(200, [&](Random& random) { check_formula(random, formula, random_shape(random)); });
+  }
+}
+
+TEST_P(Ops, ThreadsShareLargeWork) {
+  ops::set_num_threads(3);
+  for_all(10, [](Random& random) {
+    check_formula(random, kFormulas[0], {2, pick(random, 500, 700), pick(random, 500, 700)});
+  });
+}
+
+TEST_P(Ops, ABulkCopyMovesExactlyItsBytesAtAnyAlignment) {
+  ops::set_num_threads(3);
+  std::vector<std::byte> source(7 << 20);
+  for (std::size_t i = 0; i < source.size(); ++i) source[i] = static_cast<std::byte>(1 + i % 251);
+  for_all(40, [&](Random& random) {
+    const auto from = std::span(source).subspan(pick(random, 0, 99),
+                                                pick(random, 0, 6 << 20) >> pick(random, 0, 5));
+    std::vector<std::byte> actual(from.size() + 200);
+    std::vector<std::byte> expected = actual;
+    const auto offset = pick(random, 0, 99);
+    std::copy(from.begin(), from.end(), expected.begin() + offset);
+    ops::bulk_copy(&actual[offset], from);
+    EXPECT_TRUE(actual == expected) << from.size() << " bytes at " << offset;
+  });
+}
+
+TEST_P(Ops, CopyConvertsBetweenEveryPairOfDTypes) {
+  int pair = 0;
+  for_all(4 * kDTypeCount * kDTypeCount, [&](Random& random) {
+    const Shape shape = random_shape(random);
+    Array out(random, shape, static_cast<DType>(pair % kDTypeCount + 1), Values::kAny);
+    Array source(random, random_operand_shape(random, shape),
+                 static_cast<DType>(pair++ / kDTypeCount % kDTypeCount + 1), Values::kAny);
+    const View from = source.view();
+    check(
+        out, [&](Dims index) { return value_at(from, index); },
+        [&] { ops::copy({out.view()}, from); });
+  });
+}
+
+TEST_P(Ops, HalfPrecisionRoundsAsTheScalarTypesDo) {
+  // Every pattern of the upper 20 bits, just below, on and just above a tie.
+  std::vector<std::uint32_t> floats;
+  for (std::uint32_t high = 0; high < 1U << 20; ++high)
+    floats.insert(floats.end(), {high << 12, (high << 12) + 1, (high << 12) - 1});
+  const Shape shape = {std::ssize(floats)};
+  const Strides strides = {1};
+  const auto check_type = [&]<typename T>(std::vector<T> narrow) {
+    ops::copy({{reinterpret_cast<std::byte*>(narrow.data()), dtype_of<T>(), shape, strides}},
+              View{reinterpret_cast<std::byte*>(floats.data()), DType::kFloat32, shape, strides});
+    for (std::size_t i = 0; i < floats.size(); ++i)
+      ASSERT_TRUE(same(narrow[i], T(std::bit_cast<float>(floats[i])))) << floats[i];
+  };
+  check_type(std::vector<Float16>(floats.size()));
+  check_type(std::vector<BFloat16>(floats.size()));
+}
+
+TEST_P(Ops, FillsWriteOnlyWhatTheyShould) {
+  for_all(500, [](Random& random) {
+    const Shape shape = random_shape(random);
+    const DType dtype = any_dtype(random);
+    Array out(random, shape, dtype, Values::kAny);
+    Array mask(random, random_operand_shape(random, shape), DType::kBool, Values::kAny);
+    const Scalar value = random_value(random, dtype, Values::kTame);
+    check(
+        out,
+        [&](Dims index) {
+          return cast<bool>(value_at(mask.view(), index)) ? value : value_at(out.view(), index);
+        },
+        [&] { ops::masked_fill({out.view()}, mask.view(), value); });
+    check(
+        out, [&](Dims) { return value; }, [&] { ops::fill({out.view()}, value); });
+  });
+}
+
+TEST_P(Ops, IndexOpsApplySlicesInOrder) {
+  for_all(400, [](Random& random) {
+    Shape shape = random_shape(random);
+    const std::int64_t dim = pick(random, 0, std::ssize(shape));
+    shape.insert(shape.begin() + dim, pick(random, 1, 3));
+    const DType dtype = arithmetic_dtype(random, Kind::kBool, Kind::kComplex);
+    Array out(random, shape, dtype, Values::kTame);
+    Array index(random, {pick(random, 0, 4)},
+                pick(random, 0, 1) == 0 ? DType::kInt32 : DType::kInt64, Values::kTame);
+    ops::clamp({index.view()}, std::nullopt, Scalar(shape[dim]));
+    ops::sub({index.view()}, Scalar(1), 1);
+    shape[dim] = index.view().shape[0];
+    Array source(random, shape, dtype, Values::kTame);
+    const bool adds = pick(random, 0, 1) == 0;
+    const auto expected = [&](Dims at) {
+      Scalar value = value_at(out.view(), at);
+      Shape from(at.begin(), at.end());
+      for (from[dim] = 0; from[dim] < shape[dim]; ++from[dim]) {
+        if (value_at(index.view(), Shape{from[dim]}) != Scalar(at[dim])) continue;
+        const Scalar next = value_at(source.view(), from);
+        value = adds ? reference("add", dtype, value, next, 0, 2) : next;
+      }
+      return value;
+    };
+    check(out, expected, [&] {
+      adds ? ops::index_add({out.view()}, dim, index.view(), source.view(), 2)
+           : ops::index_copy({out.view()}, dim, index.view(), source.view());
+    });
+  });
+}
+
+TEST_P(Ops, AnOverlappingOperandActsAsIfCopiedFirst) {
+  for_all(300, [](Random& random) {
+    const std::int64_t side = pick(random, 1, 120);
+    Array out(random, {side, side}, arithmetic_dtype(random, Kind::kInteger, Kind::kReal),
+              Values::kAny);
+    const View whole = out.view();
+    const Strides swapped = {whole.strides[1], whole.strides[0]};
+    const View row{element_at(whole, Shape{side / 2, 0}), whole.dtype, whole.shape.subspan(1),
+                   whole.strides.subspan(1)};
+    const View other = std::array{whole, View{whole.data, whole.dtype, whole.shape, swapped},
+                                  row}[pick(random, 0, 2)];
+    check(
+        out,
+        [&](Dims at) {
+          return reference("sub", whole.dtype, value_at(whole, at), value_at(other, at), 0, 1);
+        },
+        [&] { ops::sub({whole}, other, 1); });
+  });
+}
+
+template <typename T>
+std::vector<T> drawn(int threads, const std::function<void(const Destination&)>& draw) {
+  ops::set_num_threads(threads);
+  std::vector<T> values(1'000'000);
+  const Layout layout = contiguous_layout({1000, 1000}, dtype_of<T>());
+  draw({ops::view_of(reinterpret_cast<std::byte*>(values.data()), layout)});
+  return values;
+}
+
+template <typename T>
+double mean_of(const std::vector<T>& values, const std::function<double(double, double)>& term) {
+  double sum = 0;
+  for (std::size_t i = 1; i < values.size(); ++i) sum += term(values[i], values[i - 1]);
+  return sum / static_cast<double>(values.size());
+}
+
+TEST_P(Ops, RandomFillsHaveTheRightDistribution) {
+  // The bounds are five standard errors.
+  const auto normal = drawn<float>(1, [](D d) { ops::normal(d, 3, 2, 7); });
+  EXPECT_NEAR(mean_of(normal, [](double x, double) { return x; }), 3, 0.01);
+  EXPECT_NEAR(mean_of(normal, [](double x, double) { return (x - 3) * (x - 3); }), 4, 0.03);
+  EXPECT_NEAR(mean_of(normal, [](double x, double) { return std::abs(x - 3) > 4; }), 0.0455, 0.001);
+  EXPECT_NEAR(mean_of(normal, [](double x, double y) { return (x - 3) * (y - 3); }), 0, 0.02);
+  EXPECT_TRUE(normal == drawn<float>(4, [](D d) { ops::normal(d, 3, 2, 7); }));
+  EXPECT_TRUE(normal != drawn<float>(1, [](D d) { ops::normal(d, 3, 2, 8); }));
+
+  const auto uniform = drawn<double>(2, [](D d) { ops::uniform(d, -1, 3, 7); });
+  EXPECT_NEAR(mean_of(uniform, [](double x, double) { return x < 0; }), 0.25, 0.0022);
+  EXPECT_NEAR(mean_of(uniform, [](double x, double) { return x; }), 1, 0.006);
+  const auto coarse = drawn<BFloat16>(2, [](D d) { ops::uniform(d, 0, 1, 7); });
+  EXPECT_EQ(mean_of(coarse, [](double x, double) { return x < 0 || x >= 1; }), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Targets, Ops, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),
+                         [](const auto& info) { return hwy::TargetName(info.param); });
+
+}  // namespace
+}  // namespace tensord::test
