@@ -36,7 +36,7 @@ struct TensorImpl {
   Layout layout;
 
   const shm::Segment& segment() const noexcept { return *lock->segment; }
-  bool readonly() const noexcept { return segment().access() == shm::Access::kReadOnly; }
+  bool readonly() const noexcept { return segment().access() == MapMode::kReadOnly; }
 
   const cuda::Gpu* gpu() const noexcept { return client::gpu_of(segment()); }
   ops::View view() const { return view_in(segment(), storage, layout); }

@@ -14,7 +14,7 @@ std::vector<Storage> distinct_storages(const Contents& contents) {
   storages.reserve(contents.members.size());
   for (const Member& member : contents.members) storages.push_back(member.storage);
   std::sort(storages.begin(), storages.end(),
-            [](const Storage& a, const Storage& b) { return a.slot < b.slot; });
+            [](const Storage& a, const Storage& b) { return a.lock_index < b.lock_index; });
   storages.erase(std::unique(storages.begin(), storages.end()), storages.end());
   return storages;
 }
@@ -44,20 +44,20 @@ void check_keys(const Contents& contents) {
   }
 }
 
-void check_placement(const Contents& contents, std::uint32_t slot_count, std::uint64_t data_bytes) {
+void check_placement(const Contents& contents, std::uint32_t lock_count, std::uint64_t data_bytes) {
   const Storage* previous = nullptr;
   const std::vector<Storage> storages = distinct_storages(contents);
   for (const Storage& storage : storages) {
-    if (storage.slot >= slot_count || storage.byte_offset > data_bytes ||
+    if (storage.lock_index >= lock_count || storage.byte_offset > data_bytes ||
         storage.byte_size > data_bytes - storage.byte_offset ||
         storage.byte_offset % kStorageAlignment != 0) {
       fail_invalid("the storage of ", storage.byte_size, " bytes at ", storage.byte_offset,
-                   " with lock slot ", storage.slot, " is misaligned or outside its segment");
+                   " with lock ", storage.lock_index, " is misaligned or outside its segment");
     }
     if (previous != nullptr &&
-        (previous->slot == storage.slot ||
+        (previous->lock_index == storage.lock_index ||
          previous->byte_offset + previous->byte_size > storage.byte_offset)) {
-      fail_invalid("the storages with lock slots ", previous->slot, " and ", storage.slot,
+      fail_invalid("the storages with locks ", previous->lock_index, " and ", storage.lock_index,
                    " overlap or are out of order");
     }
     previous = &storage;

@@ -15,9 +15,9 @@ inline constexpr std::uint64_t kStorageAlignment = 64;
 inline constexpr std::size_t kMaxMembers = 250'000;
 inline constexpr std::size_t kMaxMetadataBytes = 16 << 20;
 
-// A range of a segment's data area, and the slot of its lock.
+// A range of a segment's data area, and the index of its lock.
 struct Storage {
-  std::uint32_t slot = 0;
+  std::uint32_t lock_index = 0;
   std::uint64_t byte_offset = 0;
   std::uint64_t byte_size = 0;
 
@@ -53,9 +53,9 @@ void check_keys(const Contents& contents);
 
 // Refuses a member that reaches outside its storage, a storage outside the segment, and storages
 // that share a lock or bytes without being the same.
-void check_placement(const Contents& contents, std::uint32_t slot_count, std::uint64_t data_bytes);
+void check_placement(const Contents& contents, std::uint32_t lock_count, std::uint64_t data_bytes);
 
-// In the order of their slots.
+// In the order of their locks.
 std::vector<Storage> distinct_storages(const Contents& contents);
 
 // Whether the elements are all of the storage's bytes.

@@ -6,7 +6,7 @@
 
 #include "core/fail.h"
 
-namespace tensord::shm {
+namespace tensord {
 namespace {
 
 struct flock byte_range(std::uint64_t offset, short type) noexcept {
@@ -50,4 +50,4 @@ std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end) {
   return count;
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

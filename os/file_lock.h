@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-namespace tensord::shm {
+namespace tensord {
 
 enum class Sharing { kShared, kExclusive };
 
@@ -17,4 +17,4 @@ bool is_byte_locked(int fd, std::uint64_t offset) noexcept;
 // How many bytes from `begin` to `end` others lock, if no two of them are neighbours.
 std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end);
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -7,7 +7,7 @@
 #include <climits>
 #include <ctime>
 
-namespace tensord::shm {
+namespace tensord {
 
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected,
                 std::chrono::nanoseconds longest) noexcept {
@@ -19,4 +19,4 @@ void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept {
   syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

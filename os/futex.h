@@ -7,7 +7,7 @@
 
 #include "os/deadline.h"
 
-namespace tensord::shm {
+namespace tensord {
 
 // Sleeps if `word` is `expected`, for at most `longest`. May return early for no reason.
 void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected,
@@ -36,4 +36,4 @@ inline void notify(std::atomic<std::uint32_t>& signal) noexcept {
   }
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -4,9 +4,8 @@
 #include <unistd.h>
 
 #include "core/fail.h"
-#include "shm/format.h"
 
-namespace tensord::shm {
+namespace tensord {
 namespace {
 
 // Reserves `size` bytes of address space that are congruent to `offset` modulo a huge page.
@@ -25,12 +24,12 @@ std::byte* reserve_congruent(std::uint64_t offset, std::uint64_t size) {
 
 std::uint64_t page_bytes() noexcept { return static_cast<std::uint64_t>(getpagesize()); }
 
-Mapping::Mapping(int fd, std::uint64_t offset, std::uint64_t size, Access access) : size_(size) {
+Mapping::Mapping(int fd, std::uint64_t offset, std::uint64_t size, MapMode access) : size_(size) {
   std::byte* const place =
       offset + size >= kHugePageBytes ? reserve_congruent(offset, size) : nullptr;
-  const int sharing = access == Access::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+  const int sharing = access == MapMode::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
   void* const address =
-      mmap(place, size, access == Access::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE,
+      mmap(place, size, access == MapMode::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE,
            place != nullptr ? sharing | MAP_FIXED : sharing, fd, static_cast<off_t>(offset));
   if (address == MAP_FAILED) {
     const int number = errno;
@@ -44,4 +43,4 @@ Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -4,9 +4,11 @@
 #include <cstdint>
 #include <utility>
 
-namespace tensord::shm {
+namespace tensord {
 
-enum class Access { kReadOnly, kReadWrite, kCopyOnWrite };
+enum class MapMode { kReadOnly, kReadWrite, kCopyOnWrite };
+
+inline constexpr std::uint64_t kHugePageBytes = std::uint64_t{2} << 20;
 
 std::uint64_t page_bytes() noexcept;
 
@@ -16,7 +18,7 @@ class Mapping {
  public:
   Mapping() = default;
   // A large mapping is placed so that the file's huge pages can be mapped as such.
-  Mapping(int fd, std::uint64_t offset, std::uint64_t size, Access access);
+  Mapping(int fd, std::uint64_t offset, std::uint64_t size, MapMode access);
   Mapping(Mapping&& other) noexcept
       : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
   Mapping& operator=(Mapping other) noexcept {
@@ -37,4 +39,4 @@ class Mapping {
   std::size_t size_ = 0;
 };
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -11,7 +11,7 @@
 
 #include "core/fail.h"
 
-namespace tensord::shm {
+namespace tensord {
 namespace {
 
 constexpr const char* kSystemSocket = "/run/tensord/tensord.sock";
@@ -151,4 +151,4 @@ std::optional<Packet> receive_packet(int socket, std::span<std::byte> buffer, st
   return packet;
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -9,7 +9,7 @@
 
 #include "os/file.h"
 
-namespace tensord::shm {
+namespace tensord {
 
 // The daemon's other files are beside its gRPC socket.
 inline std::string fd_socket_path(const std::string& socket) { return socket + ".fd"; }
@@ -45,4 +45,4 @@ bool send_packet(int socket, std::span<const std::byte> bytes, std::span<const i
 // Nothing if no packet has arrived. Descriptors beyond `max_fds` are discarded unopened.
 std::optional<Packet> receive_packet(int socket, std::span<std::byte> buffer, std::size_t max_fds);
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -12,7 +12,7 @@
 
 #include "core/fail.h"
 
-namespace tensord::shm {
+namespace tensord {
 namespace {
 
 constexpr std::size_t kLongestToken = 4096;
@@ -137,4 +137,4 @@ std::string read_token(const std::string& path) {
   return with_context(quote(path), [&] { return checked_token(text); });
 }
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -7,7 +7,7 @@
 
 #include "os/file.h"
 
-namespace tensord::shm {
+namespace tensord {
 
 struct Endpoint {
   // "HOST:PORT", with an IPv6 address in brackets.
@@ -35,4 +35,4 @@ void tune_connection(int fd) noexcept;
 std::string checked_token(std::string_view text);
 std::string read_token(const std::string& path);
 
-}  // namespace tensord::shm
+}  // namespace tensord

@@ -45,7 +45,7 @@ Scalar decode(const v1::Scalar& scalar) {
 }
 
 void encode(const Storage& storage, v1::Storage& out) {
-  out.set_lock_slot(storage.slot);
+  out.set_lock_slot(storage.lock_index);
   out.set_byte_offset(storage.byte_offset);
   out.set_byte_size(storage.byte_size);
 }

@@ -55,7 +55,7 @@ std::uint64_t budget_for(std::optional<std::uint64_t> requested) {
 
 // Returns once one of the two can be read. Meanwhile it feeds the watchdog, but only through the
 // thread and the mutexes that every client depends on.
-void await_stop(const Fd& signals, const Fd& owner, Store& store, SocketServer& sockets) {
+void await_stop(const Fd& signals, const Fd& owner, ServerState& store, SocketServer& sockets) {
   const Timeout interval = watchdog_interval();
   const auto millis = std::chrono::ceil<std::chrono::milliseconds>(
       Deadline(interval).remaining(std::chrono::hours(1)));
@@ -78,11 +78,11 @@ bool serve(const Instance& instance, const DaemonOptions& options,
   if (options.owner && !owner) fail_os("cannot watch process ", *options.owner);
   allow_all_descriptors();
   std::optional<TcpOptions> tcp = options.tcp;
-  Fd tcp_listener = tcp ? shm::listen_on(tcp->endpoint) : Fd();
+  Fd tcp_listener = tcp ? listen_on(tcp->endpoint) : Fd();
 
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
-  Store store(instance, budget, options.gpu, options.limits);
+  ServerState store(instance, budget, options.gpu, options.limits);
   const auto metrics =
       options.metrics ? std::make_unique<Metrics>(store, *options.metrics) : nullptr;
   Services services{store, metrics.get(), options.limits.data_calls, [&purge](bool with_purge) {

@@ -18,7 +18,7 @@ struct DaemonOptions {
   GpuOptions gpu;
   Limits limits;
   std::optional<TcpOptions> tcp;
-  std::optional<shm::Endpoint> metrics;
+  std::optional<Endpoint> metrics;
   // A temporary daemon stops when this process ends, and purges however it stops.
   std::optional<pid_t> owner;
 };

@@ -41,14 +41,14 @@ void log_to_file(const std::string& path) {
 
 void start(const Settings& settings, bool detached) {
   umask(0077);
-  const std::string socket = shm::choose_socket(settings.socket).path;
+  const std::string socket = choose_socket(settings.socket).path;
   if (detached) detach();
   start_logging(settings.log_level);
   const Instance instance(socket, settings.group);
   Fd caller;
   if (detached) {
     caller = Fd(dup(STDERR_FILENO));
-    log_to_file(shm::log_file_path(socket));
+    log_to_file(log_file_path(socket));
   }
   try {
     run_daemon(instance, settings.daemon, [&caller] { caller = Fd(); });

@@ -1,8 +1,8 @@
 add_library(tensord_shm STATIC
   channel/ring.cc channel/ring_format.cc liveness.cc lock/census.cc lock/hold.cc lock/lock_set.cc
-  lock/slot_lock.cc lock/wait_line.cc segment.cc)
+  lock/storage_lock.cc lock/wait_line.cc segment.cc)
 target_link_libraries(tensord_shm PUBLIC tensord_os)
 # One translation unit, so that an uncontended lock is one function.
 set_target_properties(tensord_shm PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(lock/hold.cc lock/lock_set.cc lock/slot_lock.cc PROPERTIES UNITY_GROUP lock)
+set_source_files_properties(lock/hold.cc lock/lock_set.cc lock/storage_lock.cc PROPERTIES UNITY_GROUP lock)
 target_compile_options(tensord_shm PRIVATE -fno-plt)

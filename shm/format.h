@@ -1,7 +1,7 @@
 // The layout of a segment. Processes of different releases map the same bytes, so any change that
-// an older one would misread needs a new kFormatVersion. A test pins every offset.
+// an older one would misread needs a new kSegmentFormat. A test pins every offset.
 //
-//   Header | ReaderRecord[kReaderRecords] | LockSlot[slot_count] | padding | data
+//   Header | ReaderRecord[kReaderRecords] | LockCell[lock_count] | padding | data
 //
 // Apart from the header, all zeros is the initial state.
 #pragma once
@@ -17,14 +17,13 @@ using SegmentId = std::uint64_t;  // Random, not 0, and never used again.
 using SessionId = std::uint64_t;  // 60 random bits, not 0.
 
 inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
-inline constexpr std::uint32_t kFormatVersion = 1;
-inline constexpr std::uint64_t kHugePageBytes = std::uint64_t{2} << 20;
+inline constexpr std::uint32_t kSegmentFormat = 1;
 
 // Written by the daemon before anyone maps the segment. Only `retired` changes afterwards.
 struct Header {
   std::array<char, 8> magic = kMagic;
-  std::uint32_t format_version = kFormatVersion;
-  std::uint32_t slot_count = 0;
+  std::uint32_t format_version = kSegmentFormat;
+  std::uint32_t lock_count = 0;
   SegmentId id = 0;
   std::uint64_t data_offset = 0;  // A multiple of the page size.
   std::uint64_t data_bytes = 0;   // Likewise, and not 0.
@@ -43,9 +42,9 @@ struct ReaderRecord {
 inline constexpr std::uint32_t kReaderRecords = 1024;
 inline constexpr std::uint32_t kRecordsPerGroup = kReaderRecords / 64;
 
-inline constexpr int kSlotBits = 20;
-inline constexpr std::uint32_t kMaxSlots = (1U << kSlotBits) - 1;
-inline constexpr std::uint32_t kSecondsMask = (1U << (64 - 2 * kSlotBits)) - 1;
+inline constexpr int kLockIndexBits = 20;
+inline constexpr std::uint32_t kMaxLocks = (1U << kLockIndexBits) - 1;
+inline constexpr std::uint32_t kSecondsMask = (1U << (64 - 2 * kLockIndexBits)) - 1;
 
 struct ReadRange {
   std::uint32_t first = 0;
@@ -53,12 +52,13 @@ struct ReadRange {
   std::uint32_t since = 0;  // Seconds of the real-time clock, modulo 2^24. Only for messages.
 
   static constexpr ReadRange unpack(std::uint64_t word) noexcept {
-    return {static_cast<std::uint32_t>(word) & kMaxSlots,
-            static_cast<std::uint32_t>(word >> kSlotBits) & kMaxSlots,
-            static_cast<std::uint32_t>(word >> (2 * kSlotBits))};
+    return {static_cast<std::uint32_t>(word) & kMaxLocks,
+            static_cast<std::uint32_t>(word >> kLockIndexBits) & kMaxLocks,
+            static_cast<std::uint32_t>(word >> (2 * kLockIndexBits))};
   }
   constexpr std::uint64_t pack() const noexcept {
-    return first | std::uint64_t{count} << kSlotBits | std::uint64_t{since} << (2 * kSlotBits);
+    return first | std::uint64_t{count} << kLockIndexBits |
+           std::uint64_t{since} << (2 * kLockIndexBits);
   }
   constexpr bool contains(std::uint32_t slot) const noexcept { return slot - first < count; }
 };
@@ -71,7 +71,7 @@ inline constexpr std::uint64_t kTorn = 2;
 
 // The lock and version of one storage. Exclusion rests on `writer`, `reader_groups` and the reader
 // records alone: any value in the fields after them costs time at worst.
-struct alignas(64) LockSlot {
+struct alignas(64) LockCell {
   std::atomic<std::uint64_t> writer;
   std::atomic<std::uint64_t> version;
   // Bit g is set if group g of the reader records may cover this slot. Readers set bits, and only
@@ -86,7 +86,7 @@ struct alignas(64) LockSlot {
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
 
 inline constexpr std::uint64_t kReadersOffset = sizeof(Header);
-inline constexpr std::uint64_t kSlotsOffset =
+inline constexpr std::uint64_t kLocksOffset =
     kReadersOffset + kReaderRecords * sizeof(ReaderRecord);
 
 }  // namespace tensord::shm

@@ -5,11 +5,11 @@
 
 namespace tensord::shm {
 
-Header make_header(SegmentId id, std::uint32_t slot_count, std::uint64_t data_bytes) {
+Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes) {
   Header header;
   header.id = id;
-  header.slot_count = slot_count;
-  header.data_offset = round_up(kSlotsOffset + slot_count * sizeof(LockSlot), page_bytes());
+  header.lock_count = lock_count;
+  header.data_offset = round_up(kLocksOffset + lock_count * sizeof(LockCell), page_bytes());
   header.data_bytes = round_up(std::max<std::uint64_t>(data_bytes, 1), page_bytes());
   return header;
 }
@@ -22,12 +22,12 @@ Header read_header(int fd, SegmentId id) {
   if (read_at(fd, writable_bytes_of(header), 0) != sizeof header || header.magic != kMagic) {
     damaged("its header is gone");
   }
-  if (header.format_version > kFormatVersion) {
+  if (header.format_version > kSegmentFormat) {
     fail(ErrorCode::kUnsupported, "segment ", format_hex(id), " has format ", header.format_version,
-         " but this release reads up to ", kFormatVersion, "; upgrade tensord");
+         " but this release reads up to ", kSegmentFormat, "; upgrade tensord");
   }
-  const Header expected = make_header(id, header.slot_count, header.data_bytes);
-  if (header.format_version == 0 || header.id != id || header.slot_count > kMaxSlots ||
+  const Header expected = make_header(id, header.lock_count, header.data_bytes);
+  if (header.format_version == 0 || header.id != id || header.lock_count > kMaxLocks ||
       header.data_bytes > kMaxBytes || header.data_offset != expected.data_offset ||
       header.data_bytes != expected.data_bytes) {
     damaged("its header was overwritten");
@@ -39,13 +39,13 @@ Header read_header(int fd, SegmentId id) {
   return header;
 }
 
-Segment::Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness,
+Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<Liveness> liveness,
                  std::shared_ptr<const ExternalData> external)
     : header_(read_header(fd, key.id)),
       key_(key),
       access_(access),
       liveness_(std::move(liveness)),
-      control_(fd, 0, header_.data_offset, Access::kReadWrite),
+      control_(fd, 0, header_.data_offset, MapMode::kReadWrite),
       mapped_data_(external ? Mapping()
                             : Mapping(fd, header_.data_offset, header_.data_bytes, access)),
       external_(std::move(external)),

@@ -13,7 +13,7 @@ namespace tensord::shm {
 inline constexpr std::uint64_t kInUseByte = 0;
 
 // The header of a segment with room for that many locks and bytes.
-Header make_header(SegmentId id, std::uint32_t slot_count, std::uint64_t data_bytes);
+Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes);
 
 inline std::uint64_t file_bytes(const Header& header) noexcept {
   return header.data_offset + header.data_bytes;
@@ -41,22 +41,22 @@ struct ExternalData {
 class Segment {
  public:
   // The caller may close `fd` afterwards.
-  Segment(int fd, const SegmentKey& key, Access access, std::shared_ptr<Liveness> liveness,
+  Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<Liveness> liveness,
           std::shared_ptr<const ExternalData> external = nullptr);
 
   SegmentId id() const noexcept { return header_.id; }
   const SegmentKey& key() const noexcept { return key_; }
   std::uint64_t data_offset() const noexcept { return header_.data_offset; }
-  Access access() const noexcept { return access_; }
+  MapMode access() const noexcept { return access_; }
   const std::shared_ptr<Liveness>& shared_liveness() const noexcept { return liveness_; }
   Liveness& liveness() const noexcept { return *liveness_; }
   std::span<std::byte> data() const noexcept { return data_; }
   std::span<std::byte> control() const noexcept { return {control_.data(), control_.size()}; }
   const ExternalData* external() const noexcept { return external_.get(); }
 
-  std::uint32_t slot_count() const noexcept { return header_.slot_count; }
-  LockSlot& slot(std::uint32_t index) const noexcept {
-    return reinterpret_cast<LockSlot*>(control_.data() + kSlotsOffset)[index];
+  std::uint32_t lock_count() const noexcept { return header_.lock_count; }
+  LockCell& cell(std::uint32_t index) const noexcept {
+    return reinterpret_cast<LockCell*>(control_.data() + kLocksOffset)[index];
   }
   std::span<ReaderRecord> readers() const noexcept {
     return {reinterpret_cast<ReaderRecord*>(control_.data() + kReadersOffset), kReaderRecords};
@@ -67,7 +67,7 @@ class Segment {
  private:
   Header header_;  // A checked copy: anyone can write to the shared one.
   SegmentKey key_;
-  Access access_;
+  MapMode access_;
   std::shared_ptr<Liveness> liveness_;
   Mapping control_;
   Mapping mapped_data_;

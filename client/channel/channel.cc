@@ -46,7 +46,7 @@ void check_rows(const ChannelImpl& channel, std::int64_t rows) {
 void mend_fields(const ChannelImpl& channel, std::uint32_t slot) {
   for (const Tensor& field : channel.fields_of(slot)) {
     const shm::Lockable& lock = *impl_of(field).lock;
-    if (lock.segment->slot(lock.slot).writer.load(std::memory_order_relaxed) != 0) [[unlikely]]
+    if (lock.segment->cell(lock.index).writer.load(std::memory_order_relaxed) != 0) [[unlikely]]
       field.clear_torn();
   }
 }
@@ -239,7 +239,7 @@ Channel Store::channel(Name name, const std::vector<MemberSpec>& fields,
 Channel Store::channel(std::string_view name, Timeout timeout) const {
   return internal::operation("channel", name, [&] {
     check_name(name);
-    internal::Attached attached = impl_->open(name, shm::Access::kReadWrite, 0, timeout);
+    internal::Attached attached = impl_->open(name, MapMode::kReadWrite, 0, timeout);
     internal::check_kind(attached, EntryKind::kChannel, name);
     return make_channel(impl_, name, std::move(attached));
   });

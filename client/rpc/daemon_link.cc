@@ -22,7 +22,7 @@ using namespace std::chrono_literals;
 constexpr std::size_t kMostIdle = 4;
 
 Fd dial(const std::string& path, int type, const Deadline& deadline) {
-  Fd fd = shm::connect_to(path, type, deadline);
+  Fd fd = connect_to(path, type, deadline);
   if (!fd) throw Disconnected("nothing listens there");
   return fd;
 }
@@ -76,7 +76,7 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
   }
   const std::string path = method_path(method);
   GrpcStatus status;
-  persevere(options, [&](Connections& connections, const Deadline& deadline) {
+  call_with_retries(options, [&](Connections& connections, const Deadline& deadline) {
     if (!connections.grpc || !connections.grpc->can_call()) {
       connections.grpc.emplace(dial(socket_, SOCK_STREAM, deadline));
     }
@@ -97,17 +97,16 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
   if (status.code != 0) throw_status(status);
 }
 
-shm::Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
+Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
   shm::FdReply reply;
-  std::optional<shm::Packet> packet;
-  persevere({}, [&](Connections& connections, const Deadline& deadline) {
+  std::optional<Packet> packet;
+  call_with_retries({}, [&](Connections& connections, const Deadline& deadline) {
     Fd& socket = connections.descriptors;
-    if (!socket) socket = dial(shm::fd_socket_path(socket_), SOCK_SEQPACKET, deadline);
+    if (!socket) socket = dial(fd_socket_path(socket_), SOCK_SEQPACKET, deadline);
     const auto receive = [&] {
-      return shm::receive_packet(socket.get(), writable_bytes_of(reply),
-                                 std::tuple_size_v<shm::Descriptors>);
+      return receive_packet(socket.get(), writable_bytes_of(reply), std::tuple_size_v<Descriptors>);
     };
-    const bool sent = shm::send_packet(socket.get(), bytes_of(request), {});
+    const bool sent = send_packet(socket.get(), bytes_of(request), {});
     for (packet.reset(); sent && !packet; packet = receive()) {
       if (!wait_for_events(socket.get(), POLLIN, deadline))
         fail(ErrorCode::kTimeout, "the daemon did not answer in time");
@@ -123,7 +122,7 @@ shm::Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
   return std::move(packet.value().fds);
 }
 
-void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
+void DaemonLink::call_with_retries(const CallOptions& options, const Attempt& attempt) {
   const Deadline deadline(sum(options.allowance, timeout_));
   for (std::chrono::nanoseconds pause = 0ms;;
        pause = std::min<std::chrono::nanoseconds>(2 * pause + 1ms, 50ms)) {
@@ -143,7 +142,7 @@ void DaemonLink::persevere(const CallOptions& options, const Attempt& attempt) {
     } catch (const Disconnected& failure) {
       // A daemon that means to come back leaves its lock file.
       const bool hopeless = !options.patient || deadline.expired() ||
-                            access(shm::lock_file_path(socket_).c_str(), F_OK) != 0;
+                            access(lock_file_path(socket_).c_str(), F_OK) != 0;
       if (is_interrupted()) fail(ErrorCode::kTimeout, "the call was interrupted");
       if (pause > 0ms && hopeless) {
         fail(ErrorCode::kUnavailable, "no daemon answers on ", quote(socket_), " (", failure.what(),

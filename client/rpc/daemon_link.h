@@ -53,13 +53,13 @@ class DaemonLink {
             const CallOptions& options = {});
 
   // In the order that shm::FdReply gives.
-  shm::Descriptors fetch_descriptors(const shm::FdRequest& request);
+  Descriptors fetch_descriptors(const shm::FdRequest& request);
 
  private:
   struct Connections;
   using Attempt = std::function<void(Connections&, const Deadline&)>;
 
-  void persevere(const CallOptions& options, const Attempt& attempt);
+  void call_with_retries(const CallOptions& options, const Attempt& attempt);
   std::unique_ptr<Connections> take();
   void give_back(std::unique_ptr<Connections> connections);
 

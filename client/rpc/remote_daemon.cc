@@ -13,25 +13,25 @@ constexpr std::chrono::seconds kConnectTime{10};
 constexpr std::chrono::seconds kLongestSilence{60};
 
 std::string token_from(const PullOptions& options) {
-  if (!options.token_file.empty()) return shm::read_token(options.token_file);
+  if (!options.token_file.empty()) return read_token(options.token_file);
   const char* const variable = secure_getenv("TENSORD_TOKEN");
   if (variable == nullptr)
     fail(ErrorCode::kPermissionDenied,
          "TCP always needs a token; give its file, or set $TENSORD_TOKEN");
-  return with_context("$TENSORD_TOKEN", [variable] { return shm::checked_token(variable); });
+  return with_context("$TENSORD_TOKEN", [variable] { return checked_token(variable); });
 }
 
 }  // namespace
 
 RemoteDaemon::RemoteDaemon(std::string_view address, const PullOptions& options)
-    : endpoint_(shm::Endpoint::parse(address)),
+    : endpoint_(Endpoint::parse(address)),
       token_(token_from(options)),
       ca_file_(options.tls_ca_file),
       uses_tls_(!ca_file_.empty() || !endpoint_.is_loopback()) {}
 
 void RemoteDaemon::connect() {
   const Deadline deadline(kConnectTime);
-  Fd socket = shm::connect_to(endpoint_, deadline);
+  Fd socket = connect_to(endpoint_, deadline);
   connection_.emplace(
       uses_tls_ ? start_tls(std::move(socket), endpoint_.host, ca_file_, deadline)
                 : std::make_unique<Wire>(std::move(socket)),

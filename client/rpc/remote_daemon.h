@@ -21,7 +21,7 @@ class RemoteDaemon {
  private:
   void connect();
 
-  shm::Endpoint endpoint_;
+  Endpoint endpoint_;
   std::string token_;
   std::string ca_file_;
   bool uses_tls_;

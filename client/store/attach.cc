@@ -40,7 +40,7 @@ class WeakCache {
   std::size_t sweep_size_ = 0;
 };
 
-constinit WeakCache<std::pair<shm::SegmentId, shm::Access>, const shm::Segment> segments;
+constinit WeakCache<std::pair<shm::SegmentId, MapMode>, const shm::Segment> segments;
 constinit WeakCache<std::uint64_t, shm::Liveness> liveness_files;  // By store.
 constinit WeakCache<shm::SegmentId, const GpuData> gpu_data;
 
@@ -64,14 +64,14 @@ void encode(const shm::Segment& segment, v1::Segment& out) {
 }
 
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
-                                           shm::Access access) {
+                                           MapMode access) {
   const cuda::Gpu* const gpu =
       segment.has_gpu() ? &cuda::gpu_with(segment.gpu().device_uuid(), "this process") : nullptr;
   if (auto mapped = segments.find({segment.id(), access})) return mapped;
   const shm::SegmentKey key{segment.id(), proto::decode_ticket(segment.ticket()),
                             segment.store_id()};
   std::shared_ptr<shm::Liveness> liveness = liveness_files.find(key.store_id);
-  shm::Descriptors fds;
+  Descriptors fds;
   try {
     fds = link.fetch_descriptors(
         {.want_liveness = liveness ? 0U : 1U, .segment = key.id, .ticket = key.ticket});

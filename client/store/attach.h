@@ -16,6 +16,6 @@ void encode(const shm::Segment& segment, v1::Segment& out);
 
 // Null if the daemon has freed the segment since it described it. Thread-safe.
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
-                                           shm::Access access);
+                                           MapMode access);
 
 }  // namespace tensord::client

@@ -30,7 +30,7 @@ class TemporaryStore final : public internal::StoreImpl {
   void close() override {
     if (generation_ != fork_generation()) return;
     // A daemon that was killed has left its memory, and its lock file to show it.
-    if (access(shm::lock_file_path(socket()).c_str(), F_OK) == 0) {
+    if (access(lock_file_path(socket()).c_str(), F_OK) == 0) {
       start();
       shutdown(true);
     }
@@ -51,7 +51,7 @@ std::string_view version() noexcept { return TENSORD_VERSION; }
 
 Store connect(const std::string& socket, const ConnectOptions& options) {
   return with_context("connect", [&] {
-    const shm::SocketChoice choice = shm::choose_socket(socket);
+    const SocketChoice choice = choose_socket(socket);
     if (choice.is_per_user && options.start_daemon) client::ensure_daemon(choice.path, {});
     auto impl = std::make_shared<internal::StoreImpl>(choice.path, options.timeout);
     impl->ping(false);

@@ -89,9 +89,9 @@ void ensure_daemon(const std::string& socket, const std::vector<std::string>& ar
   std::vector<std::string> command = {daemon_program(), "--detach", "--socket", socket};
   command.insert(command.end(), arguments.begin(), arguments.end());
   // The daemon that we lose a race to may be starting, or may be stopping.
-  for (int attempt = 0; !shm::connect_to(socket, SOCK_STREAM, deadline); ++attempt) {
+  for (int attempt = 0; !connect_to(socket, SOCK_STREAM, deadline); ++attempt) {
     if (deadline.should_give_up()) {
-      fail(ErrorCode::kUnavailable, "the daemon did not start; see ", shm::log_file_path(socket));
+      fail(ErrorCode::kUnavailable, "the daemon did not start; see ", log_file_path(socket));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(std::min(20 * attempt, 500)));
     launch(command, deadline);

@@ -70,19 +70,19 @@ class Arrival {
     checksum_.add(manifest);
     contents_ = proto::decode(manifest_.contents());
     check_keys(contents_);
-    check_placement(contents_, shm::kMaxSlots, kMaxBytes);
+    check_placement(contents_, shm::kMaxLocks, kMaxBytes);
     const std::vector<Storage> theirs = distinct_storages(contents_);
     std::vector<std::uint64_t> sizes;
     std::unordered_map<std::uint32_t, std::size_t> positions;  // By their slot.
     for (const Storage& storage : theirs) {
-      positions[storage.slot] = sizes.size();
+      positions[storage.lock_index] = sizes.size();
       total_ += sizes.emplace_back(storage.byte_size);
     }
     allocated_ =
         store_.allocate(static_cast<EntryKind>(manifest_.kind()), sizes,
                         {options_.device, options_.cuda_sharing}, internal::Initial::kAnything);
     for (Member& member : contents_.members)
-      member.storage = allocated_.storages.at(positions.at(member.storage.slot));
+      member.storage = allocated_.storages.at(positions.at(member.storage.lock_index));
   }
 
   void fill(std::string_view data) {

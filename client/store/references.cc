@@ -19,7 +19,7 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
   wire::Reference reference;
   client::encode(*what.segment, *reference.mutable_segment());
   proto::encode(what.contents, *reference.mutable_contents());
-  reference.set_readonly(what.segment->access() == shm::Access::kReadOnly);
+  reference.set_readonly(what.segment->access() == MapMode::kReadOnly);
   reference.set_pin_id(random_u64());
   reference.set_name(name);
   reference.set_kind(static_cast<v1::Kind>(what.kind));
@@ -43,7 +43,7 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
         (kind == EntryKind::kTensor && reference.contents().members_size() != 1)) {
       fail_invalid("the bytes are not a reference to a ", to_string(kind));
     }
-    const auto access = reference.readonly() ? shm::Access::kReadOnly : shm::Access::kReadWrite;
+    const auto access = reference.readonly() ? MapMode::kReadOnly : MapMode::kReadWrite;
     Attached attached{kind, reference.version(),
                       client::attach(store.link(), reference.segment(), access),
                       proto::decode(reference.contents())};
@@ -69,11 +69,10 @@ std::shared_ptr<std::byte> map_private(StoreImpl& store, const shm::Segment& seg
       fail(ErrorCode::kUnsupported, "a GPU has no copy-on-write mappings");
     const auto fds =
         store.link().fetch_descriptors({.segment = segment.id(), .ticket = segment.key().ticket});
-    const std::uint64_t lead = offset % shm::page_bytes();
-    const auto mapping = std::make_shared<shm::Mapping>(
+    const std::uint64_t lead = offset % page_bytes();
+    const auto mapping = std::make_shared<Mapping>(
         fds[0].get(), segment.data_offset() + offset - lead,
-        round_up(lead + std::max<std::uint64_t>(size, 1), shm::page_bytes()),
-        shm::Access::kCopyOnWrite);
+        round_up(lead + std::max<std::uint64_t>(size, 1), page_bytes()), MapMode::kCopyOnWrite);
     return std::shared_ptr<std::byte>(mapping, mapping->data() + lead);
   });
 }

@@ -18,9 +18,7 @@ void check_prefix(std::string_view prefix) {
   if (!is_utf8(prefix)) fail_invalid("the prefix ", quote(prefix), " is not valid UTF-8");
 }
 
-shm::Access access_for(bool readonly) {
-  return readonly ? shm::Access::kReadOnly : shm::Access::kReadWrite;
-}
+MapMode access_for(bool readonly) { return readonly ? MapMode::kReadOnly : MapMode::kReadWrite; }
 
 Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
                    Attached attached) {

@@ -123,7 +123,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
 void Store::save(std::string_view name, const std::string& path) const {
   internal::operation("save", name, [&] {
     const Address address = parse_address(name);
-    internal::Attached attached = impl_->open(name, shm::Access::kReadOnly, 0, kNoWait);
+    internal::Attached attached = impl_->open(name, MapMode::kReadOnly, 0, kNoWait);
     if (attached.kind == EntryKind::kChannel)
       fail_invalid("it is a channel, which cannot be saved");
     if (attached.kind == EntryKind::kTensor) {

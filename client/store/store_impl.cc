@@ -30,7 +30,7 @@ void set_place(Request& request, const Place& place) {
 
 // Null if the segment is gone already.
 std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
-                                     shm::Access access) {
+                                     MapMode access) {
   if (!v1::Kind_IsValid(entry.kind())) {
     fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
   }
@@ -46,7 +46,7 @@ std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& 
 
 void Attached::check() const {
   (kind == EntryKind::kChannel ? shm::check_channel : check_placement)(
-      contents, segment->slot_count(), segment->data().size());
+      contents, segment->lock_count(), segment->data().size());
 }
 
 void StoreImpl::ping(bool patient) {
@@ -68,7 +68,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   v1::CreateResponse response;
   link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
   try {
-    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+    if (auto attached = attach_entry(link_, response.entry(), MapMode::kReadWrite))
       return std::move(*attached);
   } catch (const Error& error) {
     // We are out of descriptors or mappings, or cannot import from the GPU, and a create that fails
@@ -93,7 +93,7 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
   for (v1::CreateChannelResponse response;;) {
     request.set_request_id(random_u64());
     link_.call("CreateChannel", request, response, {time_to_allocate(bytes)});
-    if (auto attached = attach_entry(link_, response.entry(), shm::Access::kReadWrite))
+    if (auto attached = attach_entry(link_, response.entry(), MapMode::kReadWrite))
       return std::move(*attached);
   }
 }
@@ -118,7 +118,7 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   while (!allocated.segment) {
     link_.call("Allocate", request, response, {time_to_allocate(bytes)});
     crash_point("a client has allocated");
-    allocated.segment = client::attach(link_, response.segment(), shm::Access::kReadWrite);
+    allocated.segment = client::attach(link_, response.segment(), MapMode::kReadWrite);
   }
 
   crash_point("a client has attached");
@@ -156,7 +156,7 @@ std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const All
   return response.revision();
 }
 
-Attached StoreImpl::open(std::string_view address, shm::Access access, std::uint64_t newer_than,
+Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t newer_than,
                          Timeout timeout) {
   const Deadline deadline(timeout);
   v1::OpenRequest request;
@@ -250,13 +250,12 @@ LockReport StoreImpl::locks(std::string_view prefix) {
 
 void StoreImpl::shutdown(bool purge) {
   // The daemon holds this file's lock until it has finished, and a purge removes the file.
-  const Fd lock(::open(shm::lock_file_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
+  const Fd lock(::open(lock_file_path(socket()).c_str(), O_RDONLY | O_CLOEXEC));
   v1::ShutdownRequest request;
   request.set_purge(purge);
   v1::ShutdownResponse response;
   link_.call("Shutdown", request, response, {.patient = false});
-  for (const Deadline deadline(std::chrono::minutes(5));
-       lock && shm::is_byte_locked(lock.get(), 0);) {
+  for (const Deadline deadline(std::chrono::minutes(5)); lock && is_byte_locked(lock.get(), 0);) {
     if (deadline.should_give_up()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }

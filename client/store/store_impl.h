@@ -66,7 +66,7 @@ class StoreImpl {
                        const Contents& contents, bool overwrite,
                        std::optional<std::uint64_t> if_revision);
 
-  Attached open(std::string_view address, shm::Access access, std::uint64_t newer_than,
+  Attached open(std::string_view address, MapMode access, std::uint64_t newer_than,
                 Timeout timeout);
   void remove(std::string_view name, std::optional<std::uint64_t> if_revision);
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::client {
 
@@ -22,7 +22,7 @@ GuardedWork::GuardedWork(std::span<const shm::LockRequest> requests) {
       part = parts_.insert(part, {gpu, {}});
     }
     if (request.mode == shm::Mode::kWrite)
-      part->written.push_back(&segment.slot(request.target->slot));
+      part->written.push_back(&segment.cell(request.target->index));
   }
 }
 
@@ -32,7 +32,7 @@ bool GuardedWork::finish() const noexcept {
     try {
       part.gpu->wait_for(stream_);
     } catch (const std::exception&) {
-      for (shm::LockSlot* const slot : part.written) shm::mark_torn(*slot);
+      for (shm::LockCell* const slot : part.written) shm::mark_torn(*slot);
       finished = false;
     }
   }

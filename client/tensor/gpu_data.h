@@ -45,7 +45,7 @@ class GuardedWork {
  private:
   struct Part {
     const cuda::Gpu* gpu;
-    std::vector<shm::LockSlot*> written;
+    std::vector<shm::LockCell*> written;
   };
 
   cuda::NamedStream stream_ = cuda::named_stream();

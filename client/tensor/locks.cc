@@ -5,7 +5,7 @@
 #include <new>
 
 #include "client/handles.h"
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord {
 
@@ -14,7 +14,7 @@ using internal::impl_of;
 
 namespace {
 
-shm::SlotLock slot_of(const shm::Lockable& target) { return {*target.segment, target.slot}; }
+shm::StorageLock slot_of(const shm::Lockable& target) { return {*target.segment, target.index}; }
 
 Guard lock_one(shm::LockRequest request, Timeout timeout) {
   return Access::guard(std::span(&request, 1), timeout);
@@ -24,7 +24,7 @@ Guard lock_one(shm::LockRequest request, Timeout timeout) {
 
 struct Guard::State {
   shm::LockSet locks;
-  shm::LockSlot* repairing = nullptr;  // Mapped for as long as the locks are held.
+  shm::LockCell* repairing = nullptr;  // Mapped for as long as the locks are held.
   int exceptions = 0;                  // In flight when the repair began.
   std::unique_ptr<client::GuardedWork> gpu_work;
 };
@@ -87,7 +87,7 @@ Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
     if (request.mode != shm::Mode::kWrite) continue;
     shm::begin_writing(*request.target);
     if (!request.allow_torn) continue;
-    state.repairing = &request.target->segment->slot(request.target->slot);
+    state.repairing = &request.target->segment->cell(request.target->index);
     state.exceptions = std::uncaught_exceptions();
   }
   return guard;

@@ -88,7 +88,7 @@ void Catalog::add_segment(const SegmentRecord& segment) {
   if (segment.gpu) proto::encode(*segment.gpu, gpu);
   const std::lock_guard lock(mutex_);
   insert_segment_.run(segment.header.id, static_cast<std::uint64_t>(segment.kind),
-                      proto::encode_ticket(segment.ticket), segment.header.slot_count,
+                      proto::encode_ticket(segment.ticket), segment.header.lock_count,
                       segment.header.data_bytes, gpu.SerializeAsString());
 }
 

@@ -15,7 +15,7 @@ namespace tensord::server {
 // Thread-safe.
 class Catalog {
  public:
-  static constexpr std::uint64_t kFormatVersion = 1;
+  static constexpr std::uint64_t kSegmentFormat = 1;
   static constexpr std::uint64_t kRememberedRequests = 65536;
 
   // `snapshot` is what read_catalog() found in the file, or else what to start a new one with.

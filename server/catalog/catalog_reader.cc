@@ -18,7 +18,7 @@ using Row = sqlite::Statement;
 SegmentRecord to_segment(const Row& row) {
   const std::uint64_t kind = row.integer(1);
   if (kind == 0 || kind > static_cast<std::uint64_t>(SegmentKind::kChannel) ||
-      row.integer(3) > shm::kMaxSlots || row.integer(4) > kMaxBytes)
+      row.integer(3) > shm::kMaxLocks || row.integer(4) > kMaxBytes)
     fail_invalid("its kind or size is impossible");
   SegmentRecord segment{
       static_cast<SegmentKind>(kind), proto::decode_ticket(row.bytes(2)),
@@ -48,9 +48,9 @@ class Reader {
     const std::uint64_t version = database_.query_integer("PRAGMA user_version");
     result_.is_blank =
         version == 0 && database_.query_integer("SELECT count(*) FROM sqlite_master") == 0;
-    if (version > Catalog::kFormatVersion) {
+    if (version > Catalog::kSegmentFormat) {
       result_.problems.push_back(str_cat("it has format ", version,
-                                         " but this release reads up to ", Catalog::kFormatVersion,
+                                         " but this release reads up to ", Catalog::kSegmentFormat,
                                          "; upgrade tensord"));
       return false;
     }

@@ -24,12 +24,12 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
   if (kind_in(segment.kind) != entry.kind)
     fail_invalid("the segment was allocated for another kind of thing");
   if (entry.kind == EntryKind::kChannel)
-    return shm::check_channel(contents, segment.header.slot_count, segment.data_bytes());
+    return shm::check_channel(contents, segment.header.lock_count, segment.data_bytes());
   if (contents.queue) fail_invalid("only a channel has a queue");
   if (entry.kind == EntryKind::kTensor && contents.members.size() != 1)
     fail_invalid("a tensor has one member, not ", contents.members.size());
   check_keys(contents);
-  check_placement(contents, segment.header.slot_count, segment.data_bytes());
+  check_placement(contents, segment.header.lock_count, segment.data_bytes());
 }
 
 std::string describe_channel(const Contents& channel) {

@@ -72,15 +72,15 @@ const std::vector<Setting>& all_settings() {
 
       {"listen", kText, "HOST:PORT", "Network",
        "Also serve gRPC over TCP. It needs a token, and TLS beyond loopback",
-       [](S s, V v) { s.listen = shm::Endpoint::parse(v); }},
+       [](S s, V v) { s.listen = Endpoint::parse(v); }},
       {"token-file", kPath, "FILE", "Network", "The secret that every call over TCP must bring",
-       [](S s, V v) { s.tcp.token = shm::read_token(v); }},
+       [](S s, V v) { s.tcp.token = read_token(v); }},
       {"tls-cert", kPath, "FILE", "Network", "The certificate chain, in PEM format",
        [](S s, V v) { s.tcp.tls_certificate = read_certificate(v); }},
       {"tls-key", kPath, "FILE", "Network", "Its private key",
        [](S s, V v) { s.tcp.tls_key = read_private_key(v); }},
       {"metrics", kText, "HOST:PORT", "Network", "Serve Prometheus metrics at /metrics, to anyone",
-       [](S s, V v) { s.daemon.metrics = shm::Endpoint::parse(v); }},
+       [](S s, V v) { s.daemon.metrics = Endpoint::parse(v); }},
 
       {"cuda-memory-limit", kTextOrInteger, "SIZE", "CUDA",
        "The most to hand out on each GPU. Default: three quarters of it",

@@ -17,7 +17,7 @@ struct Settings {
   std::string socket;
   std::optional<gid_t> group;
   std::string log_level = "info";
-  std::optional<shm::Endpoint> listen;
+  std::optional<Endpoint> listen;
   TcpOptions tcp;
   DaemonOptions daemon;
 };

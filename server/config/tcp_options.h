@@ -16,7 +16,7 @@ struct TcpOptions {
   // length.
   bool admits(std::string_view authorization) const;
 
-  shm::Endpoint endpoint;
+  Endpoint endpoint;
   std::string token;
   std::string tls_certificate;  // PEM, both. Empty for plain text.
   std::string tls_key;

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 Fd lock_exclusively(const std::string& path, const std::string& socket) {
   while (true) {
     Fd fd = open_file(path, O_RDWR | O_CREAT | O_NOFOLLOW);
-    if (!shm::try_lock_byte(fd.get(), 0, shm::Sharing::kExclusive)) {
+    if (!try_lock_byte(fd.get(), 0, Sharing::kExclusive)) {
       fail(ErrorCode::kAlreadyExists, "another daemon is running on ", quote(socket), " and holds ",
            quote(path));
     }
@@ -50,7 +50,7 @@ Instance::Instance(std::string socket, std::optional<gid_t> group)
   }
   const fs::path folder = error ? fs::path() : fs::canonical(path.parent_path(), error);
   if (error) throw os_error(error.value(), "cannot create the folder of " + quote(socket_));
-  for (const std::string& taken : {socket_, shm::fd_socket_path(socket_)}) {
+  for (const std::string& taken : {socket_, fd_socket_path(socket_)}) {
     const fs::file_status status = fs::symlink_status(taken, error);
     if (fs::exists(status) && !fs::is_socket(status)) {
       fail_invalid(quote(taken), " exists and is not a socket; choose another path");
@@ -60,12 +60,12 @@ Instance::Instance(std::string socket, std::optional<gid_t> group)
           format_hex(stable_hash(str_cat(geteuid(), ":", (folder / path.filename()).string())));
   state_folder_ = str_cat(kShmFolder, "/", name_);
 
-  socket_lock_ = lock_exclusively(shm::lock_file_path(socket_), socket_);
-  if (shm::connect_to(socket_, SOCK_STREAM, Deadline(kNoWait))) {
+  socket_lock_ = lock_exclusively(lock_file_path(socket_), socket_);
+  if (connect_to(socket_, SOCK_STREAM, Deadline(kNoWait))) {
     fail_invalid("another program listens on ", quote(socket_), "; choose another path");
   }
-  admit(shm::lock_file_path(socket_), group_);
-  shm::make_private_directory(state_folder_);
+  admit(lock_file_path(socket_), group_);
+  make_private_directory(state_folder_);
   state_lock_ = lock_exclusively(state_folder_ + "/lock", socket_);
 }
 
@@ -95,7 +95,7 @@ std::vector<std::string> Instance::segment_paths() const {
 
 Fd Instance::listen(const std::string& path, int type) const {
   unlink(path.c_str());
-  Fd listener = shm::listen_on(path, type);
+  Fd listener = listen_on(path, type);
   admit(path, group_);
   return listener;
 }
@@ -109,8 +109,8 @@ void Instance::purge() const {
   }
   for (const std::string& path : segment_paths()) fs::remove(path, ignored);
   fs::remove_all(state_folder_, ignored);
-  for (const std::string& path : {socket_, shm::fd_socket_path(socket_),
-                                  shm::log_file_path(socket_), shm::lock_file_path(socket_)}) {
+  for (const std::string& path :
+       {socket_, fd_socket_path(socket_), log_file_path(socket_), lock_file_path(socket_)}) {
     fs::remove(path, ignored);
   }
 }

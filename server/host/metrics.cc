@@ -38,7 +38,7 @@ class Families {
   std::vector<pm::MetricFamily> all;
 };
 
-Families measure(Store& store) {
+Families measure(ServerState& store) {
   const Usage usage = store.segments().usage();
   const Registry::Counts counts = store.registry().counts();
   const LockSurvey survey = survey_locks(store, "", 0);
@@ -75,7 +75,7 @@ Families measure(Store& store) {
 
 class StoreCollector final : public pm::Collectable {
  public:
-  explicit StoreCollector(Store& store) : store_(store) {}
+  explicit StoreCollector(ServerState& store) : store_(store) {}
 
   // The HTTP server is written in C, so nothing may be thrown into it.
   std::vector<pm::MetricFamily> Collect() const override {
@@ -88,7 +88,7 @@ class StoreCollector final : public pm::Collectable {
   }
 
  private:
-  Store& store_;
+  ServerState& store_;
 };
 
 }  // namespace
@@ -107,14 +107,14 @@ struct Metrics::State {
   std::optional<pm::Exposer> exposer{};
 };
 
-Metrics::Metrics(Store& store, shm::Endpoint endpoint)
+Metrics::Metrics(ServerState& store, Endpoint endpoint)
     : endpoint_(std::move(endpoint)), state_(new State{std::make_shared<StoreCollector>(store)}) {
   try {
     state_->exposer.emplace(std::vector<std::string>{"listening_ports", endpoint_.to_string(),
                                                      "num_threads", "4", "request_timeout_ms",
                                                      "5000"});
   } catch (const std::exception&) {
-    shm::listen_on(endpoint_);  // The server does not say why it failed, but this will.
+    listen_on(endpoint_);  // The server does not say why it failed, but this will.
     fail(ErrorCode::kUnavailable, "cannot serve metrics on ", endpoint_.to_string());
   }
   state_->exposer->RegisterCollectable(state_->store);

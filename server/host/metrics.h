@@ -6,27 +6,27 @@
 #include <string_view>
 
 #include "os/tcp.h"
-#include "server/store.h"
+#include "server/state.h"
 
 namespace tensord::server {
 
 // Thread-safe. The store is measured at each scrape.
 class Metrics {
  public:
-  Metrics(Store& store, shm::Endpoint endpoint);
+  Metrics(ServerState& store, Endpoint endpoint);
   Metrics(const Metrics&) = delete;
   Metrics& operator=(const Metrics&) = delete;
   ~Metrics();
 
   // With the port that the system has picked, if it was 0.
-  const shm::Endpoint& endpoint() const noexcept { return endpoint_; }
+  const Endpoint& endpoint() const noexcept { return endpoint_; }
 
   void observe_call(std::string_view method, int status_code, Clock::duration duration);
 
  private:
   struct State;
 
-  shm::Endpoint endpoint_;
+  Endpoint endpoint_;
   std::unique_ptr<State> state_;
 };
 

@@ -31,13 +31,13 @@ std::string http2_refusal(std::string_view reason) {
 }  // namespace
 
 // The gRPC socket comes second, so a client that reaches it can reach the other.
-SocketServer::SocketServer(const Instance& instance, Fd tcp_listener, Store& store,
+SocketServer::SocketServer(const Instance& instance, Fd tcp_listener, ServerState& store,
                            const Limits& limits, ServeRpc serve_rpc)
     : store_(store),
       serve_rpc_(std::move(serve_rpc)),
       admission_(limits.connections, "--max-connections", 1),
       tcp_admission_(limits.tcp_connections, "--max-tcp-connections", 4),
-      fd_listener_(instance.listen(shm::fd_socket_path(instance.socket()), SOCK_SEQPACKET)),
+      fd_listener_(instance.listen(fd_socket_path(instance.socket()), SOCK_SEQPACKET)),
       rpc_listener_(instance.listen(instance.socket(), SOCK_STREAM)),
       tcp_listener_(std::move(tcp_listener)),
       epoll_(epoll_create1(EPOLL_CLOEXEC)),
@@ -92,7 +92,7 @@ void SocketServer::run() {
     } else if (fd == tcp_listener_.get()) {
       Fd client = accept_from(fd);
       if (!client) continue;
-      shm::tune_connection(client.get());
+      tune_connection(client.get());
       serve_rpc_(std::move(client), true);
     } else if (fd == fd_listener_.get()) {
       Fd client = accept_from(fd);
@@ -128,17 +128,17 @@ void SocketServer::refuse(int listener, int client, const Error& reason) {
     next_warning_ = Deadline(std::chrono::seconds(10));
   }
   if (listener == fd_listener_.get()) {
-    shm::send_packet(client, bytes_of(reply_for(reason)), {});
+    send_packet(client, bytes_of(reply_for(reason)), {});
   } else {
     const std::string frames = http2_refusal(reason.what());
-    shm::send_packet(client, std::as_bytes(std::span(frames)), {});
+    send_packet(client, std::as_bytes(std::span(frames)), {});
   }
 }
 
 // False if the client is to be dropped.
 bool SocketServer::answer(int client) {
   shm::FdRequest request;
-  const auto packet = shm::receive_packet(client, writable_bytes_of(request), 0);
+  const auto packet = receive_packet(client, writable_bytes_of(request), 0);
   if (!packet) return true;
   if (packet->size == 0) return false;
   try {
@@ -150,9 +150,9 @@ bool SocketServer::answer(int client) {
     std::vector fds = {opened.file.get()};
     if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
     if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
-    return shm::send_packet(client, bytes_of(shm::FdReply()), fds);
+    return send_packet(client, bytes_of(shm::FdReply()), fds);
   } catch (const Error& error) {
-    return shm::send_packet(client, bytes_of(reply_for(error)), {});
+    return send_packet(client, bytes_of(reply_for(error)), {});
   }
 }
 

@@ -7,7 +7,7 @@
 #include <unordered_map>
 
 #include "server/host/admission.h"
-#include "server/store.h"
+#include "server/state.h"
 
 namespace tensord::server {
 
@@ -16,7 +16,7 @@ class SocketServer {
   using ServeRpc = std::function<void(Fd connection, bool is_remote)>;
 
   // Connections to the gRPC socket, and to `tcp_listener` unless that is empty, go to `serve_rpc`.
-  SocketServer(const Instance& instance, Fd tcp_listener, Store& store, const Limits& limits,
+  SocketServer(const Instance& instance, Fd tcp_listener, ServerState& store, const Limits& limits,
                ServeRpc serve_rpc);
   SocketServer(const SocketServer&) = delete;
   SocketServer& operator=(const SocketServer&) = delete;
@@ -42,7 +42,7 @@ class SocketServer {
   bool answer(int client);
   void run_task();
 
-  Store& store_;
+  ServerState& store_;
   ServeRpc serve_rpc_;
   Admission admission_;
   Admission tcp_admission_;

@@ -42,7 +42,7 @@ std::uint64_t least_limit(const std::string& mount, std::filesystem::path cgroup
 
 MachineLimits read_machine_limits(const std::string& root) {
   const struct statvfs tmpfs = tmpfs_status();
-  std::uint64_t memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * shm::page_bytes();
+  std::uint64_t memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_bytes();
   std::ifstream cgroups(root + "/proc/self/cgroup");
   for (std::string id, controllers, path;
        getline(cgroups, id, ':') && getline(cgroups, controllers, ':') && getline(cgroups, path);) {

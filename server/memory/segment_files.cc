@@ -24,15 +24,15 @@ constexpr int kMadviseCollapse = 25;  // Linux 6.1. Older C libraries have no na
 // Asks for huge pages, even where the tmpfs has them switched off. Any step may fail, which leaves
 // ordinary pages for the caller to allocate.
 void try_huge_pages(int fd, std::uint64_t size) {
-  const auto pages = static_cast<std::int64_t>(size / shm::kHugePageBytes);
+  const auto pages = static_cast<std::int64_t>(size / kHugePageBytes);
   if (pages == 0) return;
-  const shm::Mapping mapping(fd, 0, size, shm::Access::kReadWrite);
+  const Mapping mapping(fd, 0, size, MapMode::kReadWrite);
   ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
     while (const std::optional<std::int64_t> page = tasks.next()) {
       // The kernel collapses only a range that has a page already.
-      const std::uint64_t offset = static_cast<std::uint64_t>(*page) * shm::kHugePageBytes;
+      const std::uint64_t offset = static_cast<std::uint64_t>(*page) * kHugePageBytes;
       if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1) return;
-      if (madvise(mapping.data() + offset, shm::kHugePageBytes, kMadviseCollapse) != 0 &&
+      if (madvise(mapping.data() + offset, kHugePageBytes, kMadviseCollapse) != 0 &&
           errno != EAGAIN)
         return;
     }
@@ -134,7 +134,7 @@ bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
 
 Fd SegmentFiles::open_for_client(shm::SegmentId id) const {
   Fd fd = open_existing(id);
-  if (!shm::try_lock_byte(fd.get(), shm::kInUseByte, shm::Sharing::kShared)) {
+  if (!try_lock_byte(fd.get(), shm::kInUseByte, Sharing::kShared)) {
     fail(ErrorCode::kUnavailable, "another process has locked the file of segment ",
          format_hex(id));
   }
@@ -143,7 +143,7 @@ Fd SegmentFiles::open_for_client(shm::SegmentId id) const {
 
 bool SegmentFiles::is_in_use(shm::SegmentId id) const noexcept {
   const Fd fd(open(path_of(id).c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
-  return fd ? shm::is_byte_locked(fd.get(), shm::kInUseByte) : errno != ENOENT;
+  return fd ? is_byte_locked(fd.get(), shm::kInUseByte) : errno != ENOENT;
 }
 
 std::optional<std::string> SegmentFiles::damage(shm::SegmentId id) const {

@@ -57,7 +57,7 @@ SegmentTable::SegmentTable(Catalog& catalog, const Snapshot& snapshot, const Seg
     Segment& segment = insert(record);
     used_bytes_ += shm::file_bytes(record.header);
     // How far a slab was carved is not stored, so none of it is handed out again.
-    segment.carved_slots = record.header.slot_count;
+    segment.carved_locks = record.header.lock_count;
     segment.carved_bytes = record.data_bytes();
     segment.may_be_pooled = false;  // Nor is whether its name was.
   }
@@ -97,11 +97,11 @@ std::jthread SegmentTable::start_janitor() {
 }
 
 SegmentTable::Created SegmentTable::create(const Place& place, SegmentKind kind,
-                                           std::uint32_t slot_count, std::uint64_t data_bytes) {
+                                           std::uint32_t lock_count, std::uint64_t data_bytes) {
   SegmentRecord record{
       kind,
       {random_u64(), random_u64()},
-      shm::make_header(random_u64() | 1, slot_count, place.gpu != nullptr ? 0 : data_bytes)};
+      shm::make_header(random_u64() | 1, lock_count, place.gpu != nullptr ? 0 : data_bytes)};
   const std::uint64_t bytes = shm::file_bytes(record.header);
   const std::optional<shm::SegmentId> warm = reserve(bytes);
   try {
@@ -179,11 +179,11 @@ std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab, con
   Segment& segment = found->second;
   const SegmentRecord& record = segment.record;
   if (record.kind != kind || !place.is_where(record) ||
-      segment.carved_slots == record.header.slot_count ||
+      segment.carved_locks == record.header.lock_count ||
       bytes > record.data_bytes() - segment.carved_bytes) {
     return std::nullopt;
   }
-  const Storage storage{segment.carved_slots++, segment.carved_bytes, bytes};
+  const Storage storage{segment.carved_locks++, segment.carved_bytes, bytes};
   segment.carved_bytes += round_up(bytes, record.alignment());
   return Carved{Lease(*this, segment, bytes), storage};
 }
@@ -277,7 +277,7 @@ void SegmentTable::sweep(Probe probe) {
     crash_point("a segment is forgotten");
     const std::uint64_t bytes = shm::file_bytes(segment.record.header);
     used_bytes_ -= bytes;
-    if (bytes >= shm::kHugePageBytes && segment.may_be_pooled && !is_slab(segment.record) &&
+    if (bytes >= kHugePageBytes && segment.may_be_pooled && !is_slab(segment.record) &&
         !files_.damage(id)) {
       pool_.push_back({id, bytes, now + kWarmTime});
       pooled_bytes_ += bytes;

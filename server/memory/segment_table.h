@@ -82,7 +82,7 @@ class SegmentTable {
   [[nodiscard]] std::jthread start_janitor();
 
   // Throws OutOfMemory with what is needed and what is free.
-  Created create(const Place& place, SegmentKind kind, std::uint32_t slot_count,
+  Created create(const Place& place, SegmentKind kind, std::uint32_t lock_count,
                  std::uint64_t data_bytes);
 
   // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
@@ -117,7 +117,7 @@ class SegmentTable {
     std::uint32_t leases = 0;
     std::uint32_t names = 0;
     std::uint64_t leased_bytes = 0;
-    std::uint32_t carved_slots = 0;
+    std::uint32_t carved_locks = 0;
     std::uint64_t carved_bytes = 0;
     Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
     bool was_found_unused = false;

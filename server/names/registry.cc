@@ -14,11 +14,11 @@ namespace tensord::server {
 namespace {
 
 template <typename... Parts>
-[[noreturn]] void fail_taken(const Entry& entry, const Parts&... difference) {
+[[noreturn]] void fail_taken(const Binding& entry, const Parts&... difference) {
   fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(entry.record), difference...);
 }
 
-void check_agrees(const Entry& entry, const Registry::Create& create) {
+void check_agrees(const Binding& entry, const Registry::Create& create) {
   const EntryRecord& record = entry.record;
   if (!create.exist_ok) fail_taken(entry);
   if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout)
@@ -29,7 +29,7 @@ void check_agrees(const Entry& entry, const Registry::Create& create) {
 }
 
 // The order of the fields does not matter.
-void check_agrees(const Entry& entry, const Registry::CreateChannel& create) {
+void check_agrees(const Binding& entry, const Registry::CreateChannel& create) {
   if (entry.record.kind != EntryKind::kChannel) fail_taken(entry);
   const Contents& actual = entry.record.contents;
   Contents wanted = create.planned;
@@ -45,10 +45,11 @@ void check_agrees(const Entry& entry, const Registry::CreateChannel& create) {
   }
 }
 
-std::shared_ptr<Entry> leased(EntryRecord record, SegmentTable& table, const shm::Ticket* ticket) {
+std::shared_ptr<Binding> leased(EntryRecord record, SegmentTable& table,
+                                const shm::Ticket* ticket) {
   const std::uint64_t bytes = payload_bytes(record.contents);
   SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
-  return std::make_shared<Entry>(Entry{std::move(record), bytes, std::move(lease)});
+  return std::make_shared<Binding>(Binding{std::move(record), bytes, std::move(lease)});
 }
 
 void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected) {
@@ -117,12 +118,12 @@ EntryPtr Registry::create(const std::string& name, const Create& create,
     auto [lease, storages] = allocator_.for_named_tensor(
         create.place, bytes, {to_element(create.fill, dtype), element_size(dtype)});
     const shm::SegmentId segment = lease.record().header.id;
-    return Entry{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
-                 bytes,
-                 std::move(lease)};
+    return Binding{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
+                   bytes,
+                   std::move(lease)};
   };
   return find_or_make(
-      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      name, create.request, cancelled, [&](const Binding& entry) { check_agrees(entry, create); },
       make);
 }
 
@@ -131,19 +132,19 @@ EntryPtr Registry::create(const std::string& name, const CreateChannel& create,
   const auto make = [&] {
     SegmentTable::Lease lease = allocator_.for_channel(create.planned);
     const shm::SegmentId segment = lease.record().header.id;
-    return Entry{{EntryKind::kChannel, 0, segment, create.planned},
-                 payload_bytes(create.planned),
-                 std::move(lease)};
+    return Binding{{EntryKind::kChannel, 0, segment, create.planned},
+                   payload_bytes(create.planned),
+                   std::move(lease)};
   };
   return find_or_make(
-      name, create.request, cancelled, [&](const Entry& entry) { check_agrees(entry, create); },
+      name, create.request, cancelled, [&](const Binding& entry) { check_agrees(entry, create); },
       make);
 }
 
 EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
                                 const Cancelled& cancelled,
-                                const std::function<void(const Entry&)>& check,
-                                const std::function<Entry()>& make) {
+                                const std::function<void(const Binding&)>& check,
+                                const std::function<Binding()>& make) {
   const auto existing = [&] {
     EntryPtr entry = find(name);
     const auto revision = catalog_.revision_made_by(request);
@@ -156,10 +157,10 @@ EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
   std::unique_lock lock(mutex_);
   while (creating_.contains(name)) waiters_.pause(lock, {name}, Deadline(kForever), cancelled);
   if (EntryPtr entry = existing()) return entry;
-  std::shared_ptr<Entry> made;
+  std::shared_ptr<Binding> made;
   {
     const Reservation reservation(*this, lock, name);
-    made = std::make_shared<Entry>(make());
+    made = std::make_shared<Binding>(make());
     crash_point("a tensor is filled");
   }
   if (EntryPtr entry = existing()) return entry;  // A commit does not wait for us.
@@ -259,7 +260,7 @@ EntryPtr Registry::find(std::string_view name) const {
 }
 
 // Binds the name to `entry`, or frees it if that is null.
-EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
+EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> entry,
                           RequestId request) {
   const EntryPtr old = find(name);
   if (entry) check_room(old.get(), *entry);
@@ -282,7 +283,7 @@ EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Entry> entry,
   return entry;
 }
 
-void Registry::check_room(const Entry* old, const Entry& entry) const {
+void Registry::check_room(const Binding* old, const Binding& entry) const {
   if (old == nullptr && entries_.size() >= max_names_)
     fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
          " names is reached; delete some, or raise --max-names");
@@ -296,7 +297,7 @@ void Registry::check_room(const Entry* old, const Entry& entry) const {
 }
 
 // `change` is 1 or -1.
-void Registry::count(const Entry& entry, int change) {
+void Registry::count(const Binding& entry, int change) {
   const EntryKind kind = entry.record.kind;
   (kind == EntryKind::kTensor   ? counts_.tensors
    : kind == EntryKind::kBundle ? counts_.bundles

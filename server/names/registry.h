@@ -16,13 +16,13 @@
 namespace tensord::server {
 
 // Immutable. Whoever holds one keeps its segment alive.
-struct Entry {
+struct Binding {
   EntryRecord record;
   std::uint64_t bytes;
   SegmentTable::Lease lease;
 };
 
-using EntryPtr = std::shared_ptr<const Entry>;
+using EntryPtr = std::shared_ptr<const Binding>;
 
 // Thread-safe.
 class Registry {
@@ -97,14 +97,14 @@ class Registry {
 
   // Binds the name to what `make` returns, unless it is taken by something that `check` accepts.
   EntryPtr find_or_make(const std::string& name, RequestId request, const Cancelled& cancelled,
-                        const std::function<void(const Entry&)>& check,
-                        const std::function<Entry()>& make);
+                        const std::function<void(const Binding&)>& check,
+                        const std::function<Binding()>& make);
 
   // These need mutex_.
   EntryPtr find(std::string_view name) const;
-  EntryPtr rebind(const std::string& name, std::shared_ptr<Entry> entry, RequestId request);
-  void check_room(const Entry* old, const Entry& entry) const;
-  void count(const Entry& entry, int change);
+  EntryPtr rebind(const std::string& name, std::shared_ptr<Binding> entry, RequestId request);
+  void check_room(const Binding* old, const Binding& entry) const;
+  void count(const Binding& entry, int change);
 
   Catalog& catalog_;
   SegmentTable& table_;

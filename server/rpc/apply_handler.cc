@@ -178,7 +178,7 @@ void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyR
     requests.push_back({operand.lock.get(), shm::Mode::kRead});
   data.lock(std::move(requests), request.lock_token());
   response.set_version(data.change(target, repairs, if_version(request), [&](Out out) {
-    if (!only_clears || target.slot().is_marked_torn()) signature.run(out, arguments);
+    if (!only_clears || target.storage_lock().is_marked_torn()) signature.run(out, arguments);
   }));
 }
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <shared_mutex>
 
-#include "server/store.h"
+#include "server/state.h"
 
 namespace tensord::server {
 
@@ -12,14 +12,14 @@ class HeldLocks;
 
 class CallContext {
  public:
-  Store& store;
+  ServerState& store;
   HeldLocks& held_locks;
   const bool is_remote;       // It came over TCP.
   const Cancelled cancelled;  // By its client or its deadline, or because the daemon is stopping.
 
   // A little less than is left until the deadline, so that the client still learns what the call
   // was waiting for.
-  virtual Timeout patience() const = 0;
+  virtual Timeout time_left() const = 0;
 
   virtual shm::Principal principal() const = 0;
 
@@ -28,7 +28,7 @@ class CallContext {
   virtual std::shared_lock<std::shared_mutex> delay_stop() const = 0;
 
  protected:
-  CallContext(Store& store, HeldLocks& held_locks, bool is_remote, Cancelled cancelled)
+  CallContext(ServerState& store, HeldLocks& held_locks, bool is_remote, Cancelled cancelled)
       : store(store),
         held_locks(held_locks),
         is_remote(is_remote),

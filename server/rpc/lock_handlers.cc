@@ -42,14 +42,14 @@ void handle(const CallContext& call, const v1::LockRequest& request,
       request.has_wait_micros()
           ? Timeout(std::chrono::duration<std::uint64_t, std::micro>(request.wait_micros()))
           : kForever;
-  const Timeout patience = call.patience();
+  const Timeout time_left = call.time_left();
   const auto held = std::make_shared<HeldLock>(
       call.store, call.principal(),
       HeldLock::Request{{request.read().begin(), request.read().end()},
                         {request.write().begin(), request.write().end()},
                         request.allow_torn(),
                         request.repair(),
-                        asked.duration() < patience.duration() ? asked : patience});
+                        asked.duration() < time_left.duration() ? asked : time_left});
   const Grant grant(call.held_locks, held);
   v1::LockResponse response;
   response.set_lock_token(grant.token());
@@ -73,8 +73,8 @@ void handle(const CallContext& call, const v1::UnlockRequest& request,
 void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitResponse& response) {
   DataCall data(call);
   const Target target = data.attachments.tensor(request.name());
-  shm::SlotLock slot = target.slot();
-  const Deadline deadline(call.patience());
+  shm::StorageLock slot = target.storage_lock();
+  const Deadline deadline(call.time_left());
   while (request.has_newer_than() &&
          !slot.wait(request.newer_than(), Deadline(deadline.remaining(kInterruptInterval))) &&
          !deadline.should_give_up()) {

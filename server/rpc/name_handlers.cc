@@ -17,7 +17,7 @@ namespace {
 constexpr std::uint32_t kLargestPage = 2000;
 
 template <typename Request>
-Place place_for(const Store& store, const Request& request) {
+Place place_for(const ServerState& store, const Request& request) {
   return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
 }
 
@@ -27,7 +27,7 @@ EntryKind decode(v1::Kind kind) {
   return static_cast<EntryKind>(kind);
 }
 
-void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& out) {
+void encode(const ServerState& store, const SegmentTable::Lease& lease, v1::Segment& out) {
   out.set_id(lease.record().header.id);
   out.set_ticket(proto::encode_ticket(lease.record().ticket));
   out.set_store_id(store.id());
@@ -37,7 +37,7 @@ void encode(const Store& store, const SegmentTable::Lease& lease, v1::Segment& o
 
 // With a key, as the tensor that is that member. This alone decides what a caller learns of the
 // memory behind a name.
-void encode(const CallContext& call, const Entry& entry, std::optional<std::string_view> key,
+void encode(const CallContext& call, const Binding& entry, std::optional<std::string_view> key,
             bool omit_shm_name, v1::Entry& out) {
   const EntryRecord& record = entry.record;
   out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
@@ -60,7 +60,7 @@ std::optional<std::uint64_t> if_revision(const Request& request) {
   return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
 }
 
-Allocation allocate(Store& store, const v1::AllocateRequest& request) {
+Allocation allocate(ServerState& store, const v1::AllocateRequest& request) {
   Allocator& allocator = store.allocator();
   const Place place = place_for(store, request);
   const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
@@ -107,7 +107,7 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
   }
   SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
   EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
-  const Entry unnamed{std::move(record), 0, std::move(lease)};
+  const Binding unnamed{std::move(record), 0, std::move(lease)};
   call.store.segments().await_client(unnamed.lease);
   encode(call, unnamed, std::nullopt, true, *response.mutable_entry());
 }

@@ -10,10 +10,10 @@ namespace tensord::server {
 namespace {
 
 // Whether the tensor has left that version, or is torn. False once its name has been rebound.
-bool await_change(const CallContext& call, const Entry& entry, const v1::ExportRequest& request) {
+bool await_change(const CallContext& call, const Binding& entry, const v1::ExportRequest& request) {
   DataCall data(call);
   const Target target = data.attachments.tensors(entry, request.name()).front();
-  while (!target.slot().wait(request.unless().version(), Deadline(kInterruptInterval))) {
+  while (!target.storage_lock().wait(request.unless().version(), Deadline(kInterruptInterval))) {
     if (call.cancelled()) throw Interrupted();
     data.attachments.check_intact();
     if (!call.store.registry().is_at(request.name(), entry.record.revision)) return false;
@@ -68,7 +68,7 @@ void handle(const CallContext& call, const v1::ExportRequest& request,
   std::map<std::uint32_t, Target> storages;  // By slot, and as bytes.
   std::vector<shm::LockRequest> requests;
   std::vector<ops::View> views;
-  for (const Target& member : members) storages.try_emplace(member.storage.slot, member);
+  for (const Target& member : members) storages.try_emplace(member.storage.lock_index, member);
   for (auto& [slot, storage] : storages) {
     storage.layout =
         contiguous_layout({static_cast<std::int64_t>(storage.storage.byte_size)}, DType::kUInt8);

@@ -29,7 +29,7 @@ class Call final : public CallContext {
         services_(services),
         context_(context) {}
 
-  Timeout patience() const override {
+  Timeout time_left() const override {
     using Wall = std::chrono::system_clock;
     if (context_.deadline() == Wall::time_point::max()) return kForever;
     const Wall::duration left = context_.deadline() - Wall::now();
@@ -61,17 +61,17 @@ class Call final : public CallContext {
 };
 
 // One of the limited number of calls that may wait for a lock or for their client.
-class DataSeat {
+class CallPermit {
  public:
-  explicit DataSeat(Services& services) : count_(services.data_calls) {
+  explicit CallPermit(Services& services) : count_(services.data_calls) {
     if (count_++ < services.max_data_calls) return;
     --count_;
     fail(ErrorCode::kOutOfMemory, "the limit of ", services.max_data_calls,
          " calls on values and locks is reached; raise --max-data-calls");
   }
-  DataSeat(const DataSeat&) = delete;
-  DataSeat& operator=(const DataSeat&) = delete;
-  ~DataSeat() { --count_; }
+  CallPermit(const CallPermit&) = delete;
+  CallPermit& operator=(const CallPermit&) = delete;
+  ~CallPermit() { --count_; }
 
  private:
   std::atomic<std::size_t>& count_;
@@ -120,7 +120,7 @@ class Service final : public v1::TensorService::Service {
   TENSORD_RECEIVING(Write, Sort::kData)
   TENSORD_UNARY(Apply, Sort::kData)
   TENSORD_SENDING(Lock, Sort::kData)
-  TENSORD_UNARY(Unlock, Sort::kControl)  // It is what frees the seats.
+  TENSORD_UNARY(Unlock, Sort::kControl)  // It is what frees the permits.
   TENSORD_UNARY(Wait, Sort::kData)
   TENSORD_RECEIVING(Publish, Sort::kData)
   TENSORD_SENDING(Export, Sort::kData)
@@ -163,8 +163,8 @@ class Service final : public v1::TensorService::Service {
       if (sort == Sort::kLocalControl && is_remote_)
         fail(ErrorCode::kPermissionDenied, method,
              " is only for clients of the daemon's Unix socket");
-      std::optional<DataSeat> seat;
-      if (sort == Sort::kData) seat.emplace(services_);
+      std::optional<CallPermit> permit;
+      if (sort == Sort::kData) permit.emplace(services_);
       body(Call(services_, is_remote_, context));
     });
     if (services_.metrics != nullptr)

@@ -20,7 +20,7 @@ struct Services {
   // Refuses new calls, interrupts those that wait, and lets the rest finish.
   void drain();
 
-  Store& store;
+  ServerState& store;
   Metrics* metrics;  // May be null.
   const std::size_t max_data_calls;
   const std::function<void(bool purge)> request_stop;

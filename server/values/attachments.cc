@@ -25,7 +25,7 @@ class Attachments::Mapped : public shm::Segment {
   FaultGuard data_guard_{external() != nullptr ? std::span<std::byte>() : data()};
 };
 
-Attachments::Attachments(Store& store, std::shared_ptr<shm::Liveness> liveness)
+Attachments::Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness)
     : store_(store), liveness_(std::move(liveness)) {}
 
 Attachments::~Attachments() = default;
@@ -41,9 +41,9 @@ Target Attachments::attach(const SegmentTable::Lease& lease, const Member& membe
                                      : nullptr;
     auto mapped =
         std::make_shared<const Mapped>(store_.files().open_existing(id).get(), shm::SegmentKey{id},
-                                       shm::Access::kReadWrite, liveness_, external);
+                                       MapMode::kReadWrite, liveness_, external);
     // The file's header is consistent, but only the catalog's says what the members may reach.
-    if (mapped->slot_count() != record.header.slot_count ||
+    if (mapped->lock_count() != record.header.lock_count ||
         mapped->data().size() != record.data_bytes())
       fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
            " is damaged: its header was overwritten");
@@ -51,7 +51,7 @@ Target Attachments::attach(const SegmentTable::Lease& lease, const Member& membe
     segments_.emplace(id, std::move(mapped));
   }
   const std::shared_ptr<const Mapped>& segment = segments_.at(id);
-  return {shm::Lockable::make(segment, member.storage.slot, std::move(name)), member.storage,
+  return {shm::Lockable::make(segment, member.storage.lock_index, std::move(name)), member.storage,
           member.layout, segment->data().data() + member.storage.byte_offset, on_gpu.gpu};
 }
 
@@ -73,7 +73,7 @@ std::vector<Target> Attachments::tensors(const std::string& address) {
       [&] { return tensors(*store_.registry().open(parse_address(address).name), address); });
 }
 
-std::vector<Target> Attachments::tensors(const Entry& entry, const std::string& address) {
+std::vector<Target> Attachments::tensors(const Binding& entry, const std::string& address) {
   const EntryRecord& record = entry.record;
   if (record.kind == EntryKind::kChannel)
     fail_invalid("it is a channel, which only the libraries can use");

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "ops/view.h"
-#include "server/store.h"
+#include "server/state.h"
 #include "shm/lock/lock_set.h"
 
 namespace tensord::server {
@@ -21,7 +21,7 @@ struct Target {
   std::uint64_t revision = 0;  // Of its name.
 
   ops::View view() const { return ops::view_of(data, layout, gpu); }
-  shm::SlotLock slot() const noexcept { return {*lock->segment, lock->slot}; }
+  shm::StorageLock storage_lock() const noexcept { return {*lock->segment, lock->index}; }
 };
 
 // Maps each segment once, so that overlap shows in the addresses, and keeps it alive. Not
@@ -29,7 +29,7 @@ struct Target {
 class Attachments {
  public:
   // Locks on the targets are held in the session of `liveness`.
-  Attachments(Store& store, std::shared_ptr<shm::Liveness> liveness);
+  Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness);
   Attachments(const Attachments&) = delete;
   Attachments& operator=(const Attachments&) = delete;
   ~Attachments();
@@ -41,7 +41,7 @@ class Attachments {
 
   // The same, or every member of a bundle.
   std::vector<Target> tensors(const std::string& address);
-  std::vector<Target> tensors(const Entry& entry, const std::string& address);
+  std::vector<Target> tensors(const Binding& entry, const std::string& address);
 
   // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
   // budget.
@@ -56,7 +56,7 @@ class Attachments {
  private:
   class Mapped;
 
-  Store& store_;
+  ServerState& store_;
   std::shared_ptr<shm::Liveness> liveness_;
   std::vector<SegmentTable::Lease> leases_;
   std::map<shm::SegmentId, std::shared_ptr<const Mapped>> segments_;

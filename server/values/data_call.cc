@@ -13,7 +13,7 @@ constexpr std::chrono::nanoseconds kNestedWait = std::chrono::seconds(10);
 }  // namespace
 
 void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& token) {
-  Timeout timeout = call_.patience();
+  Timeout timeout = call_.time_left();
   if (!token.empty()) {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
@@ -43,7 +43,7 @@ void DataCall::unlock() noexcept {
 bool DataCall::is_in_the_way() const {
   return (held_ && held_->is_awaited()) ||
          std::any_of(requests_.begin(), requests_.end(), [](const shm::LockRequest& request) {
-           return request.target->segment->slot(request.target->slot).writer.load() >>
+           return request.target->segment->cell(request.target->index).writer.load() >>
                       shm::kOwnerShift !=
                   0;
          });
@@ -51,7 +51,7 @@ bool DataCall::is_in_the_way() const {
 
 std::uint64_t DataCall::version(const Target& target) const {
   const HeldLock::Slot* const slot = held_ ? held_->find(target.lock->key()) : nullptr;
-  return target.slot().version() + (slot != nullptr && slot->was_changed ? 1 : 0);
+  return target.storage_lock().version() + (slot != nullptr && slot->was_changed ? 1 : 0);
 }
 
 std::uint64_t DataCall::change(const Target& target, bool repairs,
@@ -65,7 +65,7 @@ std::uint64_t DataCall::change(const Target& target, bool repairs,
   shm::change(*target.lock, repairs, [&](const auto& begin) {
     const auto begin_once = [&] {
       begin();
-      result = target.slot().version() + 1;
+      result = target.storage_lock().version() + 1;
       if (held_) held_->find(target.lock->key())->was_changed = true;
     };
     with_context([&] { return target.lock->label(); }, [&] { body({target.view(), begin_once}); });

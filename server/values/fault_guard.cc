@@ -36,7 +36,7 @@ bool patch(std::byte* address) noexcept {
     if (changes % 2 == 0 || address < record->begin || address >= end || record->changes != changes)
       continue;
     record->faulted = true;
-    std::byte* const page = address - reinterpret_cast<std::uintptr_t>(address) % shm::page_bytes();
+    std::byte* const page = address - reinterpret_cast<std::uintptr_t>(address) % page_bytes();
     return mmap(page, static_cast<std::size_t>(end - page), PROT_READ | PROT_WRITE,
                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED;
   }

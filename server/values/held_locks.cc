@@ -14,7 +14,7 @@ namespace {
 
 }  // namespace
 
-HeldLock::HeldLock(Store& store, const shm::Principal& holder, const Request& request)
+HeldLock::HeldLock(ServerState& store, const shm::Principal& holder, const Request& request)
     : attachments_(store, store.new_session(holder)),
       repairs_(request.repair),
       liveness_(*store.liveness()) {
@@ -57,7 +57,8 @@ HeldLock::Slot* HeldLock::find(shm::LockKey key) {
 
 Versions HeldLock::versions() const {
   Versions versions;
-  for (const auto& [name, index] : named_) versions[name] = targets_[index].first.slot().version();
+  for (const auto& [name, index] : named_)
+    versions[name] = targets_[index].first.storage_lock().version();
   return versions;
 }
 
@@ -67,7 +68,7 @@ Versions HeldLock::release() {
     next[name] += slots_.at(targets_[index].first.lock->key()).mode == shm::Mode::kWrite ? 1 : 0;
   for (const auto& [target, mode] : targets_) {
     if (repairs_ && mode == shm::Mode::kWrite)
-      shm::clear_torn(target.lock->segment->slot(target.lock->slot));
+      shm::clear_torn(target.lock->segment->cell(target.lock->index));
   }
   locks_.release();
   {
@@ -90,7 +91,7 @@ void HeldLock::revoke() noexcept {
   const Turn turn(turn_);
   if (released_) return;
   for (const auto& [target, mode] : targets_) {
-    if (mode == shm::Mode::kWrite) shm::mark_torn(target.lock->segment->slot(target.lock->slot));
+    if (mode == shm::Mode::kWrite) shm::mark_torn(target.lock->segment->cell(target.lock->index));
   }
   liveness_.count_recovery();
   locks_.release();

@@ -11,7 +11,7 @@ namespace {
 
 constexpr std::size_t kPageSize = 2000;  // The registry is locked for one page at a time.
 
-shm::Census census_of(Store& store, const shm::Header& header) {
+shm::Census census_of(ServerState& store, const shm::Header& header) {
   try {
     return shm::take_census(store.files().open_existing(header.id).get(), header,
                             *store.liveness());
@@ -24,7 +24,7 @@ shm::Census census_of(Store& store, const shm::Header& header) {
 std::vector<LockSurvey::Held> locks_on(const std::string& name, std::span<const Member> candidates,
                                        const shm::Census& census) {
   std::map<std::uint32_t, const Member*> members;  // By slot.
-  for (const Member& member : candidates) members.try_emplace(member.storage.slot, &member);
+  for (const Member& member : candidates) members.try_emplace(member.storage.lock_index, &member);
   std::vector<LockSurvey::Held> locks;
   for (const shm::Census::Run& run : census.runs) {
     const auto first = members.lower_bound(run.first);
@@ -44,7 +44,7 @@ std::vector<LockSurvey::Held> locks_on(const std::string& name, std::span<const 
 
 }  // namespace
 
-LockSurvey survey_locks(Store& store, std::string_view prefix, std::size_t most_listed) {
+LockSurvey survey_locks(ServerState& store, std::string_view prefix, std::size_t most_listed) {
   const std::size_t colon = prefix.find(':');
   const auto key =
       colon != std::string_view::npos ? std::optional(prefix.substr(colon + 1)) : std::nullopt;
@@ -66,7 +66,7 @@ LockSurvey survey_locks(Store& store, std::string_view prefix, std::size_t most_
         if (survey.lock_count++ < most_listed) survey.locks.push_back(std::move(held));
       }
       for (const Member& member : members) {
-        if (std::binary_search(census.torn.begin(), census.torn.end(), member.storage.slot) &&
+        if (std::binary_search(census.torn.begin(), census.torn.end(), member.storage.lock_index) &&
             survey.torn_count++ < most_listed)
           survey.torn.push_back(record.kind == EntryKind::kBundle ? name + ":" + member.key : name);
       }

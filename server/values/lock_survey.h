@@ -1,7 +1,7 @@
 // Who holds the locks of the named tensors, and which are torn. It waits for no lock.
 #pragma once
 
-#include "server/store.h"
+#include "server/state.h"
 #include "shm/lock/census.h"
 
 namespace tensord::server {
@@ -22,6 +22,6 @@ struct LockSurvey {
 };
 
 // Of the names with the prefix, or of exactly NAME:KEY.
-LockSurvey survey_locks(Store& store, std::string_view prefix, std::size_t most_listed);
+LockSurvey survey_locks(ServerState& store, std::string_view prefix, std::size_t most_listed);
 
 }  // namespace tensord::server

@@ -47,7 +47,7 @@ std::uint64_t channel_bytes(const Contents& channel) {
 
 Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t field) {
   Storage storage = channel.members[field].storage;
-  storage.slot += slot * static_cast<std::uint32_t>(channel.members.size());
+  storage.lock_index += slot * static_cast<std::uint32_t>(channel.members.size());
   storage.byte_offset += slot * slot_stride(channel);
   return storage;
 }

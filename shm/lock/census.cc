@@ -3,15 +3,15 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 
 Census take_census(int fd, const Header& header, const Liveness& liveness) {
   std::vector<ReaderRecord> readers(kReaderRecords);
-  std::vector<LockSlot> slots(header.slot_count);
+  std::vector<LockCell> slots(header.lock_count);
   read_at(fd, std::as_writable_bytes(std::span(readers)), kReadersOffset);
-  read_at(fd, std::as_writable_bytes(std::span(slots)), kSlotsOffset);
+  read_at(fd, std::as_writable_bytes(std::span(slots)), kLocksOffset);
   std::unordered_map<SessionId, bool> probed = {{0, false}};
   const auto is_alive = [&](SessionId session) {
     const auto [known, is_new] = probed.try_emplace(session);

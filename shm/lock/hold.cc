@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "core/text.h"
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 
@@ -84,10 +84,10 @@ Hold* Hold::begin(const Lockable& first, Mode mode) {
       list.spare != nullptr ? std::exchange(list.spare, list.spare->next_) : adopt_or_create(list);
   hold->next_ = std::exchange(list.busy, hold);  // Still spare, should the next line throw.
   hold->record_ =
-      mode == Mode::kRead ? &claim_reader_record(segment, session, first.slot) : nullptr;
+      mode == Mode::kRead ? &claim_reader_record(segment, session, first.index) : nullptr;
   hold->segment_ = &segment;
   hold->segment_id_ = segment.id();
-  hold->first_ = first.slot;
+  hold->first_ = first.index;
   hold->count_ = 0;
   hold->mode_ = mode;
   hold->generation_ = fork_generation();
@@ -118,7 +118,7 @@ void Hold::unlock() noexcept {
   if (is_inherited()) return;
   const Segment& segment = *segment_;
   if (mode_ == Mode::kRead) return release_reader_record(segment, *record_);
-  for (std::uint32_t i = 0; i < count_; ++i) SlotLock(segment, first_ + i).unlock_write();
+  for (std::uint32_t i = 0; i < count_; ++i) StorageLock(segment, first_ + i).unlock_write();
 }
 
 void Hold::retire(const Lockable* target) noexcept {

@@ -25,17 +25,17 @@ class Lockable {
   static std::shared_ptr<const Lockable> make(std::shared_ptr<const Segment> segment,
                                               std::uint32_t slot, std::string name);
 
-  LockKey key() const noexcept { return {segment->id(), slot}; }
+  LockKey key() const noexcept { return {segment->id(), index}; }
   std::string label() const;
 
   const std::shared_ptr<const Segment> segment;
-  const std::uint32_t slot;
+  const std::uint32_t index;
   const std::string name;
 
  private:
   friend class Hold;
   Lockable(std::shared_ptr<const Segment> segment, std::uint32_t slot, std::string name)
-      : segment(std::move(segment)), slot(slot), name(std::move(name)) {}
+      : segment(std::move(segment)), index(slot), name(std::move(name)) {}
 
   mutable std::atomic<bool> was_held_{false};
   mutable const Lockable* next_retired_ = nullptr;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 namespace {
@@ -12,7 +12,7 @@ constinit std::atomic<Timeout> nested_lock_timeout{Timeout(std::chrono::seconds(
 
 std::string describe_holders(const Lockable& target) {
   constexpr std::size_t kMostNamed = 3;
-  const std::vector<Holder> holders = SlotLock(*target.segment, target.slot).holders();
+  const std::vector<Holder> holders = StorageLock(*target.segment, target.index).holders();
   if (holders.empty()) return "its holder has just left";
   std::string text =
       holders[0].is_writer ? "it is held for writing by " : "it is held for reading by ";
@@ -32,7 +32,7 @@ std::string describe_holders(const Lockable& target) {
 
 // Adds the target's slot to the end of `hold`.
 bool extend(Hold& hold, const Lockable& target, LazyDeadline& deadline) noexcept {
-  SlotLock lock(*target.segment, target.slot);
+  StorageLock lock(*target.segment, target.index);
   const bool locked = hold.mode() == Mode::kWrite ? lock.lock_write(hold.session(), deadline)
                                                   : lock.lock_read(hold.record(), deadline);
   if (locked) hold.extend();
@@ -107,7 +107,7 @@ void set_nested_lock_timeout(Timeout timeout) noexcept { nested_lock_timeout.sto
         fail_timeout(target, timeout);
       }
     }
-    if (!request.allow_torn && SlotLock(*target.segment, target.slot).is_marked_torn()) {
+    if (!request.allow_torn && StorageLock(*target.segment, target.index).is_marked_torn()) {
       fail_torn(target);
     }
   }
@@ -129,11 +129,11 @@ void LockSet::add(Hold* hold) {
 }
 
 void begin_writing(const Lockable& target) noexcept {
-  SlotLock(*target.segment, target.slot).begin_writing();
+  StorageLock(*target.segment, target.index).begin_writing();
 }
 
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout) {
-  SlotLock lock(*target.segment, target.slot);
+  StorageLock lock(*target.segment, target.index);
   const Deadline deadline(timeout);
   while (lock.wait(newer_than, deadline)) {
     const std::uint64_t version = lock.version();

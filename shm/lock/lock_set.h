@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "shm/lock/hold.h"
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 
@@ -67,7 +67,7 @@ void begin_writing(const Lockable& target) noexcept;
 // first byte, so one that fails earlier makes no new version, and one that fails later tears.
 template <typename Body>
 void change(const Lockable& target, bool repairs, const Body& body) {
-  LockSlot& slot = target.segment->slot(target.slot);
+  LockCell& slot = target.segment->cell(target.index);
   bool began = false;
   try {
     body([&target, &began] {

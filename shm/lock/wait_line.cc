@@ -10,11 +10,11 @@ constexpr std::chrono::milliseconds kPatience{1};
 // How long a seated waiter may leave a free lock untaken before it is presumed dead or stopped.
 constexpr std::chrono::milliseconds kSeatGrace{5};
 
-bool has_owner(const LockSlot& slot) noexcept { return slot.writer.load() >> kOwnerShift != 0; }
+bool has_owner(const LockCell& slot) noexcept { return slot.writer.load() >> kOwnerShift != 0; }
 
 }  // namespace
 
-WaitLine::WaitLine(LockSlot& slot) noexcept
+WaitLine::WaitLine(LockCell& slot) noexcept
     : slot_(slot), ticket_((slot.tickets.fetch_add(kTicketStep) & ~(kTicketStep - 1)) | kTaken) {}
 
 WaitLine::~WaitLine() {

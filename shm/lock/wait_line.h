@@ -16,11 +16,11 @@ namespace tensord::shm {
 class WaitLine {
  public:
   // Whether a newcomer may try the lock without joining the line.
-  static bool is_open(const LockSlot& slot) noexcept {
+  static bool is_open(const LockCell& slot) noexcept {
     return (slot.seat.load(std::memory_order_relaxed) & kUrgent) == 0;
   }
 
-  explicit WaitLine(LockSlot& slot) noexcept;
+  explicit WaitLine(LockCell& slot) noexcept;
   WaitLine(const WaitLine&) = delete;
   WaitLine& operator=(const WaitLine&) = delete;
   ~WaitLine();
@@ -38,7 +38,7 @@ class WaitLine {
 
   bool is_ours(std::uint32_t seat) const noexcept { return (seat & ~kUrgent) == ticket_; }
 
-  LockSlot& slot_;
+  LockCell& slot_;
   std::uint32_t ticket_;
   Clock::time_point joined_ = Clock::now();
   std::uint32_t seen_ = 0;  // The seat as advance() left it.

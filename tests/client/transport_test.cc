@@ -54,7 +54,7 @@ class Transport : public testing::Test, grpc::CallbackGenericService {
                  .SetMaxReceiveMessageSize(-1)
                  .RegisterCallbackGenericService(this)
                  .BuildAndStart();
-    connection.emplace(shm::connect_to(folder / "s", SOCK_STREAM, Deadline(10s)));
+    connection.emplace(connect_to(folder / "s", SOCK_STREAM, Deadline(10s)));
   }
   ~Transport() override { connection.reset(); }
 

@@ -15,20 +15,20 @@ namespace {
 using server::Catalog;
 
 TEST(SegmentFormat, Version1IsPinned) {
-  using shm::Header, shm::LockSlot, shm::ReaderRecord;
+  using shm::Header, shm::LockCell, shm::ReaderRecord;
   using Offsets = std::vector<std::size_t>;
-  EXPECT_EQ(shm::kFormatVersion, 1);
+  EXPECT_EQ(shm::kSegmentFormat, 1);
   EXPECT_STREQ(shm::kMagic.data(), "tensord");
-  EXPECT_EQ((Offsets{offsetof(Header, format_version), offsetof(Header, slot_count),
+  EXPECT_EQ((Offsets{offsetof(Header, format_version), offsetof(Header, lock_count),
                      offsetof(Header, id), offsetof(Header, data_offset),
                      offsetof(Header, data_bytes), offsetof(Header, retired), sizeof(Header)}),
             (Offsets{8, 12, 16, 24, 32, 40, 64}));
-  EXPECT_EQ((Offsets{offsetof(LockSlot, version), offsetof(LockSlot, reader_groups),
-                     offsetof(LockSlot, signal), offsetof(LockSlot, seat),
-                     offsetof(LockSlot, tickets), offsetof(LockSlot, since), sizeof(LockSlot)}),
+  EXPECT_EQ((Offsets{offsetof(LockCell, version), offsetof(LockCell, reader_groups),
+                     offsetof(LockCell, signal), offsetof(LockCell, seat),
+                     offsetof(LockCell, tickets), offsetof(LockCell, since), sizeof(LockCell)}),
             (Offsets{8, 16, 24, 28, 32, 36, 64}));
   EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
-                     shm::kReadersOffset, shm::kSlotsOffset}),
+                     shm::kReadersOffset, shm::kLocksOffset}),
             (Offsets{8, 16, 16, 64, 16448}));
   EXPECT_EQ((Offsets{shm::kOwnerShift, shm::kWriting, shm::kTorn, shm::kInUseByte}),
             (Offsets{4, 1, 2, 0}));
@@ -63,11 +63,11 @@ TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
     write_at(file.get(), bytes_of(header), 0);
     return shm::read_header(file.get(), 7);
   };
-  EXPECT_EQ(read_back([](shm::Header&) {}).slot_count, 1);
+  EXPECT_EQ(read_back([](shm::Header&) {}).lock_count, 1);
   EXPECT_ERROR(kUnsupported, "has format 2",
                read_back([](shm::Header& h) { h.format_version = 2; }));
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.magic[0] = 0; }));
-  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.slot_count = 100'000; }));
+  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.lock_count = 100'000; }));
   EXPECT_ERROR(kUnavailable, "damaged",
                read_back([](shm::Header& h) { h.data_bytes = UINT64_MAX; }));
 }
@@ -97,7 +97,7 @@ TEST(CatalogFormat, Version1Opens) {
   Catalog catalog(folder / "db", snapshot);
   EXPECT_EQ(catalog.store_id(), UINT64_MAX - 1);
   const server::SegmentRecord segment = snapshot.segments.at(0);
-  EXPECT_EQ(std::tuple(segment.kind, segment.ticket, segment.header.id, segment.header.slot_count,
+  EXPECT_EQ(std::tuple(segment.kind, segment.ticket, segment.header.id, segment.header.lock_count,
                        segment.header.data_bytes),
             std::tuple(server::SegmentKind::kBundle, shm::Ticket{1, 2}, 5, 3, 65536));
   EXPECT_FALSE(segment.gpu);

@@ -278,8 +278,7 @@ class FdStore {
 
   std::size_t count() {
     for (std::string text(256, '\0');
-         auto packet =
-             shm::receive_packet(socket_.get(), std::as_writable_bytes(std::span(text)), 1);) {
+         auto packet = receive_packet(socket_.get(), std::as_writable_bytes(std::span(text)), 1);) {
       const std::string message = text.substr(0, packet->size);
       const std::string name = message.substr(message.rfind('=') + 1);
       if (message.starts_with("FDSTORE=1\n"))

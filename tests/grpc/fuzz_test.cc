@@ -198,21 +198,20 @@ TEST_F(Fuzz, BytesOnBothSockets) {
       "application/grpc\0\0\5\0\1\0\0\0\1\0\0\0\0\0"s;
   const shm::FdRequest request{.want_liveness = 1, .segment = 1};
   for (int i = 0; i < scaled(2000); ++i) {
-    const Fd rpc = shm::connect_to(daemon.socket(), SOCK_STREAM, Deadline(60s));
+    const Fd rpc = connect_to(daemon.socket(), SOCK_STREAM, Deadline(60s));
     const std::string frames = generator.mutated(call);
-    shm::send_packet(rpc.get(), std::as_bytes(std::span(frames)), {});
+    send_packet(rpc.get(), std::as_bytes(std::span(frames)), {});
 
-    const Fd socket =
-        shm::connect_to(shm::fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(60s));
+    const Fd socket = connect_to(fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(60s));
     const std::string packet =
         generator.mutated({reinterpret_cast<const char*>(&request), sizeof request}) +
         std::string(i % 7 == 0 ? 70'000 : 0, 'x');
     const std::array gifts = {rpc.get(), socket.get(), STDIN_FILENO};
-    ASSERT_TRUE(shm::send_packet(socket.get(), std::as_bytes(std::span(packet)),
-                                 std::span(gifts).first(i % 4)));
+    ASSERT_TRUE(
+        send_packet(socket.get(), std::as_bytes(std::span(packet)), std::span(gifts).first(i % 4)));
     ASSERT_TRUE(wait_for_events(socket.get(), POLLIN, Deadline(60s)));
     shm::FdReply reply;
-    const auto answer = shm::receive_packet(socket.get(), writable_bytes_of(reply), 3);
+    const auto answer = receive_packet(socket.get(), writable_bytes_of(reply), 3);
     ASSERT_TRUE(answer && answer->size == sizeof reply && reply.error != 0 && !answer->fds[0]);
   }
   EXPECT_TRUE(eventually([&] { return open_descriptors() <= baseline; }));

@@ -13,9 +13,8 @@ namespace {
 using namespace std::string_literals;
 
 Fd dial(const Daemon& daemon, bool fd_socket) {
-  return fd_socket
-             ? shm::connect_to(shm::fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(60s))
-             : shm::connect_to(daemon.socket(), SOCK_STREAM, Deadline(60s));
+  return fd_socket ? connect_to(fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(60s))
+                   : connect_to(daemon.socket(), SOCK_STREAM, Deadline(60s));
 }
 
 // A process that opens that many connections, and says nothing on them.
@@ -142,8 +141,8 @@ TEST(Limits, ClientsThatStallHoldNobodyUp) {
   std::vector<Fd> silent;
   for (const std::string& start :
        {""s, preface.substr(0, 9), preface, preface + "\0\x10\0\1\4\0\0\0\1half"s})
-    shm::send_packet(silent.emplace_back(dial(daemon, false)).get(),
-                     std::as_bytes(std::span(start)), {});
+    send_packet(silent.emplace_back(dial(daemon, false)).get(), std::as_bytes(std::span(start)),
+                {});
 
   // These ask for far more than the sockets can buffer, and never read it.
   store.publish("big", {}, {.metadata = {{"", std::string(2 * kMiB, 'x')}}});
@@ -159,8 +158,7 @@ TEST(Limits, ClientsThatStallHoldNobodyUp) {
   asked.await();
   greedy.stop();
   const Fd& deaf = silent.emplace_back(dial(daemon, true));
-  for (int i = 0; i < 10'000; ++i)
-    shm::send_packet(deaf.get(), bytes_of(std::array<char, 32>{1}), {});
+  for (int i = 0; i < 10'000; ++i) send_packet(deaf.get(), bytes_of(std::array<char, 32>{1}), {});
 
   const std::string name(200, 'n');
   for (int i = 0; i < 2000; ++i) store.remove(store.create(name, {}).name());

@@ -52,16 +52,15 @@ class StockClient : public StoreTest {
   }
 
   Fd dial_fd_socket() const {
-    return shm::connect_to(shm::fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(10s));
+    return connect_to(fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(10s));
   }
 
   std::pair<shm::FdReply, Fd> redeem(std::span<const std::byte> request) const {
     const Fd socket = dial_fd_socket();
-    require(shm::send_packet(socket.get(), request, {}) &&
+    require(send_packet(socket.get(), request, {}) &&
             wait_for_events(socket.get(), POLLIN, Deadline(60s)));
     shm::FdReply reply;
-    Fd fd =
-        std::move(shm::receive_packet(socket.get(), writable_bytes_of(reply), 2).value().fds[0]);
+    Fd fd = std::move(receive_packet(socket.get(), writable_bytes_of(reply), 2).value().fds[0]);
     return {reply, std::move(fd)};
   }
 
@@ -184,7 +183,7 @@ TEST_F(StockClient, TheFdSocketRefusesBadRequestsAndWaitsForNobody) {
       request_for(call(&Stub::Create, create_request("x", 1)).entry().segment());
   const Fd silent = dial_fd_socket();
   const Fd deaf = dial_fd_socket();
-  for (int i = 0; i < 2000; ++i) shm::send_packet(deaf.get(), bytes_of(request), {});
+  for (int i = 0; i < 2000; ++i) send_packet(deaf.get(), bytes_of(request), {});
   EXPECT_EQ(redeem(bytes_of('?')).first.error, static_cast<std::uint32_t>(ErrorCode::kUnsupported));
   EXPECT_TRUE(redeem(bytes_of(request)).second);
   request.ticket[1] ^= 1;

@@ -30,17 +30,17 @@ def without_wait(what, file, statement, after="", new="{}"):
 
 MUTANTS = [
     in_chaos(
-        "a dead writer does not tear", "shm/lock/slot_lock.cc", "!= 0 ? kTorn : 0;", "!= 0 ? 0 : 0;"
+        "a dead writer does not tear", "shm/lock/storage_lock.cc", "!= 0 ? kTorn : 0;", "!= 0 ? 0 : 0;"
     ),
     in_chaos(
         "a slow writer is taken for dead",
-        "shm/lock/slot_lock.cc",
+        "shm/lock/storage_lock.cc",
         " || segment_.liveness().is_alive(owner_of(word))) return;",
         ") return;",
     ),
     in_chaos(
         "writers ignore readers",
-        "shm/lock/slot_lock.cc",
+        "shm/lock/storage_lock.cc",
         "!has_readers(false) || drain_readers",
         "true || drain_readers",
     ),

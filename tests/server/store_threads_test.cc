@@ -1,7 +1,7 @@
 // The daemon's store under many threads and without gRPC, where ThreadSanitizer can judge it.
 #include <thread>
 
-#include "server/store.h"
+#include "server/state.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
 
@@ -16,7 +16,7 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
   const test::TemporaryFolder folder;
   const Instance instance(folder / "socket", std::nullopt);
   {
-    Store store(instance, 256 << 20, {}, {});
+    ServerState store(instance, 256 << 20, {}, {});
     Registry& registry = store.registry();
     const Cancelled never = [] { return false; };
     const auto work = [&](int thread) {

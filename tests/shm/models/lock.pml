@@ -1,4 +1,4 @@
-/* The lock of shm/lock/slot_lock.cc, with a step for each access to shared memory. Any process may die before
+/* The lock of shm/lock/storage_lock.cc, with a step for each access to shared memory. Any process may die before
  * any step, also while it recovers another's lock.
  *
  * It checks exclusion, that half-written data is never handed out as whole, that whole data is not torn

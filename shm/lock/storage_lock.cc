@@ -1,4 +1,4 @@
-#include "shm/lock/slot_lock.h"
+#include "shm/lock/storage_lock.h"
 
 #include <bit>
 #include <ctime>
@@ -79,14 +79,14 @@ void release_reader_record(const Segment& segment, ReaderRecord& record) noexcep
   const ReadRange range = ReadRange::unpack(record.range.load(kRelaxed));
   record.range.store(0, std::memory_order_release);
   record.owner.store(0, std::memory_order_release);
-  const std::uint32_t end = std::min(range.first + range.count, segment.slot_count());
+  const std::uint32_t end = std::min(range.first + range.count, segment.lock_count());
   for (std::uint32_t index = range.first; index < end; ++index) {
-    LockSlot& slot = segment.slot(index);
+    LockCell& slot = segment.cell(index);
     if (owner_of(slot.writer.load()) != 0) notify(slot.signal);
   }
 }
 
-bool SlotLock::lock_write(SessionId self, LazyDeadline& deadline) noexcept {
+bool StorageLock::lock_write(SessionId self, LazyDeadline& deadline) noexcept {
   if (!(WaitLine::is_open(slot_) && try_own_word(self)) &&
       !contend(deadline.get(), [&] { return try_own_word(self); })) {
     return false;
@@ -97,20 +97,20 @@ bool SlotLock::lock_write(SessionId self, LazyDeadline& deadline) noexcept {
   return false;
 }
 
-void SlotLock::begin_writing() noexcept {
+void StorageLock::begin_writing() noexcept {
   slot_.writer.store(slot_.writer.load(kRelaxed) | kWriting, kRelaxed);
   // Death stops a thread between two instructions, and all its earlier stores land. So the mark
   // precedes the data if the compiler keeps it there.
   std::atomic_signal_fence(std::memory_order_seq_cst);
 }
 
-void mark_torn(LockSlot& slot) noexcept { slot.writer.fetch_or(kTorn); }
+void mark_torn(LockCell& slot) noexcept { slot.writer.fetch_or(kTorn); }
 
-void clear_torn(LockSlot& slot) noexcept {
+void clear_torn(LockCell& slot) noexcept {
   slot.writer.store(slot.writer.load(kRelaxed) & ~kTorn, std::memory_order_release);
 }
 
-void SlotLock::unlock_write() noexcept {
+void StorageLock::unlock_write() noexcept {
   const std::uint64_t word = slot_.writer.load(kRelaxed);
   // Death after the new version but before the release tears whole data, which errs safely.
   if ((word & kWriting) != 0) {
@@ -120,12 +120,12 @@ void SlotLock::unlock_write() noexcept {
   notify(slot_.signal);
 }
 
-bool SlotLock::lock_read(ReaderRecord& record, LazyDeadline& deadline) noexcept {
+bool StorageLock::lock_read(ReaderRecord& record, LazyDeadline& deadline) noexcept {
   ReadRange before = ReadRange::unpack(record.range.load(kRelaxed));
   if (before.contains(index_)) {  // The claim has announced us.
     if (WaitLine::is_open(slot_) && confirm_read(record)) [[likely]]
       return true;
-    before = {kMaxSlots, 0, before.since};  // Nothing, but not 0.
+    before = {kMaxLocks, 0, before.since};  // Nothing, but not 0.
     retract_read(record, before);
   } else if (WaitLine::is_open(slot_) && try_read(record, before)) {
     return true;
@@ -133,12 +133,12 @@ bool SlotLock::lock_read(ReaderRecord& record, LazyDeadline& deadline) noexcept 
   return contend(deadline.get(), [&] { return try_read(record, before); });
 }
 
-bool SlotLock::is_torn() noexcept {
+bool StorageLock::is_torn() noexcept {
   reap_dead_writer();
   return is_marked_torn();
 }
 
-bool SlotLock::wait(std::uint64_t newer_than, const Deadline& deadline) noexcept {
+bool StorageLock::wait(std::uint64_t newer_than, const Deadline& deadline) noexcept {
   for (int spin = 0; spin < kSpins && version() <= newer_than; ++spin) cpu_relax();
   while (!is_torn() && version() <= newer_than) {
     if (deadline.should_give_up()) return false;
@@ -151,7 +151,7 @@ bool SlotLock::wait(std::uint64_t newer_than, const Deadline& deadline) noexcept
   return true;
 }
 
-std::vector<Holder> SlotLock::holders() const {
+std::vector<Holder> StorageLock::holders() const {
   std::vector<Holder> holders;
   const Liveness& liveness = segment_.liveness();
   for (const ReaderRecord& record : segment_.readers()) {
@@ -168,13 +168,13 @@ std::vector<Holder> SlotLock::holders() const {
   return holders;
 }
 
-bool SlotLock::try_own_word(SessionId self) noexcept {
+bool StorageLock::try_own_word(SessionId self) noexcept {
   std::uint64_t word = slot_.writer.load(kRelaxed);
   return owner_of(word) == 0 &&
          slot_.writer.compare_exchange_strong(word, self << kOwnerShift | (word & kTorn));
 }
 
-bool SlotLock::try_read(ReaderRecord& record, ReadRange before) noexcept {
+bool StorageLock::try_read(ReaderRecord& record, ReadRange before) noexcept {
   if (owner_of(slot_.writer.load(kRelaxed)) != 0) return false;
   const ReadRange after = before.count == 0
                               ? ReadRange{index_, 1, now_seconds()}
@@ -186,7 +186,7 @@ bool SlotLock::try_read(ReaderRecord& record, ReadRange before) noexcept {
 }
 
 // With the record covering this slot: whether no writer was there first.
-bool SlotLock::confirm_read(const ReaderRecord& record) noexcept {
+bool StorageLock::confirm_read(const ReaderRecord& record) noexcept {
   const auto position = static_cast<std::size_t>(&record - segment_.readers().data());
   const std::uint64_t group = std::uint64_t{1} << (position / kRecordsPerGroup);
   while (true) {
@@ -198,14 +198,14 @@ bool SlotLock::confirm_read(const ReaderRecord& record) noexcept {
   }
 }
 
-void SlotLock::retract_read(ReaderRecord& record, ReadRange before) noexcept {
+void StorageLock::retract_read(ReaderRecord& record, ReadRange before) noexcept {
   record.range.store(before.pack());
   notify(slot_.signal);  // A writer may have seen us.
 }
 
 template <typename Attempt>
-[[gnu::noinline]] bool SlotLock::contend(const Deadline& deadline,
-                                         const Attempt& attempt) noexcept {
+[[gnu::noinline]] bool StorageLock::contend(const Deadline& deadline,
+                                            const Attempt& attempt) noexcept {
   for (int spin = 0; spin < kSpins && WaitLine::is_open(slot_); ++spin) {
     cpu_relax();
     if (attempt()) return true;
@@ -224,7 +224,7 @@ template <typename Attempt>
   }
 }
 
-[[gnu::noinline]] bool SlotLock::drain_readers(const Deadline& deadline) noexcept {
+[[gnu::noinline]] bool StorageLock::drain_readers(const Deadline& deadline) noexcept {
   for (int spin = 0; spin < kSpins; ++spin) {
     cpu_relax();
     if (!has_readers(false)) return true;
@@ -238,7 +238,7 @@ template <typename Attempt>
   }
 }
 
-bool SlotLock::has_readers(bool reap_dead) noexcept {
+bool StorageLock::has_readers(bool reap_dead) noexcept {
   const std::uint64_t groups = slot_.reader_groups.load();
   if (groups == 0) [[likely]]
     return false;
@@ -254,7 +254,7 @@ bool SlotLock::has_readers(bool reap_dead) noexcept {
   return false;
 }
 
-void SlotLock::reap_dead_writer() noexcept {
+void StorageLock::reap_dead_writer() noexcept {
   std::uint64_t word = slot_.writer.load();
   if (owner_of(word) == 0 || segment_.liveness().is_alive(owner_of(word))) return;
   if (const ExternalData* const external = segment_.external();

@@ -44,14 +44,14 @@ ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::u
 void release_reader_record(const Segment& segment, ReaderRecord& record) noexcept;
 
 // For the slot's writer.
-void mark_torn(LockSlot& slot) noexcept;
-void clear_torn(LockSlot& slot) noexcept;
+void mark_torn(LockCell& slot) noexcept;
+void clear_torn(LockCell& slot) noexcept;
 
 // A reference to one slot of a segment that outlives it.
-class SlotLock {
+class StorageLock {
  public:
-  SlotLock(const Segment& segment, std::uint32_t index) noexcept
-      : segment_(segment), slot_(segment.slot(index)), index_(index) {}
+  StorageLock(const Segment& segment, std::uint32_t index) noexcept
+      : segment_(segment), slot_(segment.cell(index)), index_(index) {}
 
   // Becomes the pending writer, with no reader left. False, holding nothing, on timeout.
   bool lock_write(SessionId self, LazyDeadline& deadline) noexcept;
@@ -91,7 +91,7 @@ class SlotLock {
   void reap_dead_writer() noexcept;
 
   const Segment& segment_;
-  LockSlot& slot_;
+  LockCell& slot_;
   std::uint32_t index_;
 };
 

@@ -1,4 +1,4 @@
-#include "server/store.h"
+#include "server/state.h"
 
 #include <fcntl.h>
 #include <unistd.h>
@@ -25,12 +25,12 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
 
 }  // namespace
 
-Store::Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
-             const Limits& limits)
-    : Store(instance, recover(instance), limit_bytes, gpu_options, limits) {}
+ServerState::ServerState(const Instance& instance, std::uint64_t limit_bytes,
+                         const GpuOptions& gpu_options, const Limits& limits)
+    : ServerState(instance, recover(instance), limit_bytes, gpu_options, limits) {}
 
-Store::Store(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
-             const GpuOptions& gpu_options, const Limits& limits)
+ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
+                         const GpuOptions& gpu_options, const Limits& limits)
     : catalog_(recovery.catalog_path, recovery.snapshot),
       files_(instance, catalog_.store_id()),
       liveness_file_(open_liveness(instance, files_)),
@@ -43,7 +43,7 @@ Store::Store(const Instance& instance, Recovery recovery, std::uint64_t limit_by
       pins_(catalog_, recovery.snapshot.pins, segments_),
       janitor_(segments_.start_janitor()) {}
 
-std::shared_ptr<shm::Liveness> Store::new_session(shm::Principal principal) const {
+std::shared_ptr<shm::Liveness> ServerState::new_session(shm::Principal principal) const {
   Fd copy(fcntl(liveness_fd(), F_DUPFD_CLOEXEC, 0));
   if (!copy) fail_os("cannot begin a session");
   return std::make_shared<shm::Liveness>(std::move(copy), std::move(principal));

@@ -8,10 +8,10 @@
 namespace tensord::server {
 
 // Everything that the daemon serves, as the last daemon of this instance left it.
-class Store {
+class ServerState {
  public:
-  Store(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
-        const Limits& limits);
+  ServerState(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
+              const Limits& limits);
 
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
@@ -30,8 +30,8 @@ class Store {
   std::shared_ptr<shm::Liveness> new_session(shm::Principal principal) const;
 
  private:
-  Store(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
-        const GpuOptions& gpu_options, const Limits& limits);
+  ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
+              const GpuOptions& gpu_options, const Limits& limits);
 
   Catalog catalog_;
   SegmentFiles files_;
