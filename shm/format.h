@@ -81,6 +81,9 @@ struct alignas(64) LockCell {
   std::atomic<std::uint32_t> seat;     // A futex: the ticket of the first in line, or 0.
   std::atomic<std::uint32_t> tickets;  // The last ticket drawn.
   std::atomic<std::uint32_t> since;    // When the writer came, as in ReadRange.
+  // For a tensor in a slab, whose Header::retired cannot speak for it: 1 once its name has been
+  // rebound or deleted. The daemon writes it.
+  std::atomic<std::uint32_t> retired;
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

@@ -3,6 +3,7 @@
 #include <tensord/bundle.h>
 #include <tensord/channel.h>
 #include <tensord/cuda.h>
+#include <tensord/entry_kind.h>
 #include <tensord/tensor.h>
 
 #include <chrono>
@@ -114,10 +115,6 @@ struct Event {
   std::string name;
   std::uint64_t revision = 0;  // For a publication, the bundle's version.
 };
-
-enum class EntryKind { kTensor = 1, kBundle = 2, kChannel = 3 };
-
-TENSORD_API std::string_view to_string(EntryKind kind) noexcept;
 
 struct Entry {
   std::string name;

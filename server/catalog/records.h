@@ -1,5 +1,7 @@
-// What the catalog stores. The numbers of both enums are part of its format.
+// What the catalog stores. The numbers of SegmentKind and EntryKind are part of its format.
 #pragma once
+
+#include <tensord/entry_kind.h>
 
 #include <chrono>
 #include <optional>
@@ -22,8 +24,6 @@ struct SegmentRecord {
   std::uint64_t data_bytes() const noexcept { return gpu ? gpu->bytes : header.data_bytes; }
   std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };
-
-enum class EntryKind { kTensor = 1, kBundle = 2, kChannel = 3 };
 
 struct EntryRecord {
   EntryKind kind = EntryKind::kTensor;
