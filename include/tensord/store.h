@@ -2,11 +2,10 @@
 
 #include <tensord/bundle.h>
 #include <tensord/channel.h>
-#include <tensord/cuda.h>
-#include <tensord/entry_kind.h>
+#include <tensord/options.h>
+#include <tensord/status.h>
 #include <tensord/tensor.h>
 
-#include <chrono>
 #include <functional>
 #include <optional>
 #include <string>
@@ -21,153 +20,6 @@ class StoreImpl;
 // A named tensor lives until it is removed. An unnamed one lives until its last holder has gone.
 using Name = std::optional<std::string_view>;
 inline constexpr std::nullopt_t kUnnamed = std::nullopt;
-
-struct CreateOptions {
-  Device device{};
-  Scalar fill{};
-  bool exist_ok = false;  // Open a tensor of that name, dtype, shape and device if there is one.
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-};
-
-// Where a tensor's elements are in a storage. Strides and the offset count elements.
-struct Placement {
-  DType dtype = DType::kFloat32;
-  Shape shape;
-  Strides strides;
-  std::int64_t offset = 0;
-};
-
-struct PutOptions {
-  std::optional<Device> device{};  // By default the source's.
-  std::optional<DType> dtype{};    // Converts as copy_ does.
-  // Makes the tensor this view of the copied bytes, and not the contiguous copy itself.
-  std::optional<Placement> placement{};
-  bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-};
-
-struct OpenOptions {
-  bool readonly = false;
-  Timeout timeout = kNoWait;  // How long to wait for the name to appear.
-};
-
-struct BundleOptions {
-  std::uint64_t newer_than = 0;
-  Timeout timeout = kNoWait;  // How long to wait for the name, or for a newer version.
-  bool readonly = true;
-};
-
-// What is left unset is 8 slots and kBlock for a new channel, and anything for an existing one.
-struct ChannelOptions {
-  std::optional<std::int64_t> slots{};
-  std::optional<Overflow> overflow{};
-};
-
-// A member that is any view of one of its bundle's storages. Members of one storage are tied: they
-// share its bytes, lock and version.
-struct PlacedMember {
-  std::string key;
-  std::size_t storage = 0;  // An index.
-  Placement placement;
-};
-
-struct StageOptions {
-  Device device{};
-  Metadata metadata{};
-  // commit() throws Conflict unless this is the current version. 0 stands for no bundle.
-  std::optional<std::uint64_t> if_version{};
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-};
-
-struct PublishOptions {
-  std::optional<Device> device{};  // By default the sources', if they are all on one.
-  Metadata metadata{};
-  std::optional<std::uint64_t> if_version{};  // As in StageOptions.
-  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-};
-
-struct LoadOptions {
-  Device device{};
-  // Converts a .npy file, or a bundle's floating-point tensors. The others keep their dtypes.
-  std::optional<DType> dtype{};
-  // Told of each entry that is skipped. By default that goes to the standard error.
-  std::function<void(const std::string&)> on_warning{};
-  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-};
-
-struct PullOptions {
-  std::string token_file{};  // Without one, the token is $TENSORD_TOKEN.
-  // The authorities to trust, in PEM format; by default the system's. Only a loopback address
-  // without this file is reached in plain text.
-  std::string tls_ca_file{};
-  Device device{};
-  CudaSharing cuda_sharing = CudaSharing::kDefault;
-  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
-  std::function<void(const std::string&)> on_warning{};  // Told why follow() must try again.
-};
-
-enum class EventType { kCreated = 1, kPublished = 2, kDeleted = 3 };
-
-struct Event {
-  EventType type = EventType::kCreated;
-  std::string name;
-  std::uint64_t revision = 0;  // For a publication, the bundle's version.
-};
-
-struct Entry {
-  std::string name;
-  EntryKind kind = EntryKind::kTensor;
-  std::uint64_t nbytes = 0;
-  std::uint64_t member_count = 0;  // 1 for a tensor, and a channel's fields.
-  DType dtype = DType::kFloat32;   // These two are for a tensor.
-  Shape shape;
-  std::string device;  // "cpu", or a GPU's UUID.
-  bool lost = false;   // Its memory on a GPU went with an earlier daemon.
-};
-
-struct GpuStatus {
-  std::string uuid;
-  std::string name;  // The model.
-  std::uint64_t limit_bytes = 0;
-  std::uint64_t used_bytes = 0;
-};
-
-// Apart from `gpus`, the bytes are those of host memory.
-struct Status {
-  std::string version;  // The daemon's release.
-  std::int64_t pid = 0;
-  std::uint64_t limit_bytes = 0;
-  std::uint64_t used_bytes = 0;      // All that is named or mapped, locks and slabs included.
-  std::uint64_t unnamed_bytes = 0;   // Of that: unnamed, staged, or deleted but still mapped.
-  std::uint64_t stranded_bytes = 0;  // Of that: left by deleted tensors in slabs that live on.
-  std::uint64_t pooled_bytes = 0;    // Besides that: kept briefly for reuse.
-  std::uint64_t tensor_count = 0;
-  std::uint64_t bundle_count = 0;
-  std::uint64_t channel_count = 0;
-  std::uint64_t segment_count = 0;
-  std::vector<GpuStatus> gpus;      // Those that the daemon sees.
-  std::uint64_t deleted_bytes = 0;  // The part of unnamed_bytes that had a name.
-  std::uint64_t store_id = 0;       // Differs between daemons, and lasts until a purge.
-};
-
-// One holder's lock on a tensor, or on members of a bundle.
-struct HeldLock {
-  std::string name;
-  std::string key;  // For a bundle: one of those members.
-  std::uint64_t storage_count = 0;
-  bool write = false;
-  std::string holder;  // For people, such as: pid 4711 ("trainer").
-  std::chrono::seconds held_for{};
-};
-
-// Both lists are in the order of the names, and end after 1,000 items.
-struct LockReport {
-  std::vector<HeldLock> held;
-  std::vector<std::string> torn;  // NAME or NAME:KEY.
-  bool truncated = false;
-};
 
 // A connection to a daemon. If the daemon restarts, calls wait for it and are applied once.
 class TENSORD_API Store {
@@ -281,21 +133,10 @@ class TENSORD_API Store {
 TENSORD_API bool needs_python_to_load(const std::string& path);
 TENSORD_API bool needs_python_to_save(const std::string& path);
 
-struct ConnectOptions {
-  // How long a call waits for a daemon that is restarting or does not answer. Large allocations and
-  // calls with a timeout of their own get that much longer.
-  Timeout timeout = std::chrono::seconds(10);
-  bool start_daemon = true;  // Whether this user's own daemon may be started.
-};
-
 // Connects to `socket`, else $TENSORD_SOCKET, else /run/tensord/tensord.sock if it exists, else
 // this user's own daemon. Only that last one is started if it is not running; for the others, a
 // missing daemon is Unavailable at once.
 TENSORD_API Store connect(const std::string& socket = {}, const ConnectOptions& options = {});
-
-struct TemporaryOptions {
-  std::string memory_limit{};  // Such as "1GiB". Empty is the daemon's default.
-};
 
 // Starts a private daemon, which other processes reach by socket(). It is stopped and purged when
 // the last handle from this store is destroyed, or when this process ends, however it ends.

@@ -1,0 +1,112 @@
+// The options of connect(), temporary() and a Store's calls.
+#pragma once
+
+#include <tensord/bundle.h>
+#include <tensord/channel.h>
+#include <tensord/cuda.h>
+
+#include <chrono>
+#include <functional>
+#include <optional>
+#include <string>
+
+namespace tensord {
+
+struct ConnectOptions {
+  // How long a call waits for a daemon that is restarting or does not answer. Large allocations and
+  // calls with a timeout of their own get that much longer.
+  Timeout timeout = std::chrono::seconds(10);
+  bool start_daemon = true;  // Whether this user's own daemon may be started.
+};
+
+struct TemporaryOptions {
+  std::string memory_limit{};  // Such as "1GiB". Empty is the daemon's default.
+};
+
+struct CreateOptions {
+  Device device{};
+  Scalar fill{};
+  bool exist_ok = false;  // Open a tensor of that name, dtype, shape and device if there is one.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+};
+
+// Where a tensor's elements are in a storage. Strides and the offset count elements.
+struct Placement {
+  DType dtype = DType::kFloat32;
+  Shape shape;
+  Strides strides;
+  std::int64_t offset = 0;
+};
+
+struct PutOptions {
+  std::optional<Device> device{};  // By default the source's.
+  std::optional<DType> dtype{};    // Converts as copy_ does.
+  // Makes the tensor this view of the copied bytes, and not the contiguous copy itself.
+  std::optional<Placement> placement{};
+  bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+};
+
+struct OpenOptions {
+  bool readonly = false;
+  Timeout timeout = kNoWait;  // How long to wait for the name to appear.
+};
+
+struct BundleOptions {
+  std::uint64_t newer_than = 0;
+  Timeout timeout = kNoWait;  // How long to wait for the name, or for a newer version.
+  bool readonly = true;
+};
+
+// What is left unset is 8 slots and kBlock for a new channel, and anything for an existing one.
+struct ChannelOptions {
+  std::optional<std::int64_t> slots{};
+  std::optional<Overflow> overflow{};
+};
+
+// A member that is any view of one of its bundle's storages. Members of one storage are tied: they
+// share its bytes, lock and version.
+struct PlacedMember {
+  std::string key;
+  std::size_t storage = 0;  // An index.
+  Placement placement;
+};
+
+struct StageOptions {
+  Device device{};
+  Metadata metadata{};
+  // commit() throws Conflict unless this is the current version. 0 stands for no bundle.
+  std::optional<std::uint64_t> if_version{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+};
+
+struct PublishOptions {
+  std::optional<Device> device{};  // By default the sources', if they are all on one.
+  Metadata metadata{};
+  std::optional<std::uint64_t> if_version{};  // As in StageOptions.
+  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+};
+
+struct LoadOptions {
+  Device device{};
+  // Converts a .npy file, or a bundle's floating-point tensors. The others keep their dtypes.
+  std::optional<DType> dtype{};
+  // Told of each entry that is skipped. By default that goes to the standard error.
+  std::function<void(const std::string&)> on_warning{};
+  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+};
+
+struct PullOptions {
+  std::string token_file{};  // Without one, the token is $TENSORD_TOKEN.
+  // The authorities to trust, in PEM format; by default the system's. Only a loopback address
+  // without this file is reached in plain text.
+  std::string tls_ca_file{};
+  Device device{};
+  CudaSharing cuda_sharing = CudaSharing::kDefault;
+  std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
+  std::function<void(const std::string&)> on_warning{};  // Told why follow() must try again.
+};
+
+}  // namespace tensord
