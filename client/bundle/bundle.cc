@@ -1,4 +1,4 @@
-#include "client/handles.h"
+#include "client/bundle/bundle_impl.h"
 #include "core/names.h"
 
 namespace tensord {

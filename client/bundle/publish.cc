@@ -3,6 +3,7 @@
 #include <deque>
 #include <thread>
 
+#include "client/bundle/bundle_impl.h"
 #include "client/tensor/operands.h"
 #include "core/dtypes.h"
 #include "core/names.h"

@@ -1,6 +1,7 @@
 // Channels, and the slots that senders and receivers hold.
 #include <algorithm>
 
+#include "client/channel/channel_impl.h"
 #include "client/tensor/operands.h"
 #include "core/names.h"
 

@@ -3,8 +3,9 @@
 
 #include <filesystem>
 
-#include "client/handles.h"
+#include "client/access.h"
 #include "client/store/launcher.h"
+#include "client/store/store_impl.h"
 #include "os/socket.h"
 
 namespace tensord {

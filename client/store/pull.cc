@@ -2,9 +2,10 @@
 #include <google/protobuf/io/coded_stream.h>
 
 #include <thread>
+#include <unordered_map>
 
-#include "client/handles.h"
 #include "client/rpc/remote_daemon.h"
+#include "client/tensor/tensor_impl.h"
 #include "core/names.h"
 #include "ops/transfer.h"
 #include "os/crash_point.h"

@@ -1,5 +1,6 @@
 // Handing a tensor or a bundle to another process, or to code that may write to it.
-#include "client/handles.h"
+#include "client/bundle/bundle_impl.h"
+#include "client/channel/channel_impl.h"
 #include "client/store/attach.h"
 #include "os/random.h"
 #include "proto/convert.h"

@@ -1,3 +1,4 @@
+#include "client/bundle/bundle_impl.h"
 #include "client/tensor/operands.h"
 #include "core/cast.h"
 #include "core/names.h"

@@ -1,8 +1,7 @@
 // Loading and saving files. The daemon never sees a path.
 #include <iostream>
 
-#include "client/handles.h"
-
+#include "client/bundle/bundle_impl.h"
 #include "core/names.h"
 #include "formats/files.h"
 

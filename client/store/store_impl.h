@@ -9,6 +9,7 @@
 
 #include "client/rpc/daemon_link.h"
 #include "core/contents.h"
+#include "core/fail.h"
 #include "shm/segment.h"
 
 namespace tensord::internal {
@@ -87,5 +88,19 @@ class StoreImpl {
   std::map<std::string, std::weak_ptr<const shm::Segment>> slabs_;
   std::uint32_t slab_generation_ = 0;
 };
+
+// Refuses another kind, and says how to open that.
+void check_kind(const Attached& attached, EntryKind wanted, std::string_view name);
+
+inline Layout layout_of(const Placement& placement) {
+  return {placement.dtype, placement.shape, placement.strides, placement.offset};
+}
+
+// Runs `body`. An error that leaves it begins with the operation and the name.
+template <typename Body>
+decltype(auto) operation(std::string_view verb, Name subject, const Body& body) {
+  return with_context(
+      [&] { return subject ? str_cat(verb, " ", quote(*subject)) : std::string(verb); }, body);
+}
 
 }  // namespace tensord::internal

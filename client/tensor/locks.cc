@@ -4,7 +4,7 @@
 #include <exception>
 #include <new>
 
-#include "client/handles.h"
+#include "client/tensor/tensor_impl.h"
 #include "shm/lock/storage_lock.h"
 
 namespace tensord {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "client/handles.h"
+#include "client/tensor/tensor_impl.h"
 
 namespace tensord::internal {
 

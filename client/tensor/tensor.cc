@@ -1,5 +1,5 @@
 // A tensor's description, and access to its elements.
-#include "client/handles.h"
+#include "client/tensor/tensor_impl.h"
 #include "ops/transfer.h"
 
 namespace tensord {

@@ -1,5 +1,5 @@
 // Views of a tensor.
-#include "client/handles.h"
+#include "client/tensor/tensor_impl.h"
 #include "core/views.h"
 
 namespace tensord {

@@ -1,0 +1,33 @@
+// The one way in and out of the public handles.
+#pragma once
+
+#include <tensord/store.h>
+
+#include <span>
+
+#include "core/fail.h"
+#include "shm/lock/lock_set.h"
+
+namespace tensord::internal {
+
+using TensorPtr = std::shared_ptr<const TensorImpl>;
+
+struct Access {
+  static const TensorPtr& pointer(const Tensor& tensor) {
+    if (!tensor.impl_) [[unlikely]]
+      fail_invalid("the tensor is undefined: it was never assigned, or was moved from");
+    return tensor.impl_;
+  }
+  static Tensor tensor(TensorImpl impl);
+  static const auto& value(const Operand& operand) { return operand.value_; }
+  static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
+  static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
+  static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }
+  static StagedBundle staged(std::unique_ptr<Staging> staging);
+
+  // Takes the locks, and begins writing under those that are for it. Writing with allow_torn is a
+  // repair, of which there can be one.
+  static Guard guard(std::span<shm::LockRequest> requests, Timeout timeout);
+};
+
+}  // namespace tensord::internal

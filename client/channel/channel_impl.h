@@ -1,0 +1,31 @@
+// What is behind a Channel.
+#pragma once
+
+#include "client/tensor/tensor_impl.h"
+#include "shm/channel/ring.h"
+
+namespace tensord::internal {
+
+// Immutable, apart from the ring.
+struct ChannelImpl {
+  ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view given_name, Attached attached);
+
+  std::span<const Tensor> fields_of(std::uint32_t slot) const noexcept {
+    return std::span(tensors).subspan(slot * contents.members.size(), contents.members.size());
+  }
+
+  std::shared_ptr<StoreImpl> store;
+  std::string name;
+  std::shared_ptr<const shm::Segment> segment;
+  Contents contents;
+  std::optional<std::int64_t> rows;  // The first dimension, if all the fields have the same.
+  shm::Ring ring;
+  std::vector<Tensor> tensors;  // Made once, so that a message allocates nothing.
+};
+
+inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,
+                            Attached attached) {
+  return Access::channel(std::make_shared<ChannelImpl>(store, name, std::move(attached)));
+}
+
+}  // namespace tensord::internal
