@@ -39,16 +39,10 @@ tensord_add_tests(protocol_tests
   grpc/limits_test.cc grpc/stock_client_test.cc)
 target_link_libraries(protocol_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
-add_executable(chaos chaos/main.cc chaos/workers.cc)
-target_link_libraries(chaos PRIVATE tensord_test_processes)
-set(chaos_seconds 50)
-if(TENSORD_SANITIZE)
-  set(chaos_seconds 15)
-endif()
-add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})
+add_subdirectory(chaos)
+add_subdirectory(shm)
 
 if(NOT TENSORD_SANITIZE)
-  add_subdirectory(shm/models)
   add_test(NAME Fuzz.Parsers COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/formats/fuzz/run.sh ${PROJECT_BINARY_DIR}/fuzz)
   set_tests_properties(Fuzz.Parsers PROPERTIES TIMEOUT 900)
   add_test(NAME Install.ServesFindPackageAndPkgConfig COMMAND

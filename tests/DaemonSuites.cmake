@@ -21,13 +21,10 @@ set(environment
   TENSORD_TEST_TOOLS=${TENSORD_TEST_TOOLS})
 
 # Suites that need a program from scripts/tools-env are apart, so that ctest can report the skip.
-foreach(suite
-    deploy/compose deploy/kubernetes deploy/package deploy/systemd
-    grpc/buf grpc/examples grpc/gpu grpc/grpcurl grpc/locks grpc/values
-    machines/distributed machines/pull
-    server/access server/configuration server/observability)
-  string(REPLACE / /test_ file ${suite}.py)
-  string(REPLACE / . name ${suite})
+file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
+  cli/test_*.py compat/test_*.py deploy/test_*.py docs/test_*.py grpc/test_*.py machines/test_*.py server/test_*.py)
+foreach(file ${suites})
+  string(REGEX REPLACE "/test_(.*)\\.py$" ".\\1" name ${file})
   add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q -p daemon_fixtures ${CMAKE_CURRENT_SOURCE_DIR}/${file}
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES

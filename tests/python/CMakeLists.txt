@@ -10,8 +10,10 @@ function(tensord_add_python_test name)
   set_tests_properties(Python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
 endfunction()
 
-foreach(suite bundles channels conformance files locks multiprocessing share_memory tensors)
-  tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/test_${suite}.py)
+file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
+foreach(file ${suites})
+  string(REGEX REPLACE "^test_(.*)\\.py$" "\\1" suite ${file})
+  tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/${file})
 endforeach()
 
 foreach(example feed_training hogwild parameter_server serve_model shared_dataset)

@@ -1,0 +1,7 @@
+add_executable(chaos main.cc workers.cc)
+target_link_libraries(chaos PRIVATE tensord_test_processes)
+set(chaos_seconds 50)
+if(TENSORD_SANITIZE)
+  set(chaos_seconds 15)
+endif()
+add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})

@@ -1,0 +1,3 @@
+if(NOT TENSORD_SANITIZE)
+  add_subdirectory(models)
+endif()
