@@ -70,13 +70,13 @@ def scalar(value):
 class Daemon:
     """One on a private socket, with a library client as `store` and a plain one as `rpc`."""
 
-    def __init__(self, *flags, env=None, prefix=()):
+    def __init__(self, *flags, env=None, prefix=(), program=TENSORD):
         self.folder = Path(tempfile.mkdtemp(prefix="tensord-test-"))
         self.socket = self.folder / "tensord.sock"
-        self.flags, self.env, self.prefix = flags, env or {}, prefix
+        self.flags, self.env, self.prefix, self.program = flags, env or {}, prefix, program
 
     def start(self, *flags):
-        command = [*self.prefix, TENSORD, "--socket", self.socket, *(flags or self.flags)]
+        command = [*self.prefix, self.program, "--socket", self.socket, *(flags or self.flags)]
         with open(self.folder / "log", "w") as log:
             self.process = subprocess.Popen(command, stderr=log, env=os.environ | self.env)
         self.store = eventually(self._connect)
