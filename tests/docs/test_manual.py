@@ -1,0 +1,110 @@
+"""The manual's examples run as written, and its links lead somewhere.
+
+A page's Python blocks are one program, which starts with nothing defined, in an empty folder and
+with an empty store. A block that cannot run here says why in its first line: `# Needs a GPU.`
+"""
+
+import os
+import re
+import sys
+
+import pytest
+from harness import BUILD, PATIENCE, SOURCE, run
+
+PAGES = sorted(str(path.relative_to(SOURCE)) for path in SOURCE.glob("docs/*.md"))
+PAGES += ["CHANGELOG.md", "README.md"]
+FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
+
+# How many Python blocks of each page run, and how many need something that is not here.
+BLOCKS = {
+    "README.md": (1, 0),
+    "docs/bundles.md": (3, 0),
+    "docs/channels.md": (2, 0),
+    "docs/cuda.md": (0, 2),
+    "docs/machines.md": (1, 0),
+    "docs/python.md": (2, 0),
+}
+
+# What torchrun gives the only rank of a job.
+ONE_RANK = {
+    "RANK": "0",
+    "WORLD_SIZE": "1",
+    "MASTER_ADDR": "127.0.0.1",
+    "MASTER_PORT": "0",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
+
+def blocks(page, language):
+    """Each block's number of lines before it on the page, and its code."""
+    text = (SOURCE / page).read_text()
+    return [
+        (text.count("\n", 0, match.start(3)), re.sub(f"(?m)^{match[1]}", "", match[3]))
+        for match in FENCE.finditer(text)
+        if match[2] == language
+    ]
+
+
+def can_run(code):
+    return not code.startswith("# Needs ")
+
+
+def run_python_of(page, daemon, folder):
+    program = ""
+    for lines_before, code in blocks(page, "python"):
+        if can_run(code):  # A traceback then has the page's line numbers.
+            program += "\n" * (lines_before - program.count("\n")) + code
+    (folder / "page.py").write_text(program + "print('the end')\n")
+    env = os.environ | ONE_RANK | {"TENSORD_SOCKET": str(daemon.socket)}
+    # An example that blocks is aborted, and faulthandler says where it was.
+    command = "timeout", "--signal=ABRT", PATIENCE, sys.executable, "-X", "faulthandler", "page.py"
+    assert run(*command, cwd=folder, env=env).stdout.endswith("the end\n")
+
+
+def test_every_python_block_is_counted():
+    found = {}
+    for page in PAGES:
+        if codes := [code for _, code in blocks(page, "python")]:
+            found[page] = sum(map(can_run, codes)), sum(not can_run(code) for code in codes)
+            for code in codes:
+                compile(code, page, "exec")
+    assert found == BLOCKS
+
+
+@pytest.mark.parametrize("page", [page for page, (runs, _) in BLOCKS.items() if runs])
+def test_the_python_runs(page, daemon, tmp_path):
+    run_python_of(page, daemon, tmp_path)
+
+
+def test_the_readmes_cpp_shares_a_tensor_with_its_python(daemon, tmp_path):
+    ((_, code),) = blocks("README.md", "cpp")
+    (tmp_path / "example.cc").write_text(code)
+    flags = f"-I{SOURCE}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-ltensord"
+    run("c++", "-std=c++20", "-Wall", "-Werror", "example.cc", *flags, cwd=tmp_path)
+    run_python_of("README.md", daemon, tmp_path)
+    run(tmp_path / "a.out", env=os.environ | {"TENSORD_SOCKET": str(daemon.socket)})
+    weights = daemon.store.open("weights")
+    assert weights[0, :3].tolist() == [43, 43, 2]
+    assert weights[9:11, 0].tolist() == [2, 1]
+
+
+def prose(path):
+    return FENCE.sub("", path.read_text())
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", prose(path), re.M)
+    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_link_leads_somewhere():
+    links = [
+        (SOURCE / page, *target.partition("#")[::2])
+        for page in PAGES
+        for target in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(SOURCE / page))
+    ]
+    assert links
+    for page, file, anchor in links:
+        path = page.parent / file if file else page
+        assert path.exists(), f"{page} links to {file}"
+        assert not anchor or anchor in anchors(path), f"{page} links to {file}#{anchor}"
