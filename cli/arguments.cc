@@ -1,29 +1,27 @@
 #include "cli/arguments.h"
 
 #include <algorithm>
-#include <charconv>
 #include <optional>
+
+#include "core/parse_number.h"
 
 namespace tensord::cli {
 namespace {
 
-// The whole of `text`, with an optional plus sign.
+// People may write a plus sign.
 template <typename T>
-std::optional<T> parse_number(std::string_view text) {
-  if (text.starts_with('+') && !text.starts_with("+-")) text.remove_prefix(1);
-  T value{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
+std::optional<T> typed_number(std::string_view text) {
+  return parse_number<T>(text.substr(text.starts_with('+') && !text.starts_with("+-") ? 1 : 0));
 }
 
 std::optional<std::complex<double>> parse_complex(std::string_view text) {
   if (!text.ends_with('j')) return std::nullopt;
   text.remove_suffix(1);
-  if (const auto imaginary = parse_number<double>(text)) return std::complex(0.0, *imaginary);
+  if (const auto imaginary = typed_number<double>(text)) return std::complex(0.0, *imaginary);
   for (std::size_t sign = 1; (sign = text.find_first_of("+-", sign)) != std::string_view::npos;
        ++sign) {
-    const auto real = parse_number<double>(text.substr(0, sign));
-    const auto imaginary = parse_number<double>(text.substr(sign));
+    const auto real = typed_number<double>(text.substr(0, sign));
+    const auto imaginary = typed_number<double>(text.substr(sign));
     if (real && imaginary) return std::complex(*real, *imaginary);
   }
   return std::nullopt;
@@ -51,16 +49,16 @@ std::vector<std::string> split(const std::string& text, char separator) {
 }
 
 std::int64_t parse_integer(const std::string& text) {
-  if (const auto value = parse_number<std::int64_t>(text)) return *value;
+  if (const auto value = typed_number<std::int64_t>(text)) return *value;
   throw UsageError("\"" + text + "\" is not a whole number of 64 bits");
 }
 
 Scalar parse_scalar(const std::string& text) {
   if (text == "true" || text == "True") return true;
   if (text == "false" || text == "False") return false;
-  if (const auto value = parse_number<std::int64_t>(text)) return *value;
-  if (const auto value = parse_number<std::uint64_t>(text)) return *value;
-  if (const auto value = parse_number<double>(text)) return *value;
+  if (const auto value = typed_number<std::int64_t>(text)) return *value;
+  if (const auto value = typed_number<std::uint64_t>(text)) return *value;
+  if (const auto value = typed_number<double>(text)) return *value;
   if (const auto value = parse_complex(text)) return *value;
   throw UsageError("\"" + text + "\" is not a number");
 }
@@ -72,7 +70,7 @@ Shape parse_shape(const std::string& text) {
   if (parts.back().empty()) parts.pop_back();  // Python writes "(3,)".
   Shape shape;
   for (const std::string& part : parts) {
-    const auto size = parse_number<std::int64_t>(part);
+    const auto size = typed_number<std::int64_t>(part);
     if (!size)
       throw UsageError("\"" + text + "\" is not a shape; write sizes of 64 bits, such as 2,3");
     shape.push_back(*size);

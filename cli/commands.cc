@@ -10,6 +10,7 @@
 #include "cli/python_helper.h"
 #include "cli/report.h"
 #include "cli/values.h"
+#include "core/text.h"
 
 namespace tensord::cli {
 namespace {
@@ -62,7 +63,7 @@ class ProgressLine {
     if (now < next_ && (shown_ || total < kSurelyLong)) return;
     next_ = now + kInterval;
     shown_ = true;
-    std::cerr << "\rloading: " + format_size(done) + " of " + format_size(total) + "\033[K";
+    std::cerr << "\rloading: " + format_bytes(done) + " of " + format_bytes(total) + "\033[K";
   }
 
  private:
@@ -104,8 +105,8 @@ void report_arrival(const Invocation& call, const Store& store, const char* verb
     report.update(describe(entry));
     if (call.json) break;
     std::cout << verb << ' ' << entry.name << ": " << entry.member_count
-              << (entry.member_count == 1 ? " tensor, " : " tensors, ") << format_size(entry.nbytes)
-              << ", version " << version << '\n';
+              << (entry.member_count == 1 ? " tensor, " : " tensors, ")
+              << format_bytes(entry.nbytes) << ", version " << version << '\n';
   }
   acknowledge(call, report);
 }

@@ -1,8 +1,8 @@
 #include "cli/report.h"
 
 #include <algorithm>
-#include <iomanip>
-#include <sstream>
+
+#include "core/text.h"
 
 namespace tensord::cli {
 namespace {
@@ -17,7 +17,7 @@ std::string cell(const std::string& key, const Json& value) {
   if (value.is_null()) return "-";
   if (value.is_string()) return printable(value.get<std::string>());
   if (value.is_boolean()) return value.get<bool>() ? "yes" : "no";
-  if (value.is_number() && key.ends_with("bytes")) return format_size(value);
+  if (value.is_number() && key.ends_with("bytes")) return format_bytes(value);
   if (!value.is_array()) return printable(value.dump());
   std::string list;
   for (const Json& item : value) list += (list.empty() ? "" : ", ") + cell(key, item);
@@ -177,31 +177,6 @@ void print_text(std::ostream& out, const Json& report) {
   for (const Json& value : report) {
     if (is_table(value)) print_table(out << '\n', value);
   }
-}
-
-std::string format_size(std::uint64_t bytes) {
-  if (bytes < 1024) return std::to_string(bytes) + " B";
-  auto value = static_cast<double>(bytes) / 1024;
-  const char* prefix = "KMGTPE";
-  for (; value >= 1024; value /= 1024) ++prefix;
-  std::ostringstream text;
-  text << std::fixed << std::setprecision(1) << value << ' ' << *prefix << "iB";
-  return text.str();
-}
-
-std::string printable(std::string_view text) {
-  std::ostringstream out;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    // In UTF-8, the controls U+0080 to U+009F are 0xC2 and their own code.
-    const bool wide = text[i] == '\xC2' && i + 1 < text.size() && (text[i + 1] & 0xE0) == 0x80;
-    const auto byte = static_cast<unsigned char>(text[wide ? ++i : i]);
-    if (wide || byte < 0x20 || byte == 0x7F) {
-      out << "\\x" << std::hex << std::setw(2) << std::setfill('0') << int{byte};
-    } else {
-      out << text[i];
-    }
-  }
-  return out.str();
 }
 
 }  // namespace tensord::cli

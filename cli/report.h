@@ -23,9 +23,4 @@ void print_json(std::ostream& out, const Json& report);
 // An object as "key  value" lines, and a list of objects as a table.
 void print_text(std::ostream& out, const Json& report);
 
-std::string format_size(std::uint64_t bytes);
-
-// With control characters escaped, so that text from a file or a user cannot drive the terminal.
-std::string printable(std::string_view text);
-
 }  // namespace tensord::cli

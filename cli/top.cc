@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "cli/report.h"
+#include "core/text.h"
 
 namespace tensord::cli {
 namespace {
@@ -38,15 +39,15 @@ Json survey(const Store& store) {
 
 void draw(std::ostream& out, const Json& report) {
   const Json& status = report["status"];
-  const auto size = [&status](const char* key) { return format_size(status[key]); };
+  const auto size = [&status](const char* key) { return format_bytes(status[key]); };
   out << "tensors: " << status["tensor_count"] << ", bundles: " << status["bundle_count"]
       << ", channels: " << status["channel_count"] << "\nmemory: " << size("used_bytes") << " of "
       << size("limit_bytes") << " used (" << size("unnamed_bytes") << " unnamed, "
       << size("deleted_bytes") << " of it deleted but mapped), " << size("pooled_bytes")
       << " pooled\n";
   for (const Json& gpu : status["gpus"])
-    out << printable(gpu["uuid"].get<std::string>()) << ": " << format_size(gpu["used_bytes"])
-        << " of " << format_size(gpu["limit_bytes"]) << " used\n";
+    out << printable(gpu["uuid"].get<std::string>()) << ": " << format_bytes(gpu["used_bytes"])
+        << " of " << format_bytes(gpu["limit_bytes"]) << " used\n";
   for (const char* table : {"largest", "locks"}) {
     if (!report[table].empty()) print_text(out << '\n', report[table]);
   }

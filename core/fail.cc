@@ -21,6 +21,10 @@ std::string_view to_string(ErrorCode code) noexcept {
   return "Unknown";
 }
 
+void internal::throw_error(ErrorCode code, const std::string& message) {
+  throw Error(code, message);
+}
+
 Error os_error(int number, std::string_view what) {
   const std::string message = str_cat(what, ": ", std::generic_category().message(number));
   switch (number) {

@@ -11,9 +11,13 @@
 
 namespace tensord {
 
+namespace internal {
+[[noreturn, gnu::cold]] void throw_error(ErrorCode code, const std::string& message);
+}  // namespace internal
+
 template <typename... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(ErrorCode code, const Parts&... parts) {
-  throw Error(code, str_cat(parts...));
+  internal::throw_error(code, str_cat(parts...));
 }
 
 template <typename... Parts>

@@ -1,10 +1,15 @@
 #include "core/text.h"
 
-#include <algorithm>
+#include <tensord/dtype.h>
+#include <tensord/scalar.h>
+
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <cinttypes>
 #include <cmath>
+#include <cstdio>
+#include <locale>
 
 #include "core/fail.h"
 
@@ -13,18 +18,25 @@ namespace {
 
 // The length of the well-formed UTF-8 sequence that starts `text`, or 0.
 std::size_t sequence_length(std::string_view text) noexcept {
-  const auto lead = static_cast<unsigned char>(text[0]);
-  const auto length = static_cast<std::size_t>(std::countl_one(lead));
-  if (length == 0) return 1;
-  if (length == 1 || length > 4 || length > text.size()) return 0;
-  std::uint32_t point = lead & (0x7FU >> length);
-  for (const char next : text.substr(1, length - 1)) {
-    if ((next & 0xC0) != 0x80) return 0;
-    point = point << 6 | (static_cast<unsigned char>(next) & 0x3FU);
-  }
-  constexpr std::array<std::uint32_t, 5> kShortest = {0, 0, 0x80, 0x800, 0x10000};
-  const bool surrogate = point >= 0xD800 && point <= 0xDFFF;
-  return point < kShortest[length] || point > 0x10FFFF || surrogate ? 0 : length;
+  if (static_cast<unsigned char>(text[0]) < 0x80) return 1;
+  using Utf8 = std::codecvt<char32_t, char8_t, std::mbstate_t>;
+  const auto* const first = reinterpret_cast<const char8_t*>(text.data());
+  const char8_t* next = first;
+  std::mbstate_t state{};
+  char32_t point = 0;
+  char32_t* unused = nullptr;
+  std::use_facet<Utf8>(std::locale::classic())
+      .in(state, first, first + text.size(), next, &point, &point + 1, unused);
+  const bool surrogate = point >= 0xD800 && point <= 0xDFFF;  // libstdc++ 12 lets them pass.
+  return surrogate ? 0 : static_cast<std::size_t>(next - first);
+}
+
+// Moves the first character of `text`, or its first byte as an escape, to `out`.
+void take_printable(std::string_view& text, std::string& out) {
+  const std::size_t length = starts_with_control(text) ? 0 : sequence_length(text);
+  out += text.substr(0, length);
+  if (length == 0) out += "\\x" + format_hex(static_cast<unsigned char>(text[0])).substr(14);
+  text.remove_prefix(std::max<std::size_t>(length, 1));
 }
 
 std::string one_decimal(double value) {
@@ -61,19 +73,18 @@ bool starts_with_control(std::string_view text) noexcept {
   return lead < 0x20 || lead == 0x7F;
 }
 
+std::string printable(std::string_view text) {
+  std::string out;
+  while (!text.empty()) take_printable(text, out);
+  return out;
+}
+
 std::string quote(std::string_view text) {
   constexpr std::size_t kLongest = 400;
   std::string out = "\"";
   while (!text.empty() && out.size() < kLongest) {
-    std::size_t length = sequence_length(text);
-    if (length == 0 || starts_with_control(text)) {
-      out += "\\x" + format_hex(static_cast<unsigned char>(text[0])).substr(14);
-      length = 1;
-    } else {
-      if (text[0] == '"' || text[0] == '\\') out += '\\';
-      out += text.substr(0, length);
-    }
-    text.remove_prefix(length);
+    if (text[0] == '"' || text[0] == '\\') out += '\\';
+    take_printable(text, out);
   }
   return out + (text.empty() ? "\"" : "\"...");
 }
@@ -93,18 +104,15 @@ std::string format_bytes(std::uint64_t bytes) {
   return str_cat(one_decimal(value), kUnits[power - 1]);
 }
 
-std::string format_duration(std::chrono::nanoseconds duration) {
-  const auto milliseconds = std::chrono::round<std::chrono::milliseconds>(duration).count();
-  if (milliseconds < 1000) return str_cat(milliseconds, " ms");
-  return one_decimal(static_cast<double>(milliseconds) / 1000) + " s";
+std::string format_seconds(double seconds) {
+  const auto milliseconds = std::llround(seconds * 1000);
+  return milliseconds < 1000 ? str_cat(milliseconds, " ms") : one_decimal(seconds) + " s";
 }
 
 std::string format_hex(std::uint64_t value) {
-  std::string out(16, '0');
-  for (auto digit = out.rbegin(); digit != out.rend(); ++digit, value >>= 4) {
-    *digit = "0123456789abcdef"[value & 15];
-  }
-  return out;
+  std::array<char, 17> digits{};
+  std::snprintf(digits.data(), digits.size(), "%016" PRIx64, value);
+  return digits.data();
 }
 
 std::uint64_t parse_bytes(std::string_view text) {
@@ -121,4 +129,14 @@ std::uint64_t parse_bytes(std::string_view text) {
   return static_cast<std::uint64_t>(bytes);
 }
 
+namespace internal {
+
+void append(std::string& out, std::string_view text) { out += text; }
+void append(std::string& out, std::span<const std::int64_t> shape) { out += format_shape(shape); }
+void append(std::string& out, DType dtype) { out += to_string(dtype); }
+void append_number(std::string& out, std::int64_t value) { out += std::to_string(value); }
+void append_number(std::string& out, std::uint64_t value) { out += std::to_string(value); }
+void append_number(std::string& out, const Scalar& value) { out += to_string(value); }
+
+}  // namespace internal
 }  // namespace tensord

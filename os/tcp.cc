@@ -7,10 +7,10 @@
 #include <sys/socket.h>
 
 #include <algorithm>
-#include <charconv>
 #include <memory>
 
 #include "core/fail.h"
+#include "core/parse_number.h"
 
 namespace tensord {
 namespace {
@@ -62,12 +62,10 @@ Endpoint Endpoint::parse(std::string_view text) {
            std::string_view(is_bracketed ? ".-_:%" : ".-_").find(static_cast<char>(c)) !=
                std::string_view::npos;
   };
-  Endpoint endpoint{std::string(host)};
-  const auto [end, error] = std::from_chars(digits.begin(), digits.end(), endpoint.port);
-  if (host.empty() || !std::all_of(host.begin(), host.end(), is_allowed) || error != std::errc() ||
-      end != digits.end())
+  const auto port = parse_number<std::uint16_t>(digits);
+  if (host.empty() || !std::all_of(host.begin(), host.end(), is_allowed) || !port)
     fail_invalid(quote(text), " is not HOST:PORT, such as 127.0.0.1:7411 or [::1]:7411");
-  return endpoint;
+  return {std::string(host), *port};
 }
 
 bool Endpoint::is_loopback() const noexcept {

@@ -2,11 +2,13 @@
 
 #include <arpa/inet.h>
 #include <nghttp2/nghttp2.h>
+#include <openssl/evp.h>
 #include <poll.h>
 
 #include <array>
 #include <charconv>
 #include <cstring>
+#include <vector>
 
 #include "core/fail.h"
 
@@ -51,17 +53,17 @@ std::string percent_decoded(std::string_view text) {
   return out;
 }
 
+// Empty if it is not base64. gRPC leaves the padding out, which OpenSSL needs, and decodes as
+// zeros.
 std::string base64_decoded(std::string_view text) {
-  constexpr std::string_view kDigits =
-      "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string out;
-  std::size_t bits = 0;
-  int count = 0;
-  for (const char digit : text.substr(0, text.find_first_not_of(kDigits))) {
-    bits = bits << 6 | kDigits.find(digit);
-    if ((count += 6) >= 8) out += static_cast<char>(bits >> (count -= 8));
-  }
-  return out;
+  text = text.substr(0, text.find('='));
+  std::vector<unsigned char> padded((text.size() + 3) / 4 * 4, '=');
+  std::copy(text.begin(), text.end(), padded.begin());
+  std::vector<unsigned char> bytes(padded.size());
+  if (text.empty() ||
+      EVP_DecodeBlock(bytes.data(), padded.data(), static_cast<int>(padded.size())) < 0)
+    return {};
+  return std::string(as_text(bytes.data(), text.size() * 3 / 4));
 }
 
 }  // namespace

@@ -5,13 +5,13 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
 #include <string_view>
 
 #include "core/fail.h"
+#include "core/parse_number.h"
 #include "os/deadline.h"
 #include "os/fork.h"
 
@@ -25,9 +25,7 @@ constinit std::atomic<int> thread_limit{0};
 
 int default_threads() noexcept {
   if (const char* const setting = secure_getenv("TENSORD_NUM_THREADS")) {
-    const std::string_view text = setting;
-    int count = 0;
-    std::from_chars(text.begin(), text.end(), count);
+    const int count = parse_number<int>(setting).value_or(0);
     if (count > 0) return std::min(count, kMostThreads);
   }
   cpu_set_t cpus;

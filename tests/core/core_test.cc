@@ -2,6 +2,7 @@
 
 #include "core/cast.h"
 #include "core/contents.h"
+#include "core/parse_number.h"
 #include "core/text.h"
 #include "tests/support/expect.h"
 
@@ -72,6 +73,37 @@ TEST(Text, QuotingLeavesOnlyPlainText) {
   for (const char* text : {"\xc0\x80", "\xed\xa0\x80", "\xf4\x90\x80\x80", "\xe2\x82", "\x80"})
     EXPECT_FALSE(is_utf8(text));
   EXPECT_TRUE(is_utf8("\xf0\x9f\x98\x80"));
+  EXPECT_EQ(printable("a\"\\é\n\xff\xc2\x9b"), R"(a"\é\x0a\xff\xc2\x9b)");
+  EXPECT_EQ(printable(std::string(1000, 'a')).size(), 1000);
+}
+
+// Each number of up to 21 bits, in each length that can hold it.
+TEST(Text, Utf8IsTheShortestFormOfEveryCodePointButSurrogates) {
+  constexpr std::array<unsigned, 5> kLeast = {0, 0, 0x80, 0x800, 0x10000};
+  for (unsigned length = 2; length <= 4; ++length) {
+    std::string text(length, 0);
+    for (unsigned point = 0; point < 2U << 5 * length; ++point) {
+      text[0] = static_cast<char>(0xFF00 >> length | point >> 6 * (length - 1));
+      for (unsigned i = 1; i < length; ++i)
+        text[i] = static_cast<char>(0x80 | (point >> 6 * (length - 1 - i) & 0x3F));
+      const bool valid =
+          point >= kLeast[length] && point <= 0x10FFFF && point >> 11 != 0xD800 >> 11;
+      ASSERT_EQ(is_utf8(text), valid) << point << " in " << length << " bytes";
+      ASSERT_FALSE(is_utf8(std::string_view(text).substr(0, length - 1))) << point;
+    }
+  }
+}
+
+TEST(Text, NumbersAreWrittenAndReadWhole) {
+  EXPECT_EQ(str_cat(INT64_MIN, " ", UINT64_MAX, " ", Scalar(0.5), " ", DType::kInt8),
+            "-9223372036854775808 18446744073709551615 0.5 int8");
+  EXPECT_EQ(format_hex(0xABC), "0000000000000abc");
+  EXPECT_EQ(format_hex(UINT64_MAX), "ffffffffffffffff");
+  EXPECT_EQ(format_duration(std::chrono::microseconds(249'900)), "250 ms");
+  EXPECT_EQ(format_duration(std::chrono::minutes(2)), "120.0 s");
+  EXPECT_EQ(parse_number<std::uint16_t>("65535"), 65535);
+  for (const char* text : {"", "65536", "-1", "1 ", "1.0", "0x1"})
+    EXPECT_EQ(parse_number<std::uint16_t>(text), std::nullopt) << text;
 }
 
 TEST(Layouts, AreCheckedWithoutOverflow) {
