@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "core/dtypes.h"
+
 namespace tensord::cli {
 namespace {
 
@@ -72,21 +74,22 @@ Printer<T> snapshot(const Tensor& tensor, Notation notation) {
 }  // namespace
 
 std::function<void(std::ostream&)> snapshot_values(const Tensor& tensor, Notation notation) {
-  switch (tensor.dtype()) {
-    case DType::kBool: return snapshot<bool>(tensor, notation);
-    case DType::kUInt8:
-    case DType::kInt8:
-    case DType::kInt16: return snapshot<std::int16_t>(tensor, notation);
-    case DType::kUInt16:
-    case DType::kUInt32:
-    case DType::kInt32:
-    case DType::kInt64: return snapshot<std::int64_t>(tensor, notation);
-    case DType::kUInt64: return snapshot<std::uint64_t>(tensor, notation);
-    case DType::kFloat64: return snapshot<double>(tensor, notation);
-    case DType::kComplex64: return snapshot<std::complex<float>>(tensor, notation);
-    case DType::kComplex128: return snapshot<std::complex<double>>(tensor, notation);
-    default: return snapshot<float>(tensor, notation);
+  // Each dtype is read as a type that holds all its values.
+  const DTypeInfo& info = info_of(tensor.dtype());
+  switch (info.kind) {
+    case Kind::kBool: return snapshot<bool>(tensor, notation);
+    case Kind::kInteger:
+      if (info.size + (info.is_unsigned ? 1 : 0) <= 2)
+        return snapshot<std::int16_t>(tensor, notation);
+      if (info.is_unsigned) return snapshot<std::uint64_t>(tensor, notation);
+      return snapshot<std::int64_t>(tensor, notation);
+    case Kind::kReal:
+      if (info.size <= sizeof(float)) return snapshot<float>(tensor, notation);
+      return snapshot<double>(tensor, notation);
+    case Kind::kComplex: break;
   }
+  if (info.size <= 2 * sizeof(float)) return snapshot<std::complex<float>>(tensor, notation);
+  return snapshot<std::complex<double>>(tensor, notation);
 }
 
 }  // namespace tensord::cli

@@ -1,23 +1,87 @@
-// What the implementation knows about dtypes: their kinds, promotion and C++ element types.
+// The one table of dtypes, and the rules of promotion.
 #pragma once
 
 #include <tensord/dtype.h>
 #include <tensord/scalar.h>
 
+#include <array>
 #include <complex>
 #include <cstdint>
+#include <optional>
 #include <type_traits>
 
-namespace tensord {
+// Calls X once for each dtype. The order of the rows means nothing. It is a macro so that switches
+// and the GPU's entry points can be made from it: other code reads kDTypes, which has the same
+// columns.
+// clang-format off
+//  DType         element type          name             alias      npy    safetensors buffer dlpack
+#define TENSORD_DTYPES(X)                                                                         \
+  X(Bool,         bool,                 "bool",          "",        "b1",  "BOOL",     "?",   6)  \
+  X(UInt8,        std::uint8_t,         "uint8",         "",        "u1",  "U8",       "B",   1)  \
+  X(UInt16,       std::uint16_t,        "uint16",        "",        "u2",  "U16",      "H",   1)  \
+  X(UInt32,       std::uint32_t,        "uint32",        "",        "u4",  "U32",      "I",   1)  \
+  X(UInt64,       std::uint64_t,        "uint64",        "",        "u8",  "U64",      "L",   1)  \
+  X(Int8,         std::int8_t,          "int8",          "",        "i1",  "I8",       "b",   0)  \
+  X(Int16,        std::int16_t,         "int16",         "short",   "i2",  "I16",      "h",   0)  \
+  X(Int32,        std::int32_t,         "int32",         "int",     "i4",  "I32",      "i",   0)  \
+  X(Int64,        std::int64_t,         "int64",         "long",    "i8",  "I64",      "l",   0)  \
+  X(Float16,      Float16,              "float16",       "half",    "f2",  "F16",      "e",   2)  \
+  X(BFloat16,     BFloat16,             "bfloat16",      "",        "",    "BF16",     "",    4)  \
+  X(Float32,      float,                "float32",       "float",   "f4",  "F32",      "f",   2)  \
+  X(Float64,      double,               "float64",       "double",  "f8",  "F64",      "d",   2)  \
+  X(Float8E4M3FN, Float8E4M3FN,         "float8_e4m3fn", "",        "",    "F8_E4M3",  "",    10) \
+  X(Float8E5M2,   Float8E5M2,           "float8_e5m2",   "",        "",    "F8_E5M2",  "",    12) \
+  X(Complex64,    std::complex<float>,  "complex64",     "cfloat",  "c8",  "C64",      "Zf",  5)  \
+  X(Complex128,   std::complex<double>, "complex128",    "cdouble", "c16", "",         "Zd",  5)
+// clang-format on
 
-inline constexpr int kDTypeCount = 17;  // They are numbered from 1.
-inline constexpr std::size_t kLargestElement = 16;
+namespace tensord {
 
 // In order of promotion.
 enum class Kind { kBool, kInteger, kReal, kComplex };
 
-// Refuses a number that names no dtype.
+template <typename T>
+inline constexpr bool kIsComplex = false;
+template <typename T>
+inline constexpr bool kIsComplex<std::complex<T>> = true;
+
+template <typename T>
+inline constexpr bool kIsSmallFloat = std::is_class_v<T> && !kIsComplex<T>;
+
+template <typename T>
+inline constexpr Kind kKindOf = std::is_same_v<T, bool> ? Kind::kBool
+                                : std::is_integral_v<T> ? Kind::kInteger
+                                : kIsComplex<T>         ? Kind::kComplex
+                                                        : Kind::kReal;
+
+// A row of the table. Each text ends in a null, and is empty where there is no such name.
+struct DTypeInfo {
+  DType dtype;       // Its number is the protocol's and the catalog's.
+  std::size_t size;  // In bytes.
+  Kind kind;
+  bool is_unsigned;
+  std::string_view name;         // PyTorch's,
+  std::string_view alias;        // and its other one.
+  std::string_view npy;          // NumPy's "descr", without the byte order.
+  std::string_view safetensors;  // That format's "dtype".
+  std::string_view buffer;       // The format in Python's buffer protocol.
+  std::uint8_t dlpack;           // A DLDataTypeCode.
+};
+
+#define TENSORD_ROW(Name, T, ...) \
+  DTypeInfo{DType::k##Name, sizeof(T), kKindOf<T>, std::is_unsigned_v<T>, __VA_ARGS__},
+inline constexpr std::array kDTypes = {TENSORD_DTYPES(TENSORD_ROW)};
+#undef TENSORD_ROW
+
+inline constexpr int kDTypeCount = kDTypes.size();
+inline constexpr std::size_t kLargestElement = 16;
+
+// Both refuse a number that names no dtype.
+TENSORD_API const DTypeInfo& info_of(DType dtype);
 DType dtype_from_number(int number);
+
+// The dtype that has `text` in a column, such as &DTypeInfo::npy.
+std::optional<DType> find_dtype(std::string_view DTypeInfo::*column, std::string_view text);
 
 Kind kind_of(DType dtype);
 Kind kind_of(const Scalar& scalar) noexcept;
@@ -33,37 +97,18 @@ constexpr bool is_half(DType dtype) {
 // that holds both (int64 at most).
 DType promote_types(DType a, DType b);
 
-template <typename T>
-inline constexpr bool kIsComplex = false;
-template <typename T>
-inline constexpr bool kIsComplex<std::complex<T>> = true;
-
-template <typename T>
-inline constexpr bool kIsSmallFloat = std::is_class_v<T> && !kIsComplex<T>;
+[[noreturn]] void refuse_dtype_number(int number);
 
 // Returns visitor(T{}), where T is the element type of `dtype`.
 template <typename Visitor>
 decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   switch (dtype) {
-    case DType::kBool: return visitor(bool{});
-    case DType::kUInt8: return visitor(std::uint8_t{});
-    case DType::kUInt16: return visitor(std::uint16_t{});
-    case DType::kUInt32: return visitor(std::uint32_t{});
-    case DType::kUInt64: return visitor(std::uint64_t{});
-    case DType::kInt8: return visitor(std::int8_t{});
-    case DType::kInt16: return visitor(std::int16_t{});
-    case DType::kInt32: return visitor(std::int32_t{});
-    case DType::kInt64: return visitor(std::int64_t{});
-    case DType::kFloat16: return visitor(Float16{});
-    case DType::kBFloat16: return visitor(BFloat16{});
-    case DType::kFloat32: return visitor(float{});
-    case DType::kFloat64: return visitor(double{});
-    case DType::kFloat8E4M3FN: return visitor(Float8E4M3FN{});
-    case DType::kFloat8E5M2: return visitor(Float8E5M2{});
-    case DType::kComplex64: return visitor(std::complex<float>{});
-    case DType::kComplex128: break;
+#define TENSORD_CASE(Name, T, ...) \
+  case DType::k##Name: return visitor(T{});  // NOLINT(bugprone-macro-parentheses): it is a type
+    TENSORD_DTYPES(TENSORD_CASE)
+#undef TENSORD_CASE
   }
-  return visitor(std::complex<double>{});
+  refuse_dtype_number(static_cast<int>(dtype));
 }
 
 }  // namespace tensord

@@ -47,9 +47,14 @@ constexpr DType dtype_of() noexcept {
   using U = std::remove_cv_t<T>;
   if constexpr (std::is_same_v<U, bool>) {
     return DType::kBool;
-  } else if constexpr (std::is_integral_v<U> && sizeof(U) <= 8) {
-    constexpr DType kNarrowest = std::is_signed_v<U> ? DType::kInt8 : DType::kUInt8;
-    return static_cast<DType>(static_cast<int>(kNarrowest) + std::countr_zero(sizeof(U)));
+  } else if constexpr (std::is_integral_v<U> && sizeof(U) == 1) {
+    return std::is_signed_v<U> ? DType::kInt8 : DType::kUInt8;
+  } else if constexpr (std::is_integral_v<U> && sizeof(U) == 2) {
+    return std::is_signed_v<U> ? DType::kInt16 : DType::kUInt16;
+  } else if constexpr (std::is_integral_v<U> && sizeof(U) == 4) {
+    return std::is_signed_v<U> ? DType::kInt32 : DType::kUInt32;
+  } else if constexpr (std::is_integral_v<U> && sizeof(U) == 8) {
+    return std::is_signed_v<U> ? DType::kInt64 : DType::kUInt64;
   } else if constexpr (std::is_same_v<U, Float16>) {
     return DType::kFloat16;
   } else if constexpr (std::is_same_v<U, BFloat16>) {

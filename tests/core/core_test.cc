@@ -46,6 +46,23 @@ TEST(SmallFloats, RoundToNearestEven) {
   EXPECT_EQ(Float8E4M3FN(-1e9F), -448);
 }
 
+TEST(DTypes, EachIsFoundByItsNumberItsNamesAndItsType) {
+  for (const DTypeInfo& info : kDTypes) {
+    EXPECT_EQ(dtype_from_number(static_cast<int>(info.dtype)), info.dtype);
+    EXPECT_EQ(visit_dtype(info.dtype, []<typename T>(T) { return dtype_of<T>(); }), info.dtype);
+    EXPECT_EQ(parse_dtype(info.name), info.dtype);
+    EXPECT_LE(info.size, kLargestElement);
+    for (const auto column :
+         {&DTypeInfo::alias, &DTypeInfo::npy, &DTypeInfo::safetensors, &DTypeInfo::buffer}) {
+      EXPECT_EQ(find_dtype(column, info.*column),
+                (info.*column).empty() ? std::nullopt : std::optional(info.dtype));
+    }
+  }
+  for (const int number : {-1, 0, 255, 257})
+    EXPECT_ERROR(kInvalidArgument, "no dtype has the number", dtype_from_number(number));
+  EXPECT_ERROR(kInvalidArgument, "unknown dtype", parse_dtype("torch."));
+}
+
 TEST(Casts, TruncateAndStayDefined) {
   EXPECT_EQ(cast<std::int8_t>(-2.9F), -2);
   EXPECT_EQ(cast<std::uint8_t>(-1.0), 255);
