@@ -128,10 +128,10 @@ void Call::run_on_cpu() {
     }
   }
   const std::optional<Block> block = as_single_block(work_);
-  std::optional<Driver> driver;
-  if (!block) driver.emplace(work_);
+  std::optional<StridedLoop> loop;
+  if (!block) loop.emplace(work_);
   if (out_.before_writing) out_.before_writing();
-  block ? work_.kernel(*block) : driver->run();
+  block ? work_.kernel(*block) : loop->run();
 }
 
 }  // namespace tensord::ops

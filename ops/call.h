@@ -1,10 +1,10 @@
-// What every op does between its own checks and the driver.
+// What every op does between its own checks and the strided loop.
 #pragma once
 
 #include <array>
 #include <memory>
 
-#include "ops/loop/driver.h"
+#include "ops/loop/strided_loop.h"
 #include "ops/transfer.h"
 
 namespace tensord::ops {
@@ -21,7 +21,7 @@ void check_no_repeats(const View& out);
 // Refuses a multiplier, such as alpha, of a higher kind than what it multiplies.
 void check_multiplier(const Scalar& value, DType dtype);
 
-// One run of the driver, which owns the scalars and copies that it reads.
+// One run of the strided loop, which owns the scalars and copies that it reads.
 class Call {
  public:
   // The operands are rounded to `dtype`, and so is the result before it is stored.

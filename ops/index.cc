@@ -104,12 +104,12 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   for (std::size_t i = 0; i < work.input_count; ++i) work.inputs[i].view = to[0];
   work.inputs[work.input_count - 1].view = from[0];
   if (accelerator != nullptr) return run_in_rounds(out, work, positions, to, from);
-  const Driver driver(work);
+  const StridedLoop loop(work);
   if (out.before_writing) out.before_writing();
   for (std::int64_t i = 0; const std::int64_t position : positions) {
     std::byte* const target = to[position].data;
     std::byte* const addend = from[i++].data;
-    driver.run({target, work.input_count == 1 ? addend : target, addend});
+    loop.run({target, work.input_count == 1 ? addend : target, addend});
   }
 }
 

@@ -1,4 +1,4 @@
-// An op as the driver sees it: a kernel, and where its operands are.
+// An op as the strided loop sees it: a kernel, and where its operands are.
 #pragma once
 
 #include <array>

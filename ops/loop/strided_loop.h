@@ -13,17 +13,17 @@
 
 namespace tensord::ops {
 
-// The driver's common case without its planning, which costs more than a small op itself: if the
+// The loop's common case without its planning, which costs more than a small op itself: if the
 // kernel can take every operand as it lies in memory, in one call, this is that call's argument.
 std::optional<Block> as_single_block(const Elementwise& work);
 
-class Driver {
+class StridedLoop {
  public:
   // The first element of the output, then of each input.
   using Addresses = std::array<std::byte*, kMaxStreams>;
 
-  // Does all that can fail. `work` must outlive the driver.
-  explicit Driver(const Elementwise& work);
+  // Does all that can fail. `work` must outlive the loop.
+  explicit StridedLoop(const Elementwise& work);
 
   void run() const noexcept;
 

@@ -1,4 +1,4 @@
-#include "ops/loop/driver.h"
+#include "ops/loop/strided_loop.h"
 
 #include <algorithm>
 
@@ -14,7 +14,7 @@ constexpr std::int64_t kParallelBytes = 2 << 20;
 // One thread's buffers, and its walk through tiles.
 class Worker {
  public:
-  Worker(const TilePlan& plan, const Driver::Addresses& addresses, std::byte* staging)
+  Worker(const TilePlan& plan, const StridedLoop::Addresses& addresses, std::byte* staging)
       : plan_(plan), addresses_(addresses), staging_(staging) {
     for (std::size_t s = 1; s < plan.stream_count; ++s) {
       if (!plan.streams[s].constant) continue;
@@ -150,7 +150,7 @@ class Worker {
   }
 
   const TilePlan& plan_;
-  const Driver::Addresses& addresses_;
+  const StridedLoop::Addresses& addresses_;
   std::byte* staging_;
   std::array<Plane, kMaxStreams> planes_{};
   std::array<const std::byte*, kMaxStreams> constants_{};
@@ -178,7 +178,7 @@ std::optional<Block> as_single_block(const Elementwise& work) {
   return block;
 }
 
-Driver::Driver(const Elementwise& work)
+StridedLoop::StridedLoop(const Elementwise& work)
     : plan_(work),
       threads_(plan_.elements * plan_.widest < kParallelBytes
                    ? 1
@@ -188,13 +188,13 @@ Driver::Driver(const Elementwise& work)
   staging_.reset(new std::byte[staging_bytes_ * static_cast<std::size_t>(threads_) + kCacheLine]);
 }
 
-void Driver::run() const noexcept {
+void StridedLoop::run() const noexcept {
   Addresses addresses{plan_.work.out.data};
   for (std::size_t i = 0; i < kMaxInputs; ++i) addresses[1 + i] = plan_.work.inputs[i].view.data;
   run(addresses);
 }
 
-void Driver::run(const Addresses& addresses) const noexcept {
+void StridedLoop::run(const Addresses& addresses) const noexcept {
   if (plan_.tile_count == 0) return;
   const auto misalignment = reinterpret_cast<std::uintptr_t>(staging_.get());
   std::byte* const staging = staging_.get() + (0 - misalignment) % kCacheLine;
