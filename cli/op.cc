@@ -1,170 +1,138 @@
 #include "cli/op.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
 
 #include "cli/arguments.h"
+#include "client/tensor/tensor_ops.h"
+#include "core/text.h"
 
 namespace tensord::cli {
 namespace {
 
-using Words = std::map<std::string, std::string>;  // By parameter.
+using enum ops::Takes;
 
-// An op's words, as the types that it asks for.
-class Arguments {
- public:
-  Arguments(const Store& store, Words words) : words_(std::move(words)) {
-    for (const auto& [name, word] : words_) {
-      if (word.starts_with('@')) tensors_[name] = store.open(word.substr(1), {.readonly = true});
-    }
+using Words = std::vector<std::optional<std::string>>;  // One for each of an op's parameters.
+
+// Empty if the parameter must be given.
+std::string default_word(const ops::Parameter& parameter) {
+  switch (parameter.takes) {
+    case kOperand:
+    case kIndex:
+    case kSlices:
+    case kDim: break;
+    case kReal: return to_string(Scalar(parameter.default_real));
+    case kMultiplier: return "1";
+    case kOptionalOperand:
+    case kRounding:
+    case kSeed: return "none";
   }
+  return "";
+}
 
-  Scalar scalar(const std::string& name) const { return parse_scalar(words_.at(name)); }
-  std::int64_t integer(const std::string& name) const { return parse_integer(words_.at(name)); }
-
-  double real(const std::string& name) const {
-    return std::visit(
-        [&]<typename T>(T value) -> double {
-          if constexpr (std::is_arithmetic_v<T>) return static_cast<double>(value);
-          throw UsageError(name + " must be a real number");
-        },
-        scalar(name).value());
+// Such as "add_ other alpha=1".
+std::string signature(const ops::Op& op) {
+  std::string text(op.name);
+  for (const ops::Parameter& parameter : op.parameters()) {
+    const std::string word = default_word(parameter);
+    text.append(" ").append(parameter.name).append(word.empty() ? "" : "=").append(word);
   }
-
-  Operand operand(const std::string& name) const {
-    return tensors_.contains(name) ? Operand(tensors_.at(name)) : Operand(scalar(name));
-  }
-
-  Operand index() {
-    if (tensors_.contains("index")) return tensors_.at("index");
-    index_ = parse_shape(words_.at("index"));
-    return index_;
-  }
-
-  std::optional<Operand> bound(const std::string& name) const {
-    return is_none(name) ? std::nullopt : std::optional(operand(name));
-  }
-
-  std::optional<std::uint64_t> seed() const {
-    return is_none("seed") ? std::nullopt
-                           : std::optional(static_cast<std::uint64_t>(integer("seed")));
-  }
-
-  Rounding rounding() const {
-    const std::string& mode = words_.at("rounding_mode");
-    if (is_none("rounding_mode")) return Rounding::kNone;
-    if (mode != "trunc" && mode != "floor")
-      throw UsageError("rounding_mode is trunc or floor, not \"" + mode + "\"");
-    return mode == "trunc" ? Rounding::kTrunc : Rounding::kFloor;
-  }
-
- private:
-  bool is_none(const std::string& name) const {
-    return words_.at(name) == "none" || words_.at(name) == "None";
-  }
-
-  Words words_;
-  std::map<std::string, Tensor> tensors_;
-  std::vector<std::int64_t> index_;
-};
-
-struct Op {
-  std::string signature;  // The name, then the parameters with their defaults.
-  void (*apply)(const Tensor&, Arguments&);
-};
-
-const std::vector<Op>& all_ops() {
-  using T = const Tensor&;
-  using A = Arguments&;
-  static const std::vector<Op> ops = {
-      {"fill_ value", [](T t, A a) { t.fill_(a.operand("value")); }},
-      {"zero_", [](T t, A) { t.zero_(); }},
-      {"copy_ src", [](T t, A a) { t.copy_(a.operand("src")); }},
-      {"add_ other alpha=1", [](T t, A a) { t.add_(a.operand("other"), a.scalar("alpha")); }},
-      {"sub_ other alpha=1", [](T t, A a) { t.sub_(a.operand("other"), a.scalar("alpha")); }},
-      {"mul_ other", [](T t, A a) { t.mul_(a.operand("other")); }},
-      {"div_ other rounding_mode=none", [](T t, A a) { t.div_(a.operand("other"), a.rounding()); }},
-      {"neg_", [](T t, A) { t.neg_(); }},
-      {"abs_", [](T t, A) { t.abs_(); }},
-      {"sqrt_", [](T t, A) { t.sqrt_(); }},
-      {"exp_", [](T t, A) { t.exp_(); }},
-      {"log_", [](T t, A) { t.log_(); }},
-      {"pow_ exponent", [](T t, A a) { t.pow_(a.operand("exponent")); }},
-      {"relu_", [](T t, A) { t.relu_(); }},
-      {"clamp_ min=none max=none", [](T t, A a) { t.clamp_(a.bound("min"), a.bound("max")); }},
-      {"lerp_ end weight", [](T t, A a) { t.lerp_(a.operand("end"), a.operand("weight")); }},
-      {"addcmul_ tensor1 tensor2 value=1",
-       [](T t, A a) { t.addcmul_(a.operand("tensor1"), a.operand("tensor2"), a.scalar("value")); }},
-      {"addcdiv_ tensor1 tensor2 value=1",
-       [](T t, A a) { t.addcdiv_(a.operand("tensor1"), a.operand("tensor2"), a.scalar("value")); }},
-      {"masked_fill_ mask value",
-       [](T t, A a) { t.masked_fill_(a.operand("mask"), a.operand("value")); }},
-      {"index_add_ dim index source alpha=1",
-       [](T t, A a) {
-         t.index_add_(a.integer("dim"), a.index(), a.operand("source"), a.scalar("alpha"));
-       }},
-      {"index_copy_ dim index source",
-       [](T t, A a) { t.index_copy_(a.integer("dim"), a.index(), a.operand("source")); }},
-      {"uniform_ from=0 to=1 seed=none",
-       [](T t, A a) { t.uniform_(a.real("from"), a.real("to"), a.seed()); }},
-      {"normal_ mean=0 std=1 seed=none",
-       [](T t, A a) { t.normal_(a.real("mean"), a.real("std"), a.seed()); }},
-      {"clear_torn", [](T t, A) { t.clear_torn(); }},
-  };
-  return ops;
+  return text;
 }
 
 // Matches words to parameters as Python does: by position, or as NAME=VALUE.
-Words bind(const Op& op, const std::vector<std::string>& words) {
-  const auto refuse = [&op](const std::string& why) {
-    return UsageError(why + "; the form is: " + op.signature);
+Words match(const ops::Op& op, const std::vector<std::string>& words) {
+  const auto refuse = [&op](std::string_view subject, std::string_view why) {
+    return UsageError(std::string(subject).append(why) + "; the form is: " + signature(op));
   };
-  const std::vector<std::string> signature = split(op.signature, ' ');
-  std::vector<std::vector<std::string>> parameters;  // A name, and perhaps a default.
-  for (std::size_t i = 1; i < signature.size(); ++i) parameters.push_back(split(signature[i], '='));
-
-  Words bound;
+  const std::span parameters = op.parameters();
+  Words matched(parameters.size());
   std::size_t position = 0;
   for (const std::string& word : words) {
     const std::size_t equals = word.starts_with('@') ? std::string::npos : word.find('=');
     const bool named = equals != std::string::npos;
-    if (!named && position == parameters.size()) throw refuse("too many arguments");
-    const std::string name = named ? word.substr(0, equals) : parameters[position++][0];
-    if (std::none_of(parameters.begin(), parameters.end(),
-                     [&](const auto& known) { return known[0] == name; })) {
-      throw refuse("there is no parameter \"" + name + "\"");
+    const std::string name = word.substr(0, equals);
+    const std::size_t i =
+        named ? std::ranges::find(parameters, name, &ops::Parameter::name) - parameters.begin()
+              : position++;
+    if (i == parameters.size())
+      throw named ? refuse("there is no parameter ", quote(name))
+                  : refuse("", "too many arguments");
+    if (matched[i]) throw refuse(parameters[i].name, " is given twice");
+    matched[i] = named ? word.substr(equals + 1) : word;
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (matched[i]) continue;
+    matched[i] = default_word(parameters[i]);
+    if (matched[i]->empty()) throw refuse(parameters[i].name, " is missing");
+  }
+  return matched;
+}
+
+bool is_none(const std::string& word) { return word == "none" || word == "None"; }
+
+Rounding parse_rounding(const std::string& word) {
+  if (is_none(word)) return Rounding::kNone;
+  if (word == "trunc") return Rounding::kTrunc;
+  if (word == "floor") return Rounding::kFloor;
+  throw UsageError("rounding_mode is trunc or floor, not " + quote(word));
+}
+
+Scalar parse_real(const std::string& word) {
+  const Scalar number = parse_scalar(word);
+  if (std::holds_alternative<std::complex<double>>(number.value()))
+    throw UsageError(quote(word) + " is not a real number");
+  return number;
+}
+
+void run(const ops::Op& op, const Words& words, const Store& store, const Tensor& tensor) {
+  std::array<std::optional<Operand>, ops::kMaxOperands> operands;
+  std::vector<std::int64_t> index;  // An operand may point to it.
+  ops::Options options;
+  const auto operand = [&](const std::string& word, bool is_index) -> Operand {
+    if (word.starts_with('@')) return store.open(word.substr(1), {.readonly = true});
+    if (!is_index) return parse_scalar(word);
+    return index = parse_shape(word);
+  };
+  for (std::size_t i = 0, next = 0; i < words.size(); ++i) {
+    const std::string& word = *words[i];
+    const ops::Takes takes = op.parameters()[i].takes;
+    switch (takes) {
+      case kOperand:
+      case kIndex:
+      case kSlices: operands.at(next) = operand(word, takes == kIndex); break;
+      case kOptionalOperand:
+        if (!is_none(word)) operands.at(next) = operand(word, false);
+        break;
+      case kReal: operands.at(next) = parse_real(word); break;
+      case kDim: options.dim = parse_integer(word); break;
+      case kMultiplier: options.multiplier = parse_scalar(word); break;
+      case kRounding: options.rounding = parse_rounding(word); break;
+      case kSeed:
+        if (!is_none(word)) options.seed = parse_integer(word);
+        break;
     }
-    if (!bound.emplace(name, named ? word.substr(equals + 1) : word).second)
-      throw refuse(name + " is given twice");
+    if (is_operand(takes)) ++next;
   }
-  for (const std::vector<std::string>& parameter : parameters) {
-    if (bound.contains(parameter[0])) continue;
-    if (parameter.size() == 1) throw refuse(parameter[0] + " is missing");
-    bound[parameter[0]] = parameter[1];
-  }
-  return bound;
+  const auto& [first, second] = operands;
+  internal::apply_op(tensor, op, first ? &*first : nullptr, second ? &*second : nullptr, options);
 }
 
 }  // namespace
 
 std::string describe_ops() {
   std::string text;
-  for (const Op& op : all_ops()) text += "  " + op.signature + "\n";
+  for (const ops::Op& op : internal::all_ops()) text += "  " + signature(op) + "\n";
   return text;
 }
 
-std::function<void(const Store&, const Tensor&)> parse_op(const std::string& op,
+std::function<void(const Store&, const Tensor&)> parse_op(const std::string& name,
                                                           const std::vector<std::string>& words) {
-  const auto found = std::find_if(all_ops().begin(), all_ops().end(), [&op](const Op& known) {
-    return split(known.signature, ' ')[0] == op;
-  });
-  if (found == all_ops().end())
-    throw UsageError("there is no op \"" + op + "\"; `tensorctl op --help` lists them");
-  return [apply = found->apply, bound = cli::bind(*found, words)](const Store& store,
-                                                                  const Tensor& tensor) {
-    Arguments arguments(store, bound);
-    apply(tensor, arguments);
+  const ops::Op* const op = internal::find_op(name);
+  if (op == nullptr)
+    throw UsageError("there is no op " + quote(name) + "; `tensorctl op --help` lists them");
+  return [op, matched = match(*op, words)](const Store& store, const Tensor& tensor) {
+    run(*op, matched, store, tensor);
   };
 }
 

@@ -13,7 +13,7 @@ namespace tensord::cli {
 std::string describe_ops();
 
 // Checks the words, which needs no daemon. The result applies the op to a tensor.
-std::function<void(const Store&, const Tensor&)> parse_op(const std::string& op,
+std::function<void(const Store&, const Tensor&)> parse_op(const std::string& name,
                                                           const std::vector<std::string>& words);
 
 }  // namespace tensord::cli

@@ -1,4 +1,6 @@
 // In-place ops: the kernels, under the right locks.
+#include "client/tensor/tensor_ops.h"
+
 #include <tensord/settings.h>
 
 #include "client/tensor/operands.h"
@@ -9,11 +11,9 @@ namespace tensord {
 
 using internal::Operands;
 using internal::TensorImpl;
+using ops::Effect;
 
 namespace {
-
-// Whether an op's result depends on the old values.
-enum class Effect { kUpdate, kOverwrite };
 
 // The ways in which an argument becomes a kernel's.
 struct Array {
@@ -29,6 +29,11 @@ ops::View prepare(Operands& operands, const Array& array) {
 
 std::optional<ops::Operand> prepare(Operands& operands, const std::optional<Operand>& operand) {
   return operand ? std::optional(operands.add(*operand)) : std::nullopt;
+}
+
+std::optional<ops::Operand> prepare(Operands& operands, const Operand* operand) {
+  if (operand == nullptr) return std::nullopt;
+  return operands.add(*operand);
 }
 
 template <typename Plain>
@@ -58,6 +63,23 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
 std::uint64_t or_random(std::optional<std::uint64_t> seed) { return seed ? *seed : random_u64(); }
 
 }  // namespace
+
+std::span<const ops::Op> internal::all_ops() noexcept { return ops::all_ops(); }
+const ops::Op* internal::find_op(std::string_view name) noexcept { return ops::find_op(name); }
+
+void internal::apply_op(const Tensor& tensor, const ops::Op& op, const Operand* first,
+                        const Operand* second, const ops::Options& options) {
+  const auto kernel = [&](const ops::Destination& out, const auto& a, const auto& b) {
+    op.kernel(out, {a, b, options});
+  };
+  switch (op.effect) {
+    case Effect::kUpdate: locked(tensor, op.name, kernel, first, second); break;
+    case Effect::kOverwrite:
+      locked<Effect::kOverwrite>(tensor, op.name, kernel, first, second);
+      break;
+    case Effect::kAcceptTorn: tensor.clear_torn(); break;
+  }
+}
 
 Tensor Tensor::fill_(const Operand& value) const {
   return locked<Effect::kOverwrite>(*this, "fill_", ops::fill, value);

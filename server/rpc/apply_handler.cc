@@ -1,10 +1,10 @@
 // The in-place ops, for clients that have no library to run them.
+#include <algorithm>
 #include <deque>
 
-#include "core/cast.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
-#include "os/random.h"
+#include "ops/table.h"
 #include "proto/convert.h"
 #include "server/rpc/handlers.h"
 #include "server/values/data_call.h"
@@ -24,46 +24,17 @@ Target part_of(const std::string& name, const google::protobuf::RepeatedPtrField
   return target;
 }
 
-// A request's operands and options, as the kernels take them.
-class Arguments {
+// A request's operands, as the kernels take them.
+class Operands {
  public:
-  Arguments(const v1::ApplyRequest& request, Attachments& attachments) : request_(request) {
-    for (const v1::Operand& operand : request.operands())
-      operands_.push_back(decode(operand, attachments));
+  Operands(const v1::ApplyRequest& request, Attachments& attachments) {
+    for (std::size_t i = 0; const v1::Operand& operand : request.operands())
+      operands_.at(i++) = decode(operand, attachments);
   }
 
   const std::deque<Target>& tensors() const noexcept { return tensors_; }
-
-  const std::optional<ops::Operand>& optional(std::size_t i) const { return operands_.at(i); }
-
-  const ops::Operand& any(std::size_t i) const {
-    if (!optional(i)) fail_invalid("operand ", i + 1, " is empty");
-    return *optional(i);
-  }
-
-  const ops::View& array(std::size_t i) const {
-    if (!std::holds_alternative<ops::View>(any(i)))
-      fail_invalid("operand ", i + 1, " must be a tensor or an array");
-    return std::get<ops::View>(any(i));
-  }
-
-  double real(std::size_t i) const {
-    const auto* const scalar = std::get_if<Scalar>(&any(i));
-    if (scalar == nullptr || cast<std::complex<double>>(*scalar).imag() != 0)
-      fail_invalid("operand ", i + 1, " must be a real scalar");
-    return cast<std::complex<double>>(*scalar).real();
-  }
-
-  Scalar alpha() const {
-    return request_.has_alpha() ? proto::decode(request_.alpha()) : Scalar(1);
-  }
-  std::int64_t dim() const { return request_.dim(); }
-  std::uint64_t seed() const { return request_.has_seed() ? request_.seed() : random_u64(); }
-
-  Rounding rounding() const {
-    if (!v1::Rounding_IsValid(request_.rounding()))
-      fail_invalid("no rounding has the number ", static_cast<int>(request_.rounding()));
-    return static_cast<Rounding>(request_.rounding());
+  ops::Arguments with(const ops::Options& options) const {
+    return {operands_[0], operands_[1], options};
   }
 
  private:
@@ -87,99 +58,78 @@ class Arguments {
     return ops::view_of(const_cast<std::byte*>(bytes.data()), layout);
   }
 
-  const v1::ApplyRequest& request_;
   std::deque<Target> tensors_;  // The operands point into these two.
   std::deque<Layout> layouts_;
-  std::vector<std::optional<ops::Operand>> operands_;
+  std::array<std::optional<ops::Operand>, ops::kMaxOperands> operands_;
 };
 
-enum Trait : unsigned {
-  kPlain = 0,
-  kAlpha = 1,
-  kRounding = 2,
-  kDim = 4,
-  kSeed = 8,
-  kOverwrites = 16
-};
+// The protocol's OP_INDEX_ADD is the table's index_add_.
+const ops::Op& op_numbered(v1::Op number) {
+  std::string name = v1::Op_Name(number);
+  name.erase(0, std::string_view("OP_").size());
+  for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  for (const ops::Op* op : {ops::find_op(name + "_"), ops::find_op(name)}) {
+    if (op != nullptr) return *op;
+  }
+  fail_invalid("no op has the number ", static_cast<int>(number));
+}
 
-using Out = const ops::Destination&;
-using In = const Arguments&;
-
-struct Signature {
-  v1::Op op;
-  int operands;
-  unsigned traits;
-  void (*run)(Out, In);
-};
-
-// clang-format off
-constexpr std::array<Signature, 24> kSignatures = {{
-    {v1::OP_FILL, 1, kOverwrites, [](Out out, In in) { ops::fill(out, in.any(0)); }},
-    {v1::OP_ZERO, 0, kOverwrites, [](Out out, In) { ops::fill(out, Scalar(0)); }},
-    {v1::OP_COPY, 1, kOverwrites, [](Out out, In in) { ops::copy(out, in.any(0)); }},
-    {v1::OP_ADD, 1, kAlpha, [](Out out, In in) { ops::add(out, in.any(0), in.alpha()); }},
-    {v1::OP_SUB, 1, kAlpha, [](Out out, In in) { ops::sub(out, in.any(0), in.alpha()); }},
-    {v1::OP_MUL, 1, kPlain, [](Out out, In in) { ops::mul(out, in.any(0)); }},
-    {v1::OP_DIV, 1, kRounding, [](Out out, In in) { ops::div(out, in.any(0), in.rounding()); }},
-    {v1::OP_POW, 1, kPlain, [](Out out, In in) { ops::pow(out, in.any(0)); }},
-    {v1::OP_NEG, 0, kPlain, [](Out out, In) { ops::neg(out); }},
-    {v1::OP_ABS, 0, kPlain, [](Out out, In) { ops::abs(out); }},
-    {v1::OP_SQRT, 0, kPlain, [](Out out, In) { ops::sqrt(out); }},
-    {v1::OP_EXP, 0, kPlain, [](Out out, In) { ops::exp(out); }},
-    {v1::OP_LOG, 0, kPlain, [](Out out, In) { ops::log(out); }},
-    {v1::OP_RELU, 0, kPlain, [](Out out, In) { ops::relu(out); }},
-    {v1::OP_CLAMP, 2, kPlain, [](Out out, In in) { ops::clamp(out, in.optional(0), in.optional(1)); }},
-    {v1::OP_LERP, 2, kPlain, [](Out out, In in) { ops::lerp(out, in.any(0), in.any(1)); }},
-    {v1::OP_ADDCMUL, 2, kAlpha, [](Out out, In in) { ops::addcmul(out, in.any(0), in.any(1), in.alpha()); }},
-    {v1::OP_ADDCDIV, 2, kAlpha, [](Out out, In in) { ops::addcdiv(out, in.any(0), in.any(1), in.alpha()); }},
-    {v1::OP_MASKED_FILL, 2, kPlain, [](Out out, In in) { ops::masked_fill(out, in.array(0), in.any(1)); }},
-    {v1::OP_INDEX_ADD, 2, kDim | kAlpha, [](Out out, In in) { ops::index_add(out, in.dim(), in.array(0), in.array(1), in.alpha()); }},
-    {v1::OP_INDEX_COPY, 2, kDim, [](Out out, In in) { ops::index_copy(out, in.dim(), in.array(0), in.array(1)); }},
-    {v1::OP_UNIFORM, 2, kSeed, [](Out out, In in) { ops::uniform(out, in.real(0), in.real(1), in.seed()); }},
-    {v1::OP_NORMAL, 2, kSeed, [](Out out, In in) { ops::normal(out, in.real(0), in.real(1), in.seed()); }},
-    {v1::OP_CLEAR_TORN, 0, kPlain, [](Out out, In) { out.before_writing(); }},
-}};
-// clang-format on
-static_assert(kSignatures.size() == v1::Op_MAX);
-
-const Signature& signature_for(const v1::ApplyRequest& request) {
-  const auto* const signature =
-      std::find_if(kSignatures.begin(), kSignatures.end(),
-                   [&](const Signature& s) { return s.op == request.op(); });
-  if (signature == kSignatures.end())
-    fail_invalid("no op has the number ", static_cast<int>(request.op()));
+// Refuses a request that lacks one of the op's operands, or has something that the op does not
+// take.
+void check_arguments(const ops::Op& op, const v1::ApplyRequest& request) {
+  using enum ops::Takes;
   const std::string& name = v1::Op_Name(request.op());
-  if (request.operands_size() != signature->operands)
-    fail_invalid(name, " takes ", signature->operands,
-                 signature->operands == 1 ? " operand" : " operands", ", not ",
+  int count = 0;
+  for (const ops::Parameter& parameter : op.parameters()) {
+    if (!is_operand(parameter.takes) || ++count > request.operands_size()) continue;
+    const v1::Operand& given = request.operands(count - 1);
+    if (!given.has_scalar() && !given.has_tensor() && !given.has_array() &&
+        parameter.takes != kOptionalOperand)
+      fail_invalid("operand ", count, " is empty");
+  }
+  if (request.operands_size() != count)
+    fail_invalid(name, " takes ", count, count == 1 ? " operand" : " operands", ", not ",
                  request.operands_size());
-  for (const auto& [is_given, trait, field] :
-       {std::tuple(request.has_alpha(), kAlpha, "alpha"),
+  for (const auto& [is_given, takes, field] :
+       {std::tuple(request.has_alpha(), kMultiplier, "alpha"),
         {request.rounding() != v1::ROUNDING_UNSPECIFIED, kRounding, "rounding"},
         {request.dim() != 0, kDim, "dim"},
         {request.has_seed(), kSeed, "seed"}}) {
-    if (is_given && (signature->traits & trait) == 0) fail_invalid(name, " takes no ", field);
+    if (is_given && std::ranges::count(op.parameters(), takes, &ops::Parameter::takes) == 0)
+      fail_invalid(name, " takes no ", field);
   }
-  return *signature;
+}
+
+ops::Options options_of(const v1::ApplyRequest& request) {
+  if (!v1::Rounding_IsValid(request.rounding()))
+    fail_invalid("no rounding has the number ", static_cast<int>(request.rounding()));
+  ops::Options options{.dim = request.dim(), .rounding = static_cast<Rounding>(request.rounding())};
+  if (request.has_alpha()) options.multiplier = proto::decode(request.alpha());
+  if (request.has_seed()) options.seed = request.seed();
+  return options;
 }
 
 }  // namespace
 
 void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyResponse& response) {
-  const Signature& signature = signature_for(request);
+  const ops::Op& op = op_numbered(request.op());
+  check_arguments(op, request);
+  const ops::Options options = options_of(request);
   DataCall data(call);
   const Target target = part_of(request.name(), request.slice(), data.attachments);
-  const Arguments arguments(request, data.attachments);
-  const bool only_clears = request.op() == v1::OP_CLEAR_TORN;
-  const bool repairs = only_clears || ((signature.traits & kOverwrites) != 0 &&
+  const Operands operands(request, data.attachments);
+  const bool only_clears = op.effect == ops::Effect::kAcceptTorn;
+  const bool repairs = only_clears || (op.effect == ops::Effect::kOverwrite &&
                                        covers(target.layout, target.storage));
   std::vector<shm::LockRequest> requests = {{target.lock.get(), shm::Mode::kWrite, repairs}};
-  for (const Target& operand : arguments.tensors())
+  for (const Target& operand : operands.tensors())
     requests.push_back({operand.lock.get(), shm::Mode::kRead});
   data.lock(std::move(requests), request.lock_token());
-  response.set_version(data.change(target, repairs, if_version(request), [&](Out out) {
-    if (!only_clears || target.storage_lock().is_marked_torn()) signature.run(out, arguments);
-  }));
+  response.set_version(
+      data.change(target, repairs, if_version(request), [&](const ops::Destination& out) {
+        if (!only_clears || target.storage_lock().is_marked_torn())
+          op.kernel(out, operands.with(options));
+      }));
 }
 
 }  // namespace tensord::server

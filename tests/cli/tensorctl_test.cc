@@ -2,7 +2,9 @@
 #include <unistd.h>
 
 #include <nlohmann/json.hpp>
+#include <set>
 
+#include "client/tensor/tensor_ops.h"
 #include "tests/support/store_test.h"
 
 namespace tensord::test {
@@ -61,6 +63,52 @@ TEST_F(Tensorctl, CreatesChangesAndPrints) {
   EXPECT_EQ(json({"ls"}), Json::array());
 }
 
+TEST_F(Tensorctl, EveryOpDoesWhatItsMethodDoes) {
+  const Tensor a = arange("a", {4}).add_(2);
+  const Tensor mask = store.put("mask", std::array{true, false, false, true});
+  const std::vector<std::int64_t> index = {3, 0, 0, 1};
+  const Tensor ours = store.create("t", {4});
+  std::set<std::string> tried;
+  const auto check = [&](Words words, const Tensor& expected) {
+    tried.insert(words[0]);
+    ours.copy_(std::array{1.5, 0.25, 4.0, 7.0});
+    if (words[0] == "abs_" || words[0] == "relu_") ours.sub_(2);
+    words.insert(words.begin(), {"op", "t"});
+    text(words);
+    EXPECT_EQ(ours.tolist<float>(), expected.tolist<float>()) << words[2];
+  };
+  const auto t = [&] { return store.create(kUnnamed, {4}).copy_(std::array{1.5, 0.25, 4.0, 7.0}); };
+  check({"fill_", "3"}, t().fill_(3));
+  check({"zero_"}, t().zero_());
+  check({"copy_", "src=@a"}, a);
+  check({"add_", "@a", "3"}, t().add_(a, 3));
+  check({"sub_", "alpha=3", "other=+2"}, t().sub_(2, 3));
+  check({"mul_", "@a"}, t().mul_(a));
+  check({"div_", "@a"}, t().div_(a));
+  check({"div_", "-2", "floor"}, t().div_(-2, Rounding::kFloor));
+  check({"div_", "-2", "rounding_mode=trunc"}, t().div_(-2, Rounding::kTrunc));
+  check({"pow_", "2"}, t().pow_(2));
+  check({"neg_"}, t().neg_());
+  check({"abs_"}, t().sub_(2).abs_());
+  check({"sqrt_"}, t().sqrt_());
+  check({"exp_"}, t().exp_());
+  check({"log_"}, t().log_());
+  check({"relu_"}, t().sub_(2).relu_());
+  check({"clamp_", "1"}, t().clamp_(1));
+  check({"clamp_", "none", "@a"}, t().clamp_(std::nullopt, a));
+  check({"lerp_", "@a", "0.25"}, t().lerp_(a, 0.25));
+  check({"addcmul_", "@a", "2", "value=3"}, t().addcmul_(a, 2, 3));
+  check({"addcdiv_", "@a", "2"}, t().addcdiv_(a, 2));
+  check({"masked_fill_", "@mask", "9"}, t().masked_fill_(mask, 9));
+  check({"index_add_", "0", "3,0,0,1", "@a", "2"}, t().index_add_(0, index, a, 2));
+  check({"index_copy_", "-1", "3,0,0,1", "@a"}, t().index_copy_(0, index, a));
+  check({"uniform_", "seed=5"}, t().uniform_(0, 1, 5));
+  check({"normal_", "2", "3", "5"}, t().normal_(2, 3, 5));
+  check({"clear_torn"}, t());
+  for (const ops::Op& op : internal::all_ops())
+    EXPECT_EQ(tried.count(std::string(op.name)), 1) << op.name;
+}
+
 TEST_F(Tensorctl, ListsAndInspectsAChannel) {
   store.channel("c", {{"x", {2}, DType::kInt8}}, {3, Overflow::kDropOldest}).send().commit();
   EXPECT_EQ(json({"ls"})[0]["kind"], "channel");
@@ -102,6 +150,10 @@ TEST_F(Tensorctl, FailsWithOneLineAndTheRightStatus) {
   expect_failure({"op", "w", "add_"}, 2, "other is missing");
   expect_failure({"op", "w", "add_", "one"}, 2, "not a number");
   expect_failure({"op", "w", "add_", "1", "beta=2"}, 2, "no parameter");
+  expect_failure({"op", "w", "add_", "1", "other=2"}, 2, "other is given twice");
+  expect_failure({"op", "w", "add_", "1", "2", "3"}, 2, "the form is: add_ other alpha=1");
+  expect_failure({"op", "w", "normal_", "1j"}, 2, "not a real number");
+  expect_failure({"op", "w", "masked_fill_", "1", "1"}, 1, "the mask must be a tensor");
   expect_failure({"op", "w", "add_", "0.5"}, 1, "cannot be stored");
   expect_failure({"--json", "info", "a\nb"}, 1, "control character");
   expect_failure({"cat", "w", "--slice", "2"}, 1, "out of range");
