@@ -1,7 +1,6 @@
 #include "server/daemon.h"
 
 #include <poll.h>
-#include <spdlog/spdlog.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -11,6 +10,7 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "server/host/log.h"
 #include "server/host/socket_server.h"
 #include "server/host/supervisor.h"
 #include "server/memory/budget.h"
@@ -43,12 +43,12 @@ std::uint64_t budget_for(std::optional<std::uint64_t> requested) {
   const MachineLimits limits = read_machine_limits();
   const std::uint64_t budget = choose_budget(requested, limits);
   if (requested && budget < *requested) {
-    spdlog::warn("lowered --memory-limit to {}, since this process may use only {}",
-                 format_bytes(budget), format_bytes(limits.memory_bytes));
+    log_line(LogLevel::kWarning, "lowered --memory-limit to ", format_bytes(budget),
+             ", since this process may use only ", format_bytes(limits.memory_bytes));
   }
   if (budget > limits.tmpfs_bytes) {
-    spdlog::warn("{} holds only {}, which is less than --memory-limit", kShmFolder,
-                 format_bytes(limits.tmpfs_bytes));
+    log_line(LogLevel::kWarning, kShmFolder, " holds only ", format_bytes(limits.tmpfs_bytes),
+             ", which is less than --memory-limit");
   }
   return budget;
 }
@@ -91,16 +91,18 @@ bool serve(const Instance& instance, const DaemonOptions& options,
                     }};
   RpcServer rpc(services, options.limits, tcp);
   if (tcp)
-    spdlog::info("serves gRPC on {}, {} TLS", tcp->endpoint.to_string(),
-                 tcp->tls_key.empty() ? "without" : "with");
-  if (metrics) spdlog::info("serves metrics on http://{}/metrics", metrics->endpoint().to_string());
+    log_line(LogLevel::kInfo, "serves gRPC on ", tcp->endpoint.to_string(), ", ",
+             tcp->tls_key.empty() ? "without" : "with", " TLS");
+  if (metrics)
+    log_line(LogLevel::kInfo, "serves metrics on http://", metrics->endpoint().to_string(),
+             "/metrics");
   SocketServer sockets(
       instance, std::move(tcp_listener), store, options.limits,
       [&rpc](Fd connection, bool is_remote) { rpc.serve(std::move(connection), is_remote); });
   const Registry::Counts counts = store.registry().counts();
-  spdlog::info("tensord {} serves {} tensors, {} bundles and {} channels on {}, within {}",
-               TENSORD_VERSION, counts.tensors, counts.bundles, counts.channels,
-               quote(instance.socket()), format_bytes(budget));
+  log_line(LogLevel::kInfo, "tensord ", TENSORD_VERSION, " serves ", counts.tensors, " tensors, ",
+           counts.bundles, " bundles and ", counts.channels, " channels on ",
+           quote(instance.socket()), ", within ", format_bytes(budget));
   notify_ready(str_cat("Serving on ", quote(instance.socket()), ", within ", format_bytes(budget)));
   on_ready();
 
@@ -117,12 +119,12 @@ bool serve(const Instance& instance, const DaemonOptions& options,
 void run_daemon(const Instance& instance, const DaemonOptions& options,
                 const std::function<void()>& on_ready) {
   if (!serve(instance, options, on_ready) && !options.owner) {
-    spdlog::info("stopped; the tensors are kept for the next start");
+    log_line(LogLevel::kInfo, "stopped; the tensors are kept for the next start");
     return;
   }
   instance.purge();
   if (options.owner) rmdir(std::filesystem::path(instance.socket()).parent_path().c_str());
-  spdlog::info("stopped and purged");
+  log_line(LogLevel::kInfo, "stopped and purged");
 }
 
 }  // namespace tensord::server

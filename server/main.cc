@@ -8,7 +8,7 @@
 #include "core/fail.h"
 #include "os/socket.h"
 #include "server/config/config_file.h"
-#include "server/host/supervisor.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {

@@ -1,13 +1,12 @@
 #include "server/catalog/recovery.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <unordered_set>
 
 #include "core/text.h"
 #include "os/random.h"
 #include "server/catalog/catalog_reader.h"
+#include "server/host/log.h"
 #include "server/memory/segment_files.h"
 
 namespace tensord::server {
@@ -15,9 +14,9 @@ namespace {
 
 void report(const std::string& path, const std::vector<std::string>& problems) {
   constexpr std::size_t kMostShown = 100;
-  spdlog::error("the catalog {} cannot be used, and is left as it is", path);
+  log_line(LogLevel::kError, "the catalog ", path, " cannot be used, and is left as it is");
   for (std::size_t i = 0; i < std::min(problems.size(), kMostShown); ++i)
-    spdlog::error("{}", problems[i]);
+    log_line(LogLevel::kError, problems[i]);
 }
 
 // Any segment without a name may have had one in a record that is lost.
@@ -48,7 +47,7 @@ Recovery choose(const Instance& instance) {
       fresh.catalog_path = path;
     } else if (reading.problems.empty()) {
       if (generation != generations.back())
-        spdlog::warn("{} is in use, and the later catalogs beside it are not", path);
+        log_line(LogLevel::kWarning, path, " is in use, and the later catalogs beside it are not");
       return {path, std::move(reading.snapshot)};
     } else {
       report(path, reading.problems);
@@ -58,7 +57,7 @@ Recovery choose(const Instance& instance) {
   }
   if (fresh.snapshot.store_id == 0) fresh.snapshot.store_id = random_u64() | 1;
   if (!something_is_lost && !instance.segment_paths().empty()) {
-    spdlog::error("the catalog {} is missing", fresh.catalog_path);
+    log_line(LogLevel::kError, "the catalog ", fresh.catalog_path, " is missing");
     something_is_lost = true;
   }
   if (something_is_lost) {
@@ -77,7 +76,7 @@ Recovery recover(const Instance& instance) {
   for (const std::string& path : instance.segment_paths()) {
     const std::optional<shm::SegmentId> id = files.id_of(path);
     if (!id || strays.contains(*id))
-      spdlog::warn("{} is in no usable catalog, and is left as it is", path);
+      log_line(LogLevel::kWarning, path, " is in no usable catalog, and is left as it is");
   }
   return recovery;
 }

@@ -1,11 +1,11 @@
 #include "server/host/fd_store.h"
 
-#include <spdlog/spdlog.h>
 #include <systemd/sd-daemon.h>
 
 #include <cstdlib>
 
 #include "core/fail.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 
@@ -25,7 +25,8 @@ void store_descriptor(const std::string& name, int fd) {
   // Unpolled, since systemd drops a descriptor that reports an error, as a driver's may.
   const int result =
       sd_pid_notify_with_fds(0, 0, ("FDSTORE=1\nFDPOLL=0\nFDNAME=" + name).c_str(), &fd, 1);
-  if (result < 0) spdlog::warn("{}", os_error(-result, "systemd will not keep " + name).what());
+  if (result < 0)
+    log_line(LogLevel::kWarning, os_error(-result, "systemd will not keep " + name).what());
 }
 
 void forget_descriptor(const std::string& name) {

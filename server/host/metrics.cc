@@ -4,9 +4,9 @@
 #include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
-#include <spdlog/spdlog.h>
 
 #include "core/fail.h"
+#include "server/host/log.h"
 #include "server/values/lock_survey.h"
 
 namespace tensord::server {
@@ -82,7 +82,7 @@ class StoreCollector final : public pm::Collectable {
     try {
       return measure(store_).all;
     } catch (const std::exception& error) {
-      spdlog::warn("cannot measure the store: {}", error.what());
+      log_line(LogLevel::kWarning, "cannot measure the store: ", error.what());
       return {};
     }
   }

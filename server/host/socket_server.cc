@@ -1,6 +1,5 @@
 #include "server/host/socket_server.h"
 
-#include <spdlog/spdlog.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
@@ -8,6 +7,7 @@
 #include "core/fail.h"
 #include "os/socket.h"
 #include "os/tcp.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {
@@ -124,7 +124,7 @@ Fd SocketServer::accept_from(int listener) {
 
 void SocketServer::refuse(int listener, int client, const Error& reason) {
   if (next_warning_.expired()) {
-    spdlog::warn("refused a connection: {}", reason.what());
+    log_line(LogLevel::kWarning, "refused a connection: ", reason.what());
     next_warning_ = Deadline(std::chrono::seconds(10));
   }
   if (listener == fd_listener_.get()) {

@@ -1,4 +1,4 @@
-// What the daemon tells systemd. Without systemd, only the log does anything.
+// What the daemon tells systemd. Without systemd, these do nothing.
 #pragma once
 
 #include <tensord/timeout.h>
@@ -6,9 +6,6 @@
 #include <string>
 
 namespace tensord::server {
-
-// To the standard error. If that is the journal, lines have a priority and no time.
-void start_logging(const std::string& level);
 
 void notify_ready(const std::string& status);
 void notify_stopping();

@@ -1,9 +1,8 @@
 #include "server/memory/gpu_memory.h"
 
-#include <spdlog/spdlog.h>
-
 #include "core/fail.h"
 #include "server/host/fd_store.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {
@@ -56,7 +55,7 @@ void GpuMemory::adopt(const std::vector<SegmentRecord>& segments) {
                       Block{&gpu, gpu.import(*segment.gpu, std::move(kept.mapped()), true)});
       used_bytes_[&gpu] += segment.gpu->bytes;
     } catch (const Error& error) {  // systemd still has it, for a later start.
-      spdlog::error("cannot take back {}: {}", kept.key(), error.what());
+      log_line(LogLevel::kError, "cannot take back ", kept.key(), ": ", error.what());
     }
   }
   for (const auto& [name, orphan] : stored) forget_descriptor(name);

@@ -1,8 +1,7 @@
 #include "server/memory/pins.h"
 
-#include <spdlog/spdlog.h>
-
 #include "core/fail.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 
@@ -49,7 +48,8 @@ void Pins::erase(std::uint64_t id) {
   try {
     catalog_.remove_pin(id);
   } catch (const Error& error) {
-    spdlog::warn("while removing a pin: {}", error.what());  // The next daemon lets it expire.
+    log_line(LogLevel::kWarning,
+             "while removing a pin: ", error.what());  // The next daemon lets it expire.
   }
   expiries_.erase({pins_.at(id).expiry, id});
   pins_.erase(id);

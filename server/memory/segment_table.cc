@@ -1,13 +1,12 @@
 #include "server/memory/segment_table.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <unordered_set>
 
 #include "core/fail.h"
 #include "os/crash_point.h"
 #include "os/random.h"
+#include "server/host/log.h"
 #include "server/memory/budget.h"
 #include "shm/segment.h"
 
@@ -272,7 +271,7 @@ void SegmentTable::sweep(Probe probe) {
       catalog_.remove_segment(id);
     } catch (const Error& error) {
       // Freeing the memory may be what the catalog needs. The next daemon drops the stale row.
-      spdlog::warn("while freeing segment {}: {}", format_hex(id), error.what());
+      log_line(LogLevel::kWarning, "while freeing segment ", format_hex(id), ": ", error.what());
     }
     crash_point("a segment is forgotten");
     const std::uint64_t bytes = shm::file_bytes(segment.record.header);

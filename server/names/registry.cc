@@ -1,7 +1,5 @@
 #include "server/names/registry.h"
 
-#include <spdlog/spdlog.h>
-
 #include <algorithm>
 #include <unordered_map>
 
@@ -9,6 +7,7 @@
 #include "core/names.h"
 #include "os/crash_point.h"
 #include "server/catalog/entry_checks.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {
@@ -100,10 +99,11 @@ Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRec
     const auto [known, is_new] = damage.try_emplace(record.segment);
     if (is_new) known->second = files.damage(record.segment);
     // The name stays, so that opening it explains the damage and deleting it works.
-    if (known->second) spdlog::error("cannot serve {}: {}", quote(name), *known->second);
+    if (known->second)
+      log_line(LogLevel::kError, "cannot serve ", quote(name), ": ", *known->second);
     const EntryPtr entry = leased(std::move(record), table, nullptr);
     if (gpus.is_lost(entry->lease.record()))
-      spdlog::error("{} was on a GPU, and is lost", quote(name));
+      log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
     count(*entry, 1);
     entries_.emplace(std::move(name), entry);
   }

@@ -11,13 +11,13 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 #include <grpcpp/server_posix.h>
-#include <spdlog/spdlog.h>
 
 #include <future>
 #include <thread>
 
 #include "core/text.h"
 #include "proto/convert.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {
@@ -47,7 +47,7 @@ class TokenCheck final : public grpc::AuthMetadataProcessor {
     const auto now = Clock::now();
     if (Clock::time_point due = next_warning_;
         now >= due && next_warning_.compare_exchange_strong(due, now + std::chrono::seconds(10)))
-      spdlog::warn("refused a call over TCP whose token is wrong or missing");
+      log_line(LogLevel::kWarning, "refused a call over TCP whose token is wrong or missing");
     return {grpc::UNAUTHENTICATED,
             found != metadata.end()
                 ? "the token is wrong"
@@ -115,8 +115,9 @@ RpcServer::RpcServer(Services& services, const Limits& limits, const std::option
   // Never undone, since gRPC's own clean-up takes 10 s once a write has had to wait.
   grpc_init();
   // What gRPC calls errors are mostly malformed clients, which must not be able to fill the log.
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { spdlog::debug("gRPC: {}", quote(entry->message)); });
+  gpr_set_log_function([](gpr_log_func_args* entry) {
+    log_line(LogLevel::kDebug, "gRPC: ", quote(entry->message));
+  });
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   servers_.emplace_back(services, limits, nullptr);

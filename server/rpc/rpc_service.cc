@@ -1,6 +1,5 @@
 #include "server/rpc/rpc_service.h"
 
-#include <spdlog/spdlog.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -8,6 +7,7 @@
 
 #include "core/fail.h"
 #include "proto/convert.h"
+#include "server/host/log.h"
 #include "server/rpc/handlers.h"
 #include "tensord/v1/tensord.grpc.pb.h"
 
@@ -193,7 +193,7 @@ class Service final : public v1::TensorService::Service {
     } catch (const std::bad_alloc&) {
       return to_status(ErrorCode::kOutOfMemory, "the daemon itself is out of memory");
     } catch (const std::exception& error) {
-      spdlog::error("a call failed: {}", quote(error.what()));
+      log_line(LogLevel::kError, "a call failed: ", quote(error.what()));
       return {grpc::INTERNAL, error.what()};
     }
   }
