@@ -38,8 +38,7 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       gpus_(gpu_options),
       segments_(catalog_, recovery.snapshot, files_, gpus_, limit_bytes),
       allocator_(segments_, files_, gpus_),
-      registry_(catalog_, std::move(recovery.snapshot.entries), segments_, allocator_, files_,
-                gpus_, limits),
+      registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
       pins_(catalog_, recovery.snapshot.pins, segments_),
       janitor_(segments_.start_janitor()) {}
 

@@ -1,5 +1,6 @@
 #include "server/catalog/catalog.h"
 
+#include "core/names.h"
 #include "os/crash_point.h"
 #include "proto/convert.h"
 
@@ -34,11 +35,19 @@ constexpr const char* kSchema = R"(
   PRAGMA user_version = 1;
 )";
 
+// Format 1 may lack this table, and a daemon that does not know it passes it by.
+constexpr const char* kUnbindings = R"(
+  CREATE TABLE IF NOT EXISTS unbindings (
+    name_hash INTEGER PRIMARY KEY, first_version INTEGER NOT NULL, revision INTEGER NOT NULL,
+    segment INTEGER NOT NULL, lock_index INTEGER NOT NULL);
+)";
+
 // A new catalog is left in its first transaction.
 sqlite::Database open(const std::string& path) {
   sqlite::Database database(path);
   database.execute(kSettings);
   if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
+  database.execute(kUnbindings);
   return database;
 }
 
@@ -52,6 +61,7 @@ std::string serialized(const Contents& contents) {
 
 Catalog::Catalog(const std::string& path, const Snapshot& snapshot)
     : database_(open(path)), store_id_(snapshot.store_id), requests_(kRememberedRequests) {
+  for (const Unbinding& unbinding : snapshot.unbindings) remember(unbinding);
   if (database_.in_transaction()) write(snapshot);
   for (const auto& [revision, request] : snapshot.changes) remember(revision, request);
   for (const auto& [name, entry] : snapshot.entries)
@@ -65,6 +75,7 @@ void Catalog::write(const Snapshot& snapshot) {
     insert(name, entry.revision, entry, serialized(entry.contents));
   for (const auto& [revision, request] : snapshot.changes)
     insert_change_.run(revision % kRememberedRequests, revision, request);
+  for (const auto& [name_hash, version] : first_versions_) insert({name_hash, version});
   for (const PinRecord& pin : snapshot.pins) add_pin(pin);
   sqlite::Statement insert_stray(database_, "INSERT INTO strays VALUES (?)");
   for (const shm::SegmentId id : snapshot.strays) insert_stray.run(id);
@@ -76,6 +87,11 @@ void Catalog::insert(std::string_view name, std::uint64_t revision, const EntryR
                      const std::string& contents) {
   insert_entry_.run(revision, name, static_cast<std::uint64_t>(entry.kind), entry.segment,
                     contents);
+}
+
+void Catalog::insert(const Unbinding& unbinding) {
+  insert_unbinding_.run(unbinding.name_hash, unbinding.first_version, unbinding.revision,
+                        unbinding.segment, unbinding.lock_index);
 }
 
 std::uint64_t Catalog::revision() {
@@ -109,12 +125,30 @@ void Catalog::remove_pin(std::uint64_t id) {
 }
 
 std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
-                              const EntryRecord* entry, RequestId request) {
+                              const EntryRecord* entry, RequestId request,
+                              std::optional<Unbinding> unbinding) {
   const std::string contents = entry != nullptr ? serialized(entry->contents) : "";
   const std::lock_guard lock(mutex_);
   const std::uint64_t revision = revision_ + 1;
+  std::optional<Unbinding> forgotten;
+  if (unbinding) {
+    unbinding->name_hash = stable_hash(name);
+    unbinding->first_version =
+        std::max(unbinding->first_version, first_version_of(unbinding->name_hash));
+    unbinding->revision = revision;
+    if (first_versions_.size() >= kRememberedNames) {
+      forgotten.emplace();
+      for (const auto& [name_hash, version] : first_versions_)
+        forgotten->first_version = std::max(forgotten->first_version, version);
+    }
+  }
   begin_.run();
   try {
+    if (forgotten) {
+      delete_unbindings_.run();
+      insert(*forgotten);
+    }
+    if (unbinding) insert(*unbinding);
     if (replaced != 0) delete_entry_.run(replaced);
     if (entry != nullptr) insert(name, revision, *entry, contents);
     insert_change_.run(revision % kRememberedRequests, revision, request);
@@ -126,7 +160,27 @@ std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
   }
   crash_point("a change is committed");
   remember(revision, request);
+  if (forgotten) first_versions_ = {{kEveryName, forgotten->first_version}};
+  if (unbinding) remember(*unbinding);
   return revision;
+}
+
+std::uint64_t Catalog::first_version(std::string_view name) {
+  const std::lock_guard lock(mutex_);
+  return first_version_of(stable_hash(name));
+}
+
+// Names with one hash share a number, which makes it higher than need be and no worse.
+std::uint64_t Catalog::first_version_of(std::uint64_t name_hash) const {
+  const auto of = [this](std::uint64_t key) {
+    return first_versions_.contains(key) ? first_versions_.at(key) : 0;
+  };
+  return std::max(of(name_hash), of(kEveryName));
+}
+
+void Catalog::remember(const Unbinding& unbinding) {
+  std::uint64_t& version = first_versions_[unbinding.name_hash];
+  version = std::max(version, unbinding.first_version);
 }
 
 std::optional<std::uint64_t> Catalog::revision_made_by(RequestId request) {

@@ -15,8 +15,9 @@ namespace tensord::server {
 // Thread-safe.
 class Catalog {
  public:
-  static constexpr std::uint64_t kSegmentFormat = 1;
+  static constexpr std::uint64_t kFormat = 1;
   static constexpr std::uint64_t kRememberedRequests = 65536;
+  static constexpr std::size_t kRememberedNames = 65536;
 
   // `snapshot` is what read_catalog() found in the file, or else what to start a new one with.
   Catalog(const std::string& path, const Snapshot& snapshot);
@@ -32,9 +33,14 @@ class Catalog {
   void remove_pin(std::uint64_t id);
 
   // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
-  // remembers the request. Returns the new revision, under which `entry` is stored.
+  // remembers the request. Returns the new revision, under which `entry` is stored. The
+  // unbinding, which describes the removed entry, gets its name and revision here.
   std::uint64_t change(std::string_view name, std::uint64_t replaced, const EntryRecord* entry,
-                       RequestId request);
+                       RequestId request, std::optional<Unbinding> unbinding = {});
+
+  // Above every version that the name's earlier tensors had. It is 0 for a new name until
+  // kRememberedNames names have been unbound: those are then forgotten, and count for every name.
+  std::uint64_t first_version(std::string_view name);
 
   // The revision that a recent request made.
   std::optional<std::uint64_t> revision_made_by(RequestId request);
@@ -44,6 +50,9 @@ class Catalog {
   void insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
               const std::string& contents);
   void remember(std::uint64_t revision, RequestId request);
+  void insert(const Unbinding& unbinding);
+  void remember(const Unbinding& unbinding);
+  std::uint64_t first_version_of(std::uint64_t name_hash) const;
 
   std::mutex mutex_;
   sqlite::Database database_;
@@ -51,6 +60,7 @@ class Catalog {
   std::uint64_t revision_ = 0;
   std::vector<RequestId> requests_;  // By revision % kRememberedRequests.
   std::unordered_map<RequestId, std::uint64_t> revisions_;
+  std::unordered_map<std::uint64_t, std::uint64_t> first_versions_;  // By the name's hash.
 
   sqlite::Statement begin_{database_, "BEGIN"};
   sqlite::Statement commit_{database_, "COMMIT"};
@@ -62,6 +72,8 @@ class Catalog {
   sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
   sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
   sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};
+  sqlite::Statement insert_unbinding_{database_, "REPLACE INTO unbindings VALUES (?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_unbindings_{database_, "DELETE FROM unbindings"};
 };
 
 }  // namespace tensord::server

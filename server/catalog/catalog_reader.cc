@@ -48,9 +48,9 @@ class Reader {
     const std::uint64_t version = database_.query_integer("PRAGMA user_version");
     result_.is_blank =
         version == 0 && database_.query_integer("SELECT count(*) FROM sqlite_master") == 0;
-    if (version > Catalog::kSegmentFormat) {
+    if (version > Catalog::kFormat) {
       result_.problems.push_back(str_cat("it has format ", version,
-                                         " but this release reads up to ", Catalog::kSegmentFormat,
+                                         " but this release reads up to ", Catalog::kFormat,
                                          "; upgrade tensord"));
       return false;
     }
@@ -89,6 +89,15 @@ class Reader {
     scan("SELECT position, revision, request_id FROM changes", [&](const Row& row) {
       snapshot.changes.push_back({row.integer(1), row.integer(2)});
     });
+    if (database_.query_integer("SELECT count(*) FROM sqlite_master WHERE name = 'unbindings'") !=
+        0) {
+      scan("SELECT name_hash, first_version, revision, segment, lock_index FROM unbindings",
+           [&](const Row& row) {
+             snapshot.unbindings.push_back({row.integer(0), row.integer(1), row.integer(2),
+                                            row.integer(3),
+                                            static_cast<std::uint32_t>(row.integer(4))});
+           });
+    }
     scan("SELECT id, segment, expiry_unix_micros FROM pins", [&](const Row& row) {
       constexpr std::uint64_t kLatest = INT64_MAX / 1000;  // That the clock can hold.
       const std::chrono::microseconds expiry(std::min(row.integer(2), kLatest));

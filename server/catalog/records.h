@@ -21,6 +21,9 @@ struct SegmentRecord {
   shm::Header header;
   std::optional<GpuBuffer> gpu{};  // If set, the data is there, and the file has only the locks.
 
+  bool is_slab() const noexcept {
+    return kind == SegmentKind::kNamedSlab || kind == SegmentKind::kUnnamedSlab;
+  }
   std::uint64_t data_bytes() const noexcept { return gpu ? gpu->bytes : header.data_bytes; }
   std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };
@@ -48,12 +51,32 @@ struct Change {
   RequestId request = 0;
 };
 
+// The last time that a name was deleted or rebound.
+struct Unbinding {
+  std::uint64_t name_hash = 0;      // kEveryName stands in for those that have been forgotten.
+  std::uint64_t first_version = 0;  // Where the versions of the name's next tensors start.
+  std::uint64_t revision = 0;
+  // What lost the name.
+  shm::SegmentId segment = 0;
+  std::uint32_t lock_index = 0;
+};
+
+inline constexpr std::uint64_t kEveryName = 0;
+
+// What a revision or a version jumps to when the latest is lost. No counter keeps up with the
+// clock.
+inline std::uint64_t above_lost_counts() {
+  const auto now = WallClock::now().time_since_epoch();
+  return static_cast<std::uint64_t>(std::chrono::floor<std::chrono::microseconds>(now).count());
+}
+
 // All of a catalog.
 struct Snapshot {
   std::uint64_t store_id = 0;
   std::vector<SegmentRecord> segments;
   std::vector<std::pair<std::string, EntryRecord>> entries;
   std::vector<Change> changes;
+  std::vector<Unbinding> unbindings;
   std::vector<PinRecord> pins;
   std::vector<shm::SegmentId> strays;  // Files whose records were lost. They are never removed.
 };

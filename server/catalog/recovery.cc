@@ -29,11 +29,10 @@ void set_strays_aside(const Instance& instance, Snapshot& snapshot) {
   std::erase_if(snapshot.strays, [&](shm::SegmentId id) { return named.contains(id); });
 }
 
-// Versions must go on rising, though the latest may be lost. No counter has kept up with the clock.
+// Revisions and versions must go on rising, though the latest may be lost.
 void skip_lost_revisions(Snapshot& snapshot) {
-  const auto now =
-      std::chrono::floor<std::chrono::microseconds>(WallClock::now().time_since_epoch());
-  snapshot.changes.push_back({static_cast<std::uint64_t>(now.count()), 0});
+  snapshot.changes.push_back({above_lost_counts(), 0});
+  snapshot.unbindings.push_back({kEveryName, above_lost_counts()});
 }
 
 Recovery choose(const Instance& instance) {

@@ -61,6 +61,19 @@ void write_pattern(int fd, std::uint64_t offset, std::uint64_t size,
   }
 }
 
+std::uint64_t cell_offset(std::uint32_t lock_index) {
+  return shm::kLocksOffset + lock_index * sizeof(shm::LockCell);
+}
+
+std::vector<shm::LockCell> read_cells(int fd, const Cells& cells) {
+  std::vector<shm::LockCell> copies(cells.count);
+  const std::span bytes = std::as_writable_bytes(std::span(copies));
+  if (read_at(fd, bytes, cell_offset(cells.first)) != bytes.size())
+    fail(ErrorCode::kUnavailable, "segment ", format_hex(cells.segment),
+         " is damaged: it was truncated");
+  return copies;
+}
+
 }  // namespace
 
 SegmentFiles::SegmentFiles(const Instance& instance, std::uint64_t store_id)
@@ -116,10 +129,11 @@ void SegmentFiles::fill(const shm::Header& header, std::uint64_t offset, std::ui
   write_pattern(open_existing(header.id).get(), header.data_offset + offset, size, pattern);
 }
 
-void SegmentFiles::set_retired(shm::SegmentId id, bool retired) const noexcept {
+void SegmentFiles::retire(const SegmentRecord& segment, std::uint32_t lock_index) const noexcept {
   try {
-    write_at(open_existing(id).get(), bytes_of(std::uint32_t{retired}),
-             offsetof(shm::Header, retired));
+    write_at(open_existing(segment.header.id).get(), bytes_of(std::uint32_t{1}),
+             segment.is_slab() ? cell_offset(lock_index) + offsetof(shm::LockCell, retired)
+                               : offsetof(shm::Header, retired));
   } catch (const std::exception&) {  // Clients are told when they open it.
   }
 }
@@ -129,6 +143,28 @@ bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
     return shm::read_header(open_existing(id).get(), id).retired != 0;
   } catch (const std::exception&) {
     return false;
+  }
+}
+
+std::optional<std::uint64_t> SegmentFiles::highest_version(const Cells& cells) const noexcept {
+  constexpr std::uint64_t kUnreachable = std::uint64_t{1} << 62;
+  try {
+    std::uint64_t highest = 0;
+    for (const shm::LockCell& cell : read_cells(open_existing(cells.segment).get(), cells))
+      highest = std::max(highest, cell.version.load());
+    return highest < kUnreachable ? std::optional(highest) : std::nullopt;
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+}
+
+void SegmentFiles::raise_versions(const Cells& cells, std::uint64_t least) const {
+  const Fd fd = open_existing(cells.segment);
+  // One word at a time, since the publisher may hold locks in the words between.
+  std::uint64_t offset = cell_offset(cells.first) + offsetof(shm::LockCell, version);
+  for (const shm::LockCell& cell : read_cells(fd.get(), cells)) {
+    if (cell.version < least) write_at(fd.get(), bytes_of(least), offset);
+    offset += sizeof cell;
   }
 }
 

@@ -9,10 +9,17 @@
 #include <vector>
 
 #include "os/file.h"
+#include "server/catalog/records.h"
 #include "server/host/instance.h"
-#include "shm/format.h"
 
 namespace tensord::server {
+
+// Consecutive lock cells of a segment.
+struct Cells {
+  shm::SegmentId segment = 0;
+  std::uint32_t first = 0;
+  std::uint32_t count = 0;
+};
 
 // Thread-safe.
 class SegmentFiles {
@@ -29,9 +36,16 @@ class SegmentFiles {
   void fill(const shm::Header& header, std::uint64_t offset, std::uint64_t size,
             std::span<const std::byte> pattern) const;
 
-  // Best effort: a damaged segment has nobody to tell.
-  void set_retired(shm::SegmentId id, bool retired) const noexcept;
+  // Tells clients that a name is gone: in a slab by the tensor's cell, and otherwise by the header.
+  // Best effort, since a damaged segment has nobody to tell.
+  void retire(const SegmentRecord& segment, std::uint32_t lock_index) const noexcept;
   bool is_retired(shm::SegmentId id) const noexcept;
+
+  // Nothing if the cells are gone, or hold what no counting could reach.
+  std::optional<std::uint64_t> highest_version(const Cells& cells) const noexcept;
+
+  // For storages that nobody is writing.
+  void raise_versions(const Cells& cells, std::uint64_t least) const;
 
   // A fresh description that marks the segment in use for as long as it, or a mapping of it, lasts.
   Fd open_for_client(shm::SegmentId id) const;

@@ -23,10 +23,6 @@ constexpr Clock::duration kSlowestProbe = 2s;
 // An allocation probes this many of the latest segments, which is where a loop finds its last one.
 constexpr std::size_t kLatestProbes = 8;
 
-bool is_slab(const SegmentRecord& record) {
-  return record.kind == SegmentKind::kNamedSlab || record.kind == SegmentKind::kUnnamedSlab;
-}
-
 }  // namespace
 
 SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment,
@@ -68,12 +64,10 @@ SegmentTable::SegmentTable(Catalog& catalog, const Snapshot& snapshot, const Seg
 
 std::jthread SegmentTable::start_janitor() {
   {
-    // The last daemon may have died between unbinding a bundle and marking it.
     const std::lock_guard lock(mutex_);
     for (auto& [id, segment] : segments_) {
       if (segment.names > 0) continue;
       segment.had_a_name = segment.record.kind == SegmentKind::kNamedSlab || files_.is_retired(id);
-      if (segment.record.kind == SegmentKind::kBundle) files_.set_retired(id, true);
     }
   }
   return std::jthread([this](const std::stop_token& stop) {
@@ -227,8 +221,8 @@ void SegmentTable::bar_from_pool(const Lease& lease) {
   lease.segment_->may_be_pooled = false;
 }
 
-void SegmentTable::retire(const Lease& lease) {
-  if (!is_slab(lease.record())) files_.set_retired(lease.record().header.id, true);
+void SegmentTable::retire(const Lease& lease, std::uint32_t lock_index) {
+  files_.retire(lease.record(), lock_index);
   const std::lock_guard lock(mutex_);
   lease.segment_->had_a_name = true;
 }
@@ -276,7 +270,7 @@ void SegmentTable::sweep(Probe probe) {
     crash_point("a segment is forgotten");
     const std::uint64_t bytes = shm::file_bytes(segment.record.header);
     used_bytes_ -= bytes;
-    if (bytes >= kHugePageBytes && segment.may_be_pooled && !is_slab(segment.record) &&
+    if (bytes >= kHugePageBytes && segment.may_be_pooled && !segment.record.is_slab() &&
         !files_.damage(id)) {
       pool_.push_back({id, bytes, now + kWarmTime});
       pooled_bytes_ += bytes;

@@ -106,7 +106,7 @@ class SegmentTable {
   void bar_from_pool(const Lease& lease);
 
   // For a segment that has just lost a name.
-  void retire(const Lease& lease);
+  void retire(const Lease& lease, std::uint32_t lock_index);
 
   // Exact: frees whatever is no longer needed first.
   Usage usage();

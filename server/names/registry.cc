@@ -51,6 +51,27 @@ std::shared_ptr<Binding> leased(EntryRecord record, SegmentTable& table,
   return std::make_shared<Binding>(Binding{std::move(record), bytes, std::move(lease)});
 }
 
+// Those whose versions users see.
+Cells cells_of(const Binding& binding) {
+  const EntryRecord& record = binding.record;
+  if (record.kind == EntryKind::kTensor)
+    return {record.segment, record.contents.members[0].storage.lock_index, 1};
+  return {record.segment, 0,
+          record.kind == EntryKind::kBundle ? binding.lease.record().header.lock_count : 0};
+}
+
+// A name's next tensors start above its last ones, so that no version stands for two states.
+Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files) {
+  // Calls that found the old tensor in time, and whoever still holds it, go on counting.
+  constexpr std::uint64_t kMargin = 1'000'000;
+  const Cells cells = cells_of(binding);
+  Unbinding unbinding{.segment = cells.segment, .lock_index = cells.first};
+  if (cells.count == 0) return unbinding;
+  const std::optional<std::uint64_t> highest = files.highest_version(cells);
+  unbinding.first_version = highest ? *highest + kMargin : above_lost_counts();
+  return unbinding;
+}
+
 void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected) {
   const std::uint64_t actual = entry ? entry->record.revision : 0;
   if (!expected || *expected == actual) return;
@@ -83,9 +104,8 @@ class Registry::Reservation {
   std::set<std::string>::iterator place_;
 };
 
-Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>>&& adopted,
-                   SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
-                   const GpuMemory& gpus, const Limits& limits)
+Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
+                   const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits)
     : catalog_(catalog),
       table_(table),
       allocator_(allocator),
@@ -95,7 +115,7 @@ Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRec
       waiters_(limits.waiting_calls),
       log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
-  for (auto& [name, record] : adopted) {
+  for (auto& [name, record] : snapshot.entries) {
     const auto [known, is_new] = damage.try_emplace(record.segment);
     if (is_new) known->second = files.damage(record.segment);
     // The name stays, so that opening it explains the damage and deleting it works.
@@ -106,6 +126,11 @@ Registry::Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRec
       log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
     count(*entry, 1);
     entries_.emplace(std::move(name), entry);
+  }
+  // The last daemon may have died between its last change and telling the clients.
+  for (const Unbinding& last : snapshot.unbindings) {
+    if (last.revision == catalog.revision() && table.data_bytes(last.segment) != 0)
+      table.retire(table.keep(last.segment, nullptr), last.lock_index);
   }
 }
 
@@ -180,8 +205,6 @@ std::uint64_t Registry::commit(const std::string& name, Commit commit) {
   const EntryPtr old = find(name);
   check_revision(old, commit.if_revision);
   if (old && (!commit.overwrite || old->record.kind != commit.kind)) fail_taken(*old);
-  // A restart marks every nameless bundle as retired, staged ones too.
-  if (commit.kind == EntryKind::kBundle) files_.set_retired(commit.segment, false);
   return rebind(name, std::move(entry), commit.request)->record.revision;
 }
 
@@ -264,8 +287,12 @@ EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> entr
                           RequestId request) {
   const EntryPtr old = find(name);
   if (entry) check_room(old.get(), *entry);
-  const std::uint64_t revision = catalog_.change(name, old ? old->record.revision : 0,
-                                                 entry ? &entry->record : nullptr, request);
+  const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
+  const std::uint64_t first_version =
+      std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
+  if (entry && first_version != 0) files_.raise_versions(cells_of(*entry), first_version);
+  const std::uint64_t revision = catalog_.change(
+      name, old ? old->record.revision : 0, entry ? &entry->record : nullptr, request, unbinding);
   if (entry) {
     entry->record.revision = revision;
     count(*entry, 1);
@@ -275,7 +302,7 @@ EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> entr
   }
   if (old) {
     count(*old, -1);
-    table_.retire(old->lease);
+    table_.retire(old->lease, unbinding->lock_index);
   }
   log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
   waiters_.wake(name);

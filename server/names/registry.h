@@ -59,9 +59,9 @@ class Registry {
     std::uint64_t channels = 0;
   };
 
-  Registry(Catalog& catalog, std::vector<std::pair<std::string, EntryRecord>>&& adopted,
-           SegmentTable& table, Allocator& allocator, const SegmentFiles& files,
-           const GpuMemory& gpus, const Limits& limits);
+  // Takes the snapshot's entries.
+  Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
+           const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits);
 
   EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
 

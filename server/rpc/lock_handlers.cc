@@ -85,6 +85,7 @@ void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitRes
                            ? shm::wait_for_version(*target.lock, request.newer_than(), kNoWait)
                            : slot.version());
   data.attachments.check_intact();
+  if (request.has_newer_than()) data.attachments.check_current(target);
 }
 
 void handle(const CallContext& call, const v1::ListLocksRequest& request,

@@ -205,7 +205,8 @@ def test_every_op_agrees_with_pytorch(daemon):
     for name, (operands, fields, expected) in OPS.items():
         x = daemon.store.put("x", A - 2, overwrite=True)
         request = pb.ApplyRequest(name="x", op="OP_" + name, operands=operands, **fields)
-        assert daemon.rpc.Apply(request).version == x.version == 1
+        before = x.version
+        assert daemon.rpc.Apply(request).version == x.version == before + 1
         torch.testing.assert_close(x.torch(), expected(A - 2), equal_nan=True, msg=name)
 
 
@@ -253,6 +254,42 @@ def test_a_bad_op_changes_nothing(daemon):
         daemon.add("x", if_version=1)
     assert (x.tolist(), x.version) == ([7, 7], 0)
     assert daemon.add("x", if_version=0) == 1
+
+
+@pytest.mark.parametrize("size", [2, MIB])
+@pytest.mark.parametrize("how", ["overwritten", "deleted", "deleted before a restart"])
+@pytest.mark.parametrize("name", ["x", "b:x"])
+def test_a_version_of_a_replaced_tensor_never_matches_again(daemon, name, how, size):
+    ones = np.ones(size, "f4")
+
+    def make():
+        if name == "x":
+            daemon.store.put("x", ones, overwrite=True)
+        else:
+            daemon.store.publish("b", {"unwritten": np.zeros(1), "x": ones})
+        return daemon.rpc.Wait(pb.WaitRequest(name=name)).version
+
+    seen = [make()]
+    assert seen == [0]
+    for _ in range(2):
+        seen += [daemon.add(name), daemon.add(name)]
+        if how != "overwritten":
+            daemon.store.delete(name[0])
+        if "restart" in how:
+            daemon.kill()
+            daemon.start()
+        version = make()
+        assert version == daemon.store.open(name).version > max(seen)
+        for old in seen:
+            with refused("ABORTED", "was expected"):
+                daemon.write(name, ones * 5, if_version=old)
+            with refused("ABORTED", "was expected"):
+                daemon.add(name, if_version=old)
+        waiting = pb.WaitRequest(name=name, newer_than=seen[-1])
+        assert daemon.rpc.Wait(waiting, timeout=PATIENCE).version == version
+        assert daemon.add(name, if_version=version) == version + 1
+        assert (daemon.read(name) == 2).all()
+    assert daemon.store.create("another", 1).version == 0
 
 
 def test_an_op_cannot_be_made_to_run_for_ever(daemon):

@@ -5,6 +5,7 @@
 #include <csignal>
 #include <set>
 
+#include "shm/format.h"
 #include "tests/support/store_test.h"
 
 namespace tensord::test {
@@ -93,6 +94,57 @@ TEST_F(CrashPoints, OfTheDaemon) {
               ElementsAre("a change is applied", "a change is committed", "a change is written",
                           "a file is created", "a segment is allocated", "a segment is forgotten",
                           "a segment is recorded", "a tensor is filled", "a warm file is renamed"));
+}
+
+// What clients are told about lost names, in all the segments' files: how many headers are retired,
+// and which cells.
+std::pair<int, std::vector<std::uint32_t>> retired_in(const Daemon& daemon) {
+  std::pair<int, std::vector<std::uint32_t>> retired;
+  for (const std::string& file : daemon.segment_files()) {
+    const std::string bytes = read_file(file);
+    const auto word = [&](std::size_t offset) {
+      std::uint32_t value = 0;
+      bytes.copy(reinterpret_cast<char*>(&value), sizeof value, offset);
+      return value;
+    };
+    retired.first += static_cast<int>(word(offsetof(shm::Header, retired)));
+    for (std::uint32_t i = 0; i < word(offsetof(shm::Header, lock_count)); ++i) {
+      if (word(shm::kLocksOffset + i * sizeof(shm::LockCell) + offsetof(shm::LockCell, retired)) !=
+          0)
+        retired.second.push_back(i);
+    }
+  }
+  return retired;
+}
+
+TEST_F(CrashPoints, ATensorIsRetiredExactlyIfItHasLostItsName) {
+  const TemporaryFolder folder;
+  write_file(folder / "hold", "");
+  std::vector<Tensor> held = {store.create("kept", {}), store.create(kUnnamed, {kMiB})};
+  for (const char* name : {"1", "2", "3", "4"}) held.push_back(store.create(name, {}));
+  for (const char* name : {"5", "6", "7"}) held.push_back(store.create(name, {kMiB}));
+  const auto dying_where = [&](const char* point, const char* name) {
+    start_hooked(daemon,
+                 {{"TENSORD_TEST_WAIT_AT", point}, {"TENSORD_TEST_WAIT_FILE", folder / "hold"}});
+    {
+      const Child client([&] { store.remove(name); });
+      require(eventually([&] { return daemon.log().find("waiting where") != std::string::npos; }));
+    }
+    daemon.kill();
+    daemon.start();
+    return retired_in(daemon);
+  };
+  using testing::Pair;
+  store.remove("1");
+  store.put("2", 0, {.overwrite = true});
+  EXPECT_THAT(retired_in(daemon), Pair(0, ElementsAre(1, 2)));
+  store.remove("5");
+  store.put("6", 0, {.overwrite = true});
+  EXPECT_THAT(retired_in(daemon), Pair(2, ElementsAre(1, 2)));
+  EXPECT_THAT(dying_where("a change is written", "3"), Pair(2, ElementsAre(1, 2)));
+  EXPECT_THAT(dying_where("a change is committed", "4"), Pair(2, ElementsAre(1, 2, 4)));
+  EXPECT_THAT(dying_where("a change is written", "7"), Pair(2, ElementsAre(1, 2, 4)));
+  EXPECT_THAT(dying_where("a change is committed", "7"), Pair(3, ElementsAre(1, 2, 4)));
 }
 
 TEST_F(CrashPoints, OfAPublisher) {

@@ -68,11 +68,18 @@ TEST_F(Damage, ASegmentOfANewerFormat) {
   EXPECT_EQ(store.open("fine")[0].item<int>(), 2);
 }
 
+TEST_F(Damage, ASegmentThatTookItsVersionWithIt) {
+  fs::resize_file(broken_file, 0);
+  daemon.start();
+  EXPECT_GT(store.put("broken", 0, {.overwrite = true}).version(), std::uint64_t{1} << 50);
+}
+
 TEST_F(Damage, AnUnreadableRecordOfAName) {
   change_catalog("UPDATE entries SET contents = x'ff' WHERE name = CAST('broken' AS BLOB)");
   expect_served_with({catalog + " cannot be used", "cannot serve \"broken\"", broken_file},
                      {"fine", "model"});
   EXPECT_EQ(store.open("fine")[0].item<int>(), 2);
+  EXPECT_GT(store.create("broken", {}).version(), 0);
   store.shutdown(true);
   EXPECT_TRUE(daemon.segment_files().empty());
 }

@@ -1,6 +1,7 @@
 // The daemon's store under many threads and without gRPC, where ThreadSanitizer can judge it.
 #include <thread>
 
+#include "server/catalog/catalog_reader.h"
 #include "server/state.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
@@ -53,6 +54,29 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
     EXPECT_EQ(store.segments().usage().used_bytes, 0);
   }
   instance.purge();
+}
+
+TEST(Catalog, ForgetsNamesButNeverHowHighTheirVersionsWere) {
+  const test::TemporaryFolder folder;
+  const auto check = [](Catalog& catalog) {
+    EXPECT_EQ(catalog.first_version("7"), 900);
+    EXPECT_EQ(catalog.first_version("new"), 900);
+    EXPECT_EQ(catalog.first_version("last"), 1000);
+  };
+  {
+    Catalog catalog(folder / "db", {});
+    for (std::size_t i = 0; i < Catalog::kRememberedNames; ++i)
+      catalog.change(std::to_string(i), 0, nullptr, 0,
+                     Unbinding{.first_version = i == 7 ? 900U : 5U});
+    EXPECT_EQ(catalog.first_version("8"), 5);
+    EXPECT_EQ(catalog.first_version("new"), 0);
+    catalog.change("last", 0, nullptr, 0, Unbinding{.first_version = 1000});
+    check(catalog);
+  }
+  const Snapshot snapshot = read_catalog(folder / "db").snapshot;
+  EXPECT_EQ(snapshot.unbindings.size(), 2);
+  Catalog reopened(folder / "db", snapshot);
+  check(reopened);
 }
 
 }  // namespace
