@@ -88,7 +88,6 @@ void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
   const auto running = call.delay_stop();
   const bool repairs = covers(target.layout, target.storage);
   data.lock({{target.lock.get(), shm::Mode::kWrite, repairs}}, request.lock_token());
-  data.attachments.check_current(target);
   response.set_version(
       data.change(target, repairs, if_version(request), [&](const ops::Destination& out) {
         ops::copy(out, ops::view_of(collected.data(), layout));

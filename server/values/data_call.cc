@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/fail.h"
+#include "os/crash_point.h"
 
 namespace tensord::server {
 namespace {
@@ -57,6 +58,7 @@ std::uint64_t DataCall::version(const Target& target) const {
 std::uint64_t DataCall::change(const Target& target, bool repairs,
                                std::optional<std::uint64_t> if_version,
                                const std::function<void(const ops::Destination&)>& body) {
+  attachments.check_current(target);
   std::uint64_t result = version(target);
   if (if_version && *if_version != result)
     fail(ErrorCode::kConflict, target.lock->label(), " is at version ", result, " but version ",
@@ -69,6 +71,7 @@ std::uint64_t DataCall::change(const Target& target, bool repairs,
       if (held_) held_->find(target.lock->key())->was_changed = true;
     };
     with_context([&] { return target.lock->label(); }, [&] { body({target.view(), begin_once}); });
+    crash_point("values are written");
     attachments.check_intact();
   });
   return result;

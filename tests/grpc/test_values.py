@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import tensord
 import tensord_pb2 as pb
 import torch
 from harness import MIB, PATIENCE, eventually, refused, scalar
@@ -15,6 +16,14 @@ from harness import MIB, PATIENCE, eventually, refused, scalar
 def array(values):
     dtype = getattr(pb, "D_TYPE_" + values.dtype.name.upper())
     return pb.Operand(array=pb.Array(dtype=dtype, shape=values.shape, data=values.tobytes()))
+
+
+def keeps_readers_out(tensor):
+    try:
+        with tensor.read(timeout=0):
+            return False
+    except tensord.Timeout:
+        return True
 
 
 def stored(name, *slices):
@@ -290,6 +299,22 @@ def test_a_version_of_a_replaced_tensor_never_matches_again(daemon, name, how, s
         assert daemon.add(name, if_version=version) == version + 1
         assert (daemon.read(name) == 2).all()
     assert daemon.store.create("another", 1).version == 0
+
+
+@pytest.mark.parametrize("call", ["Write", "Apply"])
+def test_a_change_that_was_waiting_for_a_replaced_tensor_is_refused(daemon, call):
+    old = daemon.store.create("x", 1)
+    with daemon.holder("store.open('x').read()") as holder, ThreadPoolExecutor() as pool:
+        if call == "Write":
+            changing = pool.submit(daemon.write, "x", np.float32([1]), if_version=0)
+        else:
+            changing = pool.submit(daemon.add, "x", if_version=0)
+        eventually(lambda: keeps_readers_out(old))
+        new = daemon.store.put("x", np.float32([5]), overwrite=True)
+        holder.communicate("\n")
+        with refused("ABORTED", "rebound"):
+            changing.result()
+    assert (old.item(), old.version, new.item()) == (0, 0, 5)
 
 
 def test_an_op_cannot_be_made_to_run_for_ever(daemon):
