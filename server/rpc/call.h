@@ -2,8 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <shared_mutex>
 
+#include "server/rpc/stop_gate.h"
 #include "server/state.h"
 
 namespace tensord::server {
@@ -14,6 +14,7 @@ class CallContext {
  public:
   ServerState& store;
   HeldLocks& held_locks;
+  StopGate& stop;
   const bool is_remote;       // It came over TCP.
   const Cancelled cancelled;  // By its client or its deadline, or because the daemon is stopping.
 
@@ -23,14 +24,12 @@ class CallContext {
 
   virtual shm::Principal principal() const = 0;
 
-  // A stop cuts streams off, but waits for whoever holds one of these. Throws Interrupted if it is
-  // too late.
-  virtual std::shared_lock<std::shared_mutex> delay_stop() const = 0;
-
  protected:
-  CallContext(ServerState& store, HeldLocks& held_locks, bool is_remote, Cancelled cancelled)
+  CallContext(ServerState& store, HeldLocks& held_locks, StopGate& stop, bool is_remote,
+              Cancelled cancelled)
       : store(store),
         held_locks(held_locks),
+        stop(stop),
         is_remote(is_remote),
         cancelled(std::move(cancelled)) {}
   ~CallContext() = default;

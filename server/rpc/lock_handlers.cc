@@ -32,24 +32,38 @@ class Grant {
   std::string token_;
 };
 
+// Waits for the locks, but not once the daemon has begun to stop.
+std::shared_ptr<HeldLock> take_locks(const CallContext& call, const HeldLock::Request& request) {
+  struct UntilStop : Interrupter {
+    explicit UntilStop(const CallContext& call) : call(call) {}
+    bool should_stop() noexcept override { return call.cancelled() || call.stop.is_stopping(); }
+    const CallContext& call;
+  };
+  const UntilStop interrupter(call);
+  try {
+    return std::make_shared<HeldLock>(call.store, call.principal(), request);
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kTimeout && call.stop.is_stopping()) throw Interrupted();
+    throw;
+  }
+}
+
 }  // namespace
 
 void handle(const CallContext& call, const v1::LockRequest& request,
             const Send<v1::LockResponse>& send) {
   if (request.read().empty() && request.write().empty()) fail_invalid("there is no name to lock");
-  const DataCall cancellable(call);
+  const StopGate::Pass pass = call.stop.admit_lock();
   const Timeout asked =
       request.has_wait_micros()
           ? Timeout(std::chrono::duration<std::uint64_t, std::micro>(request.wait_micros()))
           : kForever;
   const Timeout time_left = call.time_left();
-  const auto held = std::make_shared<HeldLock>(
-      call.store, call.principal(),
-      HeldLock::Request{{request.read().begin(), request.read().end()},
-                        {request.write().begin(), request.write().end()},
-                        request.allow_torn(),
-                        request.repair(),
-                        asked.duration() < time_left.duration() ? asked : time_left});
+  const auto held = take_locks(call, {{request.read().begin(), request.read().end()},
+                                      {request.write().begin(), request.write().end()},
+                                      request.allow_torn(),
+                                      request.repair(),
+                                      asked.duration() < time_left.duration() ? asked : time_left});
   const Grant grant(call.held_locks, held);
   v1::LockResponse response;
   response.set_lock_token(grant.token());

@@ -22,6 +22,10 @@
 namespace tensord::server {
 namespace {
 
+// For the holders of Lock streams. It is half of what Docker allows before SIGKILL, which is less
+// than Kubernetes and systemd do, and leaves the rest for running calls.
+constexpr std::chrono::seconds kUnlockTime{5};
+
 // For replies to leave. Idle clients of our library do not answer gRPC's farewell, so a stop with
 // any of them connected takes all of this time.
 constexpr std::chrono::milliseconds kGoodbyeTime{100};
@@ -136,7 +140,15 @@ void RpcServer::serve(Fd connection, bool is_remote) {
 
 void RpcServer::drain() {
   for (const Server& each : servers_) each.server->GetHealthCheckService()->Shutdown();
-  services_.drain();
+  if (!services_.stop.close_to_locks({})) {
+    log_line(LogLevel::kInfo, "stopping once gRPC clients have unlocked, in ",
+             format_duration(kUnlockTime), " at most");
+    if (!services_.stop.close_to_locks(kUnlockTime))
+      log_line(
+          LogLevel::kWarning,
+          "revokes the locks that gRPC clients still hold, which tears what they were writing");
+  }
+  services_.stop.close_to_calls([this] { services_.store.registry().interrupt_waits(); });
 }
 
 void RpcServer::stop(const std::function<void()>& disconnect) {

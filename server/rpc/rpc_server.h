@@ -20,7 +20,8 @@ class RpcServer {
   // Thread-safe. Takes an accepted, non-blocking connection.
   void serve(Fd connection, bool is_remote);
 
-  // As Services::drain(), and health checks fail from now on.
+  // Fails the health checks, and takes the steps of a clean stop: see StopGate. New connections
+  // must still be served meanwhile, since an Unlock may come on one.
   void drain();
 
   // After drain(). gRPC would wait for ever on a client that does not read, so unless the replies

@@ -24,9 +24,9 @@ grpc::Status to_status(ErrorCode code, const std::string& message) {
 class Call final : public CallContext {
  public:
   Call(Services& services, bool is_remote, const Context& context)
-      : CallContext(services.store, services.held_locks, is_remote,
-                    [&services, &context] { return services.draining || context.IsCancelled(); }),
-        services_(services),
+      : CallContext(
+            services.store, services.held_locks, services.stop, is_remote,
+            [&services, &context] { return services.stop.is_draining() || context.IsCancelled(); }),
         context_(context) {}
 
   Timeout time_left() const override {
@@ -49,14 +49,7 @@ class Call final : public CallContext {
             is_remote ? address : ""};
   }
 
-  std::shared_lock<std::shared_mutex> delay_stop() const override {
-    std::shared_lock running(services_.running);
-    if (services_.draining) throw Interrupted();
-    return running;
-  }
-
  private:
-  Services& services_;
   const Context& context_;
 };
 
@@ -85,7 +78,7 @@ enum class Sort { kControl, kLocalControl, kData };
   grpc::Status Method(Context* context, const v1::Method##Request* in, v1::Method##Response* out) \
       override {                                                                                  \
     return run(#Method, sort, *context, [&](const Call& call) {                                   \
-      const auto running = call.delay_stop();                                                     \
+      const auto running = call.stop.admit_call();                                                \
       handle(call, *in, *out);                                                                    \
     });                                                                                           \
   }
@@ -159,7 +152,7 @@ class Service final : public v1::TensorService::Service {
                    const std::function<void(const Call&)>& body) {
     const Clock::time_point start = Clock::now();
     grpc::Status status = translate([&] {
-      if (services_.draining) throw Interrupted();
+      if (services_.stop.is_draining()) throw Interrupted();
       if (sort == Sort::kLocalControl && is_remote_)
         fail(ErrorCode::kPermissionDenied, method,
              " is only for clients of the daemon's Unix socket");
@@ -176,7 +169,7 @@ class Service final : public v1::TensorService::Service {
   grpc::Status translate(const Body& body) const {
     // Without details, which tells clients to retry.
     const auto interrupted = [this] {
-      return services_.draining
+      return services_.stop.is_stopping()
                  ? grpc::Status(grpc::UNAVAILABLE, "the daemon is stopping")
                  : grpc::Status(grpc::CANCELLED,
                                 "the call, or the Lock stream of its token, has ended");
@@ -185,7 +178,7 @@ class Service final : public v1::TensorService::Service {
       body();
       return grpc::Status::OK;
     } catch (const Error& error) {
-      return error.code() == ErrorCode::kTimeout && services_.draining
+      return error.code() == ErrorCode::kTimeout && services_.stop.is_draining()
                  ? interrupted()
                  : to_status(error.code(), error.what());
     } catch (const Interrupted&) {
@@ -203,12 +196,6 @@ class Service final : public v1::TensorService::Service {
 };
 
 }  // namespace
-
-void Services::drain() {
-  draining = true;
-  store.registry().interrupt_waits();
-  const std::lock_guard no_calls(running);
-}
 
 std::unique_ptr<grpc::Service> make_service(Services& services, bool is_remote) {
   return std::make_unique<Service>(services, is_remote);

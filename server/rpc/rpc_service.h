@@ -4,9 +4,9 @@
 #include <atomic>
 #include <functional>
 #include <memory>
-#include <shared_mutex>
 
 #include "server/host/metrics.h"
+#include "server/rpc/stop_gate.h"
 #include "server/values/held_locks.h"
 
 namespace grpc {
@@ -17,9 +17,6 @@ namespace tensord::server {
 
 // What the services on the Unix socket and on TCP have in common.
 struct Services {
-  // Refuses new calls, interrupts those that wait, and lets the rest finish.
-  void drain();
-
   ServerState& store;
   Metrics* metrics;  // May be null.
   const std::size_t max_data_calls;
@@ -27,8 +24,7 @@ struct Services {
 
   HeldLocks held_locks{};
   std::atomic<std::size_t> data_calls{0};
-  std::atomic<bool> draining{false};
-  std::shared_mutex running{};  // Each call that must finish shares it.
+  StopGate stop{};
 };
 
 std::unique_ptr<grpc::Service> make_service(Services& services, bool is_remote);

@@ -85,7 +85,7 @@ void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
                  payload.expect_end();
                });
 
-  const auto running = call.delay_stop();
+  const auto running = call.stop.admit_call();
   const bool repairs = covers(target.layout, target.storage);
   data.lock({{target.lock.get(), shm::Mode::kWrite, repairs}}, request.lock_token());
   response.set_version(
@@ -123,7 +123,7 @@ void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
   payload.expect_end();
   data.attachments.check_intact();
 
-  const auto running = call.delay_stop();
+  const auto running = call.stop.admit_call();
   const SegmentRecord& segment = allocation.lease.record();
   response.set_version(call.store.registry().commit(
       request.name(), {EntryKind::kBundle, segment.header.id, segment.ticket, std::move(contents),

@@ -1,15 +1,17 @@
 """Lock, Unlock and Wait."""
 
 import os
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import DIRECT, MIB, PATIENCE, eventually, refused, running
+from harness import BUILD, DIRECT, MIB, PATIENCE, eventually, refused, running
 from tensord_pb2_grpc import TensorServiceStub
 
 
@@ -205,3 +207,74 @@ def test_a_stop_ends_calls_that_wait(daemon, x):
         assert daemon.process.wait(PATIENCE) == 0
     assert waiting.code() == locking.code() == grpc.StatusCode.UNAVAILABLE
     assert not x.torn
+
+
+@pytest.mark.parametrize("how", ["SIGTERM", "SIGINT", "Shutdown"])
+def test_a_stop_lets_the_holders_finish_and_grants_no_more(daemon, x, how):
+    daemon.store.create("y", 1)
+    stream, granted = daemon.lock(write=["x"])
+    token = {"lock_token": granted.lock_token}
+    queued = daemon.rpc.Lock(pb.LockRequest(write=["x"]))
+    if how == "Shutdown":
+        daemon.rpc.Shutdown(pb.ShutdownRequest())
+    else:
+        daemon.process.send_signal(getattr(signal, how))
+    eventually(lambda: "once gRPC clients have unlocked" in daemon.log)
+    with refused("UNAVAILABLE", "stopping"):
+        next(queued)
+    with refused("UNAVAILABLE", "stopping"):
+        daemon.lock(read=["y"])
+    daemon.write("x", np.float32([1, 2]), **token)
+    daemon.add("x", **token)
+    assert daemon.read("x", **token).tolist() == [2, 3]
+    another = TensorServiceStub(grpc.insecure_channel(f"unix:{daemon.socket}", DIRECT))
+    assert another.Unlock(pb.UnlockRequest(**token)).versions == {"x": 1}
+    assert list(stream) == []
+    assert daemon.process.wait(PATIENCE) == 0
+    assert "revokes" not in daemon.log
+    assert (x.tolist(), x.version, x.torn) == ([2, 3], 1, False)
+
+
+def test_a_stop_waits_for_no_lock_that_has_ended(daemon, x):
+    stream, granted = daemon.lock(write=["x"])
+    daemon.unlock(granted)
+    assert list(stream) == []
+    daemon.process.terminate()
+    assert daemon.process.wait(PATIENCE) == 0
+    assert "gRPC clients" not in daemon.log
+
+
+@pytest.mark.parametrize("call", ["Write", "Apply"])
+def test_a_stop_lets_a_change_that_has_begun_finish(launch, tmp_path, call):
+    hold = tmp_path / "hold"
+    hold.touch()
+    hook = {
+        "LD_PRELOAD": str(BUILD / "lib/libcrash_hook.so"),
+        "ASAN_OPTIONS": "verify_asan_link_order=0",
+        "TENSORD_TEST_WAIT_AT": "values are written",
+        "TENSORD_TEST_WAIT_FILE": str(hold),
+    }
+    daemon = launch(env=hook)
+    x = daemon.store.create("x", 1)
+
+    def is_refusing():
+        try:
+            daemon.rpc.Ping(pb.PingRequest())
+        except grpc.RpcError as error:
+            return "stopping" in error.details()
+        return False
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            if call == "Write":
+                changing = pool.submit(daemon.write, "x", np.float32([1]))
+            else:
+                changing = pool.submit(daemon.add, "x")
+            eventually(lambda: "waiting where" in daemon.log)
+            daemon.process.terminate()
+            eventually(is_refusing)
+        finally:
+            hold.unlink()
+        assert changing.result() == 1
+    assert daemon.process.wait(PATIENCE) == 0
+    assert (x.item(), x.version, x.torn) == (1, 1, False)
