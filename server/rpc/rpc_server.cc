@@ -93,6 +93,8 @@ struct RpcServer::Server {
     // Keepalives and bandwidth probes are pings, which a client without threads answers only during
     // its next call. TCP has the kernel's keepalives, and a Unix socket needs neither.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+    // gRPC would cut off a client whose own keepalives come too often, and so revoke its locks.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
     if (tcp == nullptr) {
       builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     } else {

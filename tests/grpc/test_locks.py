@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -278,3 +279,53 @@ def test_a_stop_lets_a_change_that_has_begun_finish(launch, tmp_path, call):
         assert changing.result() == 1
     assert daemon.process.wait(PATIENCE) == 0
     assert (x.item(), x.version, x.torn) == (1, 1, False)
+
+
+@pytest.mark.parametrize("transport", ["unix", "tcp"])
+def test_keepalive_pings_revoke_nothing(launch, token_file, transport):
+    """In plain HTTP/2, since gRPC's own clients ping by a timer and tell nobody."""
+    data, headers, settings, ping, goaway = 0, 1, 4, 6, 7
+    daemon = launch("--listen", "127.0.0.1:0", "--token-file", token_file)
+    x = daemon.store.create("x", 1)
+    if transport == "tcp":
+        connection = socket.create_connection(daemon.address.split(":"), PATIENCE)
+    else:
+        connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(PATIENCE)
+        connection.connect(str(daemon.socket))
+
+    def send(kind, flags, stream, payload):
+        head = len(payload).to_bytes(3, "big") + bytes([kind, flags, 0, 0, 0, stream])
+        connection.sendall(head + payload)
+
+    def receive(wanted):
+        while True:
+            head = frames.read(9)
+            payload = frames.read(int.from_bytes(head[:3], "big"))
+            assert head[3] != goaway, payload
+            if head[3] == wanted:
+                return payload
+
+    fields = {
+        b":method": b"POST",
+        b":scheme": b"http",
+        b":authority": b"tensord",
+        b":path": b"/tensord.v1.TensorService/Lock",
+        b"te": b"trailers",
+        b"content-type": b"application/grpc",
+        b"authorization": b"Bearer open-sesame",
+    }
+    literals = (bytes([0, len(k), *k, len(v), *v]) for k, v in fields.items())
+    request = pb.LockRequest(write=["x"]).SerializeToString()
+    with connection, connection.makefile("rb") as frames:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        send(settings, 0, 0, b"")
+        send(headers, 4, 1, b"".join(literals))
+        send(data, 1, 1, len(request).to_bytes(5, "big") + request)
+        granted = pb.LockResponse.FromString(receive(data)[5:])
+        for number in range(20):
+            send(ping, 0, 0, b"ping %03d" % number)
+            while receive(ping) != b"ping %03d" % number:
+                pass
+        assert daemon.unlock(granted) == {"x": 1}
+    assert not x.torn
