@@ -133,12 +133,27 @@ class Fuzz : public StoreTest {
     EXPECT_EQ(store.open("~canary").item<int>(), 1);
   }
 
+  // The reply is left in `bytes`.
+  grpc::Status call(const std::string& method, std::string& bytes, std::chrono::milliseconds time) {
+    grpc::Slice slice(bytes);
+    const grpc::ByteBuffer in(&slice, 1);
+    grpc::ByteBuffer out;
+    grpc::ClientContext context;
+    context.set_deadline(std::chrono::system_clock::now() + time);
+    std::promise<grpc::Status> done;
+    stub.UnaryCall(&context, "/tensord.v1.TensorService/" + method, {}, &in, &out,
+                   [&](const grpc::Status& status) { done.set_value(status); });
+    grpc::Status status = done.get_future().get();
+    bytes = out.DumpToSingleSlice(&slice).ok() ? std::string(slice.begin(), slice.end()) : "";
+    return status;
+  }
+
   Generator generator;
+  grpc::GenericStub stub{
+      grpc::CreateChannel("unix:" + daemon.socket(), grpc::InsecureChannelCredentials())};
 };
 
 TEST_F(Fuzz, Requests) {
-  grpc::GenericStub stub(
-      grpc::CreateChannel("unix:" + daemon.socket(), grpc::InsecureChannelCredentials()));
   const pb::ServiceDescriptor& service = *v1::Entry::descriptor()->file()->service(0);
   const auto make = [](const pb::Descriptor* type) {
     return std::unique_ptr<pb::Message>(
@@ -151,29 +166,24 @@ TEST_F(Fuzz, Requests) {
     if (method.name() == "Shutdown" || (method.name() == "Watch" && i % 16 != 0)) continue;
     const auto request = make(method.input_type());
     generator.fill(*request);
-    grpc::Slice slice(i % 10 == 0 ? generator.mutated(request->SerializeAsString())
-                                  : request->SerializeAsString());
-    const grpc::ByteBuffer in(&slice, 1);
-    grpc::ByteBuffer out;
-    grpc::ClientContext context;
+    std::string bytes = request->SerializeAsString();
+    if (i % 10 == 0) bytes = generator.mutated(bytes);
+    const bool is_message = request->ParseFromString(bytes);
     const bool may_wait =
         method.server_streaming() ||
         std::set<std::string>{"Open", "Write", "Apply", "Wait"}.contains(method.name());
-    context.set_deadline(std::chrono::system_clock::now() + (may_wait ? 5ms : 60s));
-    std::promise<grpc::Status> done;
-    stub.UnaryCall(&context, "/" + service.full_name() + "/" + method.name(), {}, &in, &out,
-                   [&](const grpc::Status& status) { done.set_value(status); });
-    const grpc::Status status = done.get_future().get();
+    const grpc::Status status = call(method.name(), bytes, may_wait ? 5ms : 60s);
     ++outcomes[method.name()][status.error_code()];
-    // Only bytes that are no message at all are refused without our own verdict.
-    ASSERT_TRUE(status.ok() || may_wait || i % 10 == 0 ||
-                proto::decode_status_details(status.error_details()))
+    // Only bytes that are no message, and a call that ran out of time, get no verdict of our own.
+    const bool ran_out = may_wait && (status.error_code() == grpc::DEADLINE_EXCEEDED ||
+                                      status.error_code() == grpc::CANCELLED);
+    ASSERT_TRUE(is_message
+                    ? status.ok() || ran_out || proto::decode_status_details(status.error_details())
+                    : !status.ok())
         << method.name() << " " << request->ShortDebugString() << ": " << status.error_message()
         << daemon.log();
     const auto response = make(method.output_type());
-    if (status.ok() && out.DumpToSingleSlice(&slice).ok() &&
-        response->ParseFromArray(slice.begin(), static_cast<int>(slice.size())))
-      generator.learn(*response);
+    if (status.ok() && response->ParseFromString(bytes)) generator.learn(*response);
   }
   for (const char* method : {"Create", "CreateChannel", "Allocate", "Commit", "Open", "Delete",
                              "Pin", "Write", "Apply", "Wait", "Publish"}) {
@@ -189,17 +199,24 @@ TEST_F(Fuzz, BytesOnBothSockets) {
                              "/proc/" + std::to_string(daemon.process().pid()) + "/fd"),
                          {});
   };
+  std::string bytes = "\x0a\x07~canary";
+  v1::OpenResponse opened;
+  ASSERT_TRUE(call("Open", bytes, 60s).ok() && opened.ParseFromString(bytes));
+  const v1::Segment& segment = opened.entry().segment();
   const auto baseline = open_descriptors();
   // A whole Ping, and a request for a descriptor.
-  const std::string call =
+  const std::string ping =
       "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
       "\0\0\x4e\1\4\0\0\0\1\x83\x86\4\x1e/tensord.v1.TensorService/"
       "Ping\1\1x\0\2te\x08trailers\x0f\x10\x10"
       "application/grpc\0\0\5\0\1\0\0\0\1\0\0\0\0\0"s;
-  const shm::FdRequest request{.want_liveness = 1, .segment = 1};
+  const shm::FdRequest request{.want_liveness = 1,
+                               .segment = segment.id(),
+                               .ticket = proto::decode_ticket(segment.ticket())};
+  int granted = 0;
   for (int i = 0; i < scaled(2000); ++i) {
     const Fd rpc = connect_to(daemon.socket(), SOCK_STREAM, Deadline(60s));
-    const std::string frames = generator.mutated(call);
+    const std::string frames = generator.mutated(ping);
     send_packet(rpc.get(), std::as_bytes(std::span(frames)), {});
 
     const Fd socket = connect_to(fd_socket_path(daemon.socket()), SOCK_SEQPACKET, Deadline(60s));
@@ -212,8 +229,16 @@ TEST_F(Fuzz, BytesOnBothSockets) {
     ASSERT_TRUE(wait_for_events(socket.get(), POLLIN, Deadline(60s)));
     shm::FdReply reply;
     const auto answer = receive_packet(socket.get(), writable_bytes_of(reply), 3);
-    ASSERT_TRUE(answer && answer->size == sizeof reply && reply.error != 0 && !answer->fds[0]);
+    ASSERT_TRUE(answer && answer->size == sizeof reply);
+    shm::FdRequest sent;
+    packet.copy(reinterpret_cast<char*>(&sent), sizeof sent);
+    const bool is_sound = packet.size() == sizeof sent && sent.version == request.version &&
+                          sent.segment == request.segment && sent.ticket == request.ticket;
+    ASSERT_EQ(reply.error == 0, is_sound);
+    ASSERT_EQ(static_cast<bool>(answer->fds[0]), is_sound);
+    granted += is_sound ? 1 : 0;
   }
+  EXPECT_GT(granted, 0);
   EXPECT_TRUE(eventually([&] { return open_descriptors() <= baseline; }));
 }
 
