@@ -1,5 +1,6 @@
 """Every op, view and dtype pair against PyTorch and NumPy: bit for bit, but for TOLERANT."""
 
+import collections
 import itertools
 import operator
 import warnings
@@ -65,6 +66,31 @@ EXTENSIONS = (
     "without overflow",  # A bound that bounds nothing.
 )
 
+# For how many pairs of dtypes PyTorch gives values to compare with. With fewer, something has
+# turned comparisons into refusals, or EXTENSIONS hides too much.
+PAIRS_WITH_VALUES = {
+    name: count
+    for count, names in {
+        289: ["copy_"],
+        144: ["+", "*", "/"],
+        121: ["-"],
+        95: ["add_", "add_ alpha", "mul_"],
+        94: ["pow_", "addcmul_"],
+        83: ["sub_"],
+        71: ["clamp_ min", "clamp_ max"],
+        70: ["clamp_"],
+        64: ["div_"],
+        60: ["div_ trunc", "div_ floor"],
+        58: ["sub_ alpha"],
+        28: ["addcdiv_"],
+        17: ["zero_"],
+        11: ["neg_"],
+        9: ["abs_", "relu_"],
+        6: ["lerp_", "sqrt_", "exp_", "log_"],
+    }.items()
+    for name in names
+}
+
 
 def values(rng, shape, dtype, tame):
     if dtype == torch.bool:
@@ -104,7 +130,10 @@ def assert_same(ours, theirs, tolerance=0, scale=0):
 
 
 def check_op(store, rng, name, dtype, shape, others):
-    """`others` has a number, or a dtype and a shape, for each operand."""
+    """`others` has a number, or a dtype and a shape, for each operand.
+
+    Returns "compared" if both gave values, "refused" if both refused, and otherwise "unlike".
+    """
     call = OPS[name][1]
     dtypes = [dtype, *(other[0] for other in others if isinstance(other, tuple))]
     is_complex = any(d.is_complex for d in dtypes) or any(isinstance(o, complex) for o in others)
@@ -120,14 +149,15 @@ def check_op(store, rng, name, dtype, shape, others):
         expected = call(theirs, *(operand[0] for operand in operands))
     except (RuntimeError, TypeError) as error:
         if any(words in str(error) for words in EXTENSIONS):
-            return
+            return "unlike"
         with pytest.raises(tensord.InvalidArgument):
             call(ours, *(operand[1] for operand in operands))
         assert ours.version == 0
-        return assert_same(ours, before)
+        assert_same(ours, before)
+        return "refused"
     if expected.dtype == torch.complex32:
         assert call(ours, *(operand[1] for operand in operands)).dtype == "complex64"
-        return
+        return "unlike"
     got = call(ours, *(operand[1] for operand in operands))
     if name.startswith(("clamp_", "relu_")) and dtype.is_floating_point:
         got, expected = got.add_(0), expected + 0  # Which of two zeros wins varies within PyTorch.
@@ -136,31 +166,47 @@ def check_op(store, rng, name, dtype, shape, others):
     tolerance = 4 * max(torch.finfo(d).eps for d in floats) if inexact else 0
     scale = 16 if name in FUSED or is_complex else 0
     assert_same(got, expected, tolerance * (4 if is_complex else 1), scale)
+    return "compared"
 
 
 @pytest.mark.parametrize("name", OPS)
 def test_every_pair_of_dtypes(scratch, name):
     rng = np.random.default_rng(0)
     dtypes = ALL if name in ("copy_", "zero_") else ARITHMETIC
-    for dtype, other in itertools.product(dtypes, dtypes if OPS[name][0] else [None]):
+    outcomes = collections.Counter(
         check_op(scratch, rng, name, dtype, (5, 37), [(other, (5, 37))] * OPS[name][0])
+        for dtype, other in itertools.product(dtypes, dtypes if OPS[name][0] else [None])
+    )
+    assert outcomes["compared"] >= PAIRS_WITH_VALUES[name], outcomes
 
 
 @pytest.mark.parametrize("name", OPS)
-@given(data=st.data())
-def test_broadcasting_and_scalars(scratch, name, data):
-    dtypes = st.sampled_from(ARITHMETIC)
-    dtype = data.draw(dtypes)
-    shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=20))
-    keep = st.lists(st.booleans(), max_size=len(shape))
-    shapes = keep.map(
-        lambda kept: tuple(n if k else 1 for n, k in zip(shape[::-1], kept, strict=False))[::-1]
-    )
-    numbers = st.sampled_from([2, 3, -1, 1, 0, 0.5, -0.5, 0.1, -2.7, True, 1.5 - 2j])
-    operand = numbers | st.tuples(st.just(dtype) | dtypes, shapes)
-    others = [data.draw(operand) for _ in range(OPS[name][0])]
-    rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
-    check_op(scratch, rng, name, dtype, shape, others)
+def test_broadcasting_and_scalars(scratch, name):
+    outcomes = collections.Counter()
+
+    @given(st.data())
+    def check(data):
+        dtypes = st.sampled_from(ARITHMETIC)
+        dtype = data.draw(dtypes)
+        shape = data.draw(hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=20))
+        keep = st.lists(st.booleans(), max_size=len(shape))
+        shapes = keep.map(
+            lambda kept: tuple(n if k else 1 for n, k in zip(shape[::-1], kept, strict=False))[::-1]
+        )
+        numbers = st.sampled_from([2, 3, -1, 1, 0, 0.5, -0.5, 0.1, -2.7, True, 1.5 - 2j])
+        operand = st.tuples(st.just(dtype) | dtypes, shapes)
+        # PyTorch's ops of two operands take few numbers, and lerp_ takes only one dtype.
+        if OPS[name][0] == 2 and data.draw(st.booleans()):
+            operand = st.tuples(st.just(dtype), shapes)
+        else:
+            operand = numbers | operand
+        others = [data.draw(operand) for _ in range(OPS[name][0])]
+        rng = np.random.default_rng(data.draw(st.integers(0, 2**32)))
+        outcome = check_op(scratch, rng, name, dtype, shape, others)
+        outcomes["empty" if 0 in shape else outcome] += 1
+
+    check()
+    assert outcomes["compared"] >= outcomes.total() / 10 > 0, outcomes
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=DTYPES)
@@ -169,6 +215,7 @@ def test_fill_accepts_what_pytorch_does(scratch, dtype):
     edges = [
         sign * 2**bits + by for sign in (1, -1) for bits in (7, 8, 16, 31, 32) for by in (-1, 0)
     ]
+    compared = []
     for value in [*edges, 2**63, True, 0.1, -1.5, 1e39, np.inf, np.nan, 2 + 0j, 1j]:
         try:
             expected = torch.empty(3, dtype=dtype).fill_(value)
@@ -177,6 +224,16 @@ def test_fill_accepts_what_pytorch_does(scratch, dtype):
                 ours.fill_(value)
         else:
             assert_same(ours.fill_(value), expected)
+            compared.append(value)
+    assert {127, True, 0.1} <= set(compared)
+
+
+def test_a_negative_number_wraps_once_into_an_unsigned_dtype(scratch):
+    ours = scratch.create(None, 1, "uint8")
+    assert [ours.fill_(value).item() for value in (-1, -255)] == [255, 1]
+    for value in (256, -256, -1.0):
+        with pytest.raises(tensord.InvalidArgument, match="does not fit"):
+            ours.fill_(value)
 
 
 @given(st.sampled_from(ARITHMETIC), hnp.array_shapes(max_dims=3, max_side=6), st.integers(0, 2**32))
@@ -239,13 +296,26 @@ view_calls = st.one_of(
 
 
 @pytest.mark.parametrize("shape", [(), (6,), (4, 3), (2, 3, 4), (2, 1, 3, 2), (2, 0, 3)], ids=str)
-@given(st.lists(view_calls, min_size=5, max_size=20))
-def test_chains_of_views(scratch, shape, calls):
+def test_chains_of_views(scratch, shape):
+    compared = set()
+
+    @given(st.lists(view_calls, min_size=5, max_size=20))
+    def check(calls):
+        compared.update(compare_chain(scratch, shape, calls))
+
+    check()
+    assert len(compared) >= 10, compared
+
+
+def compare_chain(scratch, shape, calls):
+    """Yields the name of each call that gave a view to compare."""
     theirs = torch.arange(int(np.prod(shape)), dtype=torch.int32).reshape(shape)
     ours = scratch.tensor(theirs)
     for name, *arguments in calls:
         try:
             expected = getattr(theirs, name)(*arguments)
+            if name == "expand" and min(expected.shape) < 0:
+                raise ValueError("PyTorch lets a 0-d tensor expand to a negative size")
         except (RuntimeError, IndexError, ValueError):
             with pytest.raises(tensord.InvalidArgument):
                 getattr(ours, name)(*arguments)
@@ -255,6 +325,7 @@ def test_chains_of_views(scratch, shape, calls):
             assert [part.shape for part in got] == [part.shape for part in expected]
             got, expected = got[-1], expected[-1]
         assert_same(got, expected)
+        yield name
         if expected.numel() == 0:
             continue  # Its strides mean nothing, and PyTorch's are arbitrary.
         shared = expected.untyped_storage().data_ptr() == theirs.untyped_storage().data_ptr()
@@ -268,21 +339,31 @@ def test_chains_of_views(scratch, shape, calls):
         ours, theirs = got, expected.as_strided(got.shape, got.stride())
 
 
-@given(st.data())
-def test_indexing_and_assignment_against_numpy(scratch, data):
+def test_indexing_and_assignment_against_numpy(scratch):
+    outcomes = collections.Counter()
+
+    @given(hnp.basic_indices((3, 4, 5), allow_newaxis=True))
+    def check(key):
+        outcomes[compare_indexing(scratch, key)] += 1
+
+    check()
+    assert outcomes["compared"] >= outcomes.total() / 10 > 0, outcomes
+
+
+def compare_indexing(scratch, key):
     expected = np.arange(60).reshape(3, 4, 5)
     ours = scratch.tensor(expected)
-    key = data.draw(hnp.basic_indices(expected.shape, allow_newaxis=True))
     if any(isinstance(k, slice) and (k.step or 1) < 0 for k in np.index_exp[key]):
         with pytest.raises(tensord.InvalidArgument, match="positive"):
             ours[key]
-        return
+        return "refused"
     for array in (expected, ours):
         array[key] += 100
         array[key] = array[key] * 2
         array[0, :, 1] = [9, 8, 7, 6]
     assert ours[key].tolist() == expected[key].tolist()
     assert ours.tolist() == expected.tolist()
+    return "compared"
 
 
 def test_cat_promotes_as_pytorch_does(scratch):
