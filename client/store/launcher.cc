@@ -1,19 +1,14 @@
 #include "client/store/launcher.h"
 
 #include <dlfcn.h>
-#include <fcntl.h>
-#include <poll.h>
-#include <spawn.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <filesystem>
 #include <thread>
 
 #include "core/fail.h"
-#include "os/fork.h"
+#include "os/program.h"
 #include "os/socket.h"
 
 namespace tensord::client {
@@ -34,46 +29,16 @@ std::string daemon_program() {
   return "tensord";
 }
 
-// Returns the read end of the program's standard error.
-Fd spawn(std::vector<std::string> command, pid_t& pid) {
-  std::vector<char*> argv;
-  argv.reserve(command.size() + 1);
-  for (std::string& word : command) argv.push_back(word.data());
-  argv.push_back(nullptr);
-
-  // A child forked meanwhile would hold the write end open, and we would never see end-of-file.
-  const std::lock_guard no_fork(fork_mutex());
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) fail_os("cannot start a daemon");
-  Fd read_end(ends[0]);
-  const Fd write_end(ends[1]);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  posix_spawn_file_actions_adddup2(&actions, write_end.get(), STDERR_FILENO);
-  posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
-  const int error = posix_spawnp(&pid, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error != 0) {
-    fail(ErrorCode::kUnavailable, os_error(error, "cannot run " + quote(command[0])).what(),
-         "; install tensord, or set TENSORD_DAEMON to its path");
-  }
-  return read_end;
-}
-
 // Runs `tensord --detach`, which closes its standard error when it is ready, has failed, or finds
 // another daemon there. It writes to it only on failure.
 void launch(const std::vector<std::string>& command, const Deadline& deadline) {
-  pid_t pid = 0;
-  const Fd errors = spawn(command, pid);
   std::string complaint;
-  ssize_t count = -1;
-  for (std::array<char, 512> buffer{};
-       count != 0 && wait_for_events(errors.get(), POLLIN, deadline);) {
-    count = read(errors.get(), buffer.data(), buffer.size());
-    if (count > 0) complaint.append(buffer.data(), static_cast<std::size_t>(count));
-  }
-  while (waitpid(pid, nullptr, count == 0 ? 0 : WNOHANG) < 0 && errno == EINTR) {
+  try {
+    complaint = run_program(command, Capture::kErrors, deadline).text;
+  } catch (const Error& error) {
+    if (error.code() == ErrorCode::kOutOfMemory) throw;
+    fail(ErrorCode::kUnavailable, error.what(),
+         "; install tensord, or set TENSORD_DAEMON to its path");
   }
   // The dynamic loader may warn too, so only the daemon's own word is a failure.
   const std::size_t reason = complaint.find("tensord: ");
