@@ -1,11 +1,15 @@
 #include "cli/commands.h"
 
+#include <strings.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <utility>
 
 #include "cli/arguments.h"
+#include "cli/deferred_stop.h"
 #include "cli/op.h"
 #include "cli/python_helper.h"
 #include "cli/report.h"
@@ -96,6 +100,15 @@ std::vector<HeldLock> locks_on(const Store& store, const std::string& address) {
 
 void warn(const std::string& warning) { print_error("warning: " + warning); }
 
+// libzip and HDF5 need a path to write to, and a death would leave that file behind. The other
+// formats have no name until they are whole, so their saves can be stopped anywhere.
+bool is_written_under_a_hidden_name(const std::string& file) {
+  const std::string ending = std::filesystem::path(file).extension();
+  return std::ranges::any_of(std::array{".npz", ".h5", ".hdf5", ".hdf"}, [&](const char* known) {
+    return strcasecmp(ending.c_str(), known) == 0;
+  });
+}
+
 // Tells of a name that has just been created or replaced.
 void report_arrival(const Invocation& call, const Store& store, const char* verb,
                     std::uint64_t version) {
@@ -166,7 +179,10 @@ void run_op(const Invocation& call) {
   const auto apply = parse_op(call.op, call.words);
   const Store store = connect(call.socket);
   const Tensor tensor = store.open(call.name);
-  apply(store, apply_slice(tensor, call.slice));
+  {
+    const DeferredStop stop;  // A death under the write lock would tear the tensor.
+    apply(store, apply_slice(tensor, call.slice));
+  }
   acknowledge(call, describe(tensor));
 }
 
@@ -208,6 +224,8 @@ void run_save(const Invocation& call) {
   if (needs_python_to_save(call.file)) {
     run_python_helper({"save", store.socket(), call.name, call.file});
   } else {
+    std::optional<DeferredStop> stop;
+    if (is_written_under_a_hidden_name(call.file)) stop.emplace();
     store.save(call.name, call.file);
   }
   acknowledge(call, {{"name", call.name}, {"file", call.file}});

@@ -1,8 +1,11 @@
 #include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <nlohmann/json.hpp>
 #include <set>
+#include <thread>
 
 #include "client/tensor/tensor_ops.h"
 #include "tests/support/store_test.h"
@@ -183,6 +186,125 @@ TEST_F(Tensorctl, WatchPrintsALineForEachChange) {
       R"({"event":"published","name":"m","version":)" + std::to_string(version) + "}\n";
   ASSERT_TRUE(eventually([&] { return read_file(folder / "out").ends_with(last); }));
   EXPECT_THAT(read_file(folder / "out"), HasSubstr(R"({"event":"deleted","name":"m")"));
+}
+
+// Stops tensorctl with each of the signals that it can catch.
+class GentleStop : public Tensorctl, public testing::WithParamInterface<int> {
+ protected:
+  Child start(Words words, void (*disposition)(int) = SIG_DFL) const {
+    words.insert(words.begin(),
+                 {"env", "TENSORD_NUM_THREADS=1", "TENSORD_PYTHON=" + (folder / "python"),
+                  program("tensorctl"), "--socket", daemon.socket()});
+    return Child([&] {
+      std::signal(GetParam(), disposition);
+      exec(words);
+    });
+  }
+
+  // It catches the signals only for the call that takes the lock.
+  static bool is_waiting(const Child& child) {
+    const std::string status = read_file("/proc/" + std::to_string(child.pid()) + "/status");
+    const auto caught = std::stoull(status.substr(status.find("SigCgt:") + 7), nullptr, 16);
+    return (caught & (1U << (SIGINT - 1) | 1U << (SIGTERM - 1))) != 0 && child.is_asleep();
+  }
+
+  static void expect_death(Child& child) {
+    kill(child.pid(), GetParam());
+    child.resume();
+    ASSERT_TRUE(eventually([&] { return child.has_ended(); }));
+    EXPECT_EQ(child.wait(), -GetParam());
+  }
+
+  // Signals the command while it is frozen at a moment when `is_halfway` holds. A run that gets
+  // past that moment first is repeated.
+  void stop_halfway(const Words& words, const std::function<void()>& prepare,
+                    const std::function<bool()>& is_halfway) const {
+    for (int attempt = 0; attempt < 100; ++attempt) {
+      prepare();
+      Child child = start(words);
+      while (!child.has_ended() && !is_halfway()) std::this_thread::sleep_for(100us);
+      kill(child.pid(), SIGSTOP);
+      siginfo_t state{};
+      waitid(P_PID, static_cast<id_t>(child.pid()), &state, WSTOPPED | WEXITED | WNOWAIT);
+      if (state.si_code == CLD_STOPPED && is_halfway()) return expect_death(child);
+    }
+    FAIL() << "it was never caught halfway";
+  }
+
+  Words files() const {
+    Words names;
+    for (const auto& entry : std::filesystem::directory_iterator(folder.path()))
+      names.push_back(entry.path().filename());
+    return names;
+  }
+
+  const TemporaryFolder folder;
+};
+
+INSTANTIATE_TEST_SUITE_P(Tensorctl, GentleStop, testing::Values(SIGINT, SIGTERM, SIGHUP));
+
+TEST_P(GentleStop, AnOpThatHasBegunFinishes) {
+  const Tensor t = store.create("t", {4 * kMiB});
+  const std::span<const float> values = t.span<float>();
+  std::uint64_t version = 0;
+  stop_halfway(
+      {"op", "t", "pow_", "1.5"}, [&] { version = t.fill_(4).version(); },
+      [&] { return values.front() != 4 && values.back() == 4; });
+  EXPECT_NO_THROW(t.read(kNoWait).release());
+  EXPECT_EQ(t.version(), version + 1);
+  EXPECT_EQ(std::count(values.begin(), values.end(), values.front()), 4 * kMiB);
+}
+
+TEST_P(GentleStop, AWaitForALockEndsAndChangesNothing) {
+  const Tensor t = store.create("t", {2});
+  const Tensor other = store.create("other", {2}).fill_(1);
+  Child reader = holder([&] { return t.read(); });
+  Child op = start({"op", "t", "add_", "1"});
+  ASSERT_TRUE(eventually([&] { return is_waiting(op); }));
+  expect_death(op);
+  EXPECT_EQ(t.version(), 0);
+  EXPECT_THAT(t.tolist<float>(), ElementsAre(0, 0));
+
+  const Child writer = holder([&] { return other.write(); });
+  Child save = start({"save", "other", folder / "out.npz"});
+  ASSERT_TRUE(eventually([&] { return is_waiting(save); }));
+  expect_death(save);
+  EXPECT_THAT(files(), ElementsAre());
+}
+
+TEST_P(GentleStop, AnIgnoredSignalStaysIgnored) {
+  const Tensor t = store.create("t", {});
+  Child reader = holder([&] { return t.read(); });
+  Child op = start({"op", "t", "add_", "1"}, SIG_IGN);
+  ASSERT_TRUE(eventually([&] { return is_waiting(op); }));
+  kill(op.pid(), GetParam());
+  reader.kill();
+  EXPECT_EQ(op.wait(), 0);
+  EXPECT_EQ(t.item<float>(), 1);
+}
+
+TEST_P(GentleStop, ASaveLeavesNoPartialFile) {
+  store.create("t", {4 * kMiB}).fill_(1);
+  for (const std::string name : {"out.npz", "out.H5"}) {
+    stop_halfway(
+        {"save", "t", folder / name},
+        [&] {
+          for (const std::string& file : files()) std::filesystem::remove(folder / file);
+        },
+        [&] { return !files().empty() && !std::filesystem::exists(folder / name); });
+    ASSERT_THAT(files(), ElementsAre(name));
+    EXPECT_EQ(json({"load", "copy", folder / name})["nbytes"], 16 * kMiB);
+  }
+}
+
+TEST_P(GentleStop, ThePythonHelperEndsFirst) {
+  write_file(folder / "python", "#!/bin/sh\necho $$ >\"$0.pid\"\nexec sleep 1000\n");
+  std::filesystem::permissions(folder / "python", std::filesystem::perms::owner_all);
+  Child save = start({"save", "t", folder / "out.pt"});
+  ASSERT_TRUE(eventually([&] { return read_file(folder / "python.pid").ends_with('\n'); }));
+  expect_death(save);
+  EXPECT_FALSE(std::filesystem::exists(
+      "/proc/" + std::to_string(std::stoi(read_file(folder / "python.pid")))));
 }
 
 TEST_F(Tensorctl, EveryCommandHasHelp) {
