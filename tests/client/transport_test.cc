@@ -18,14 +18,17 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// "/echo/N" repeats the request N times, "/fail" refuses, and "/hang" never answers.
+std::string details(std::size_t size) { return {"\0\xff\x01x\0\0", size}; }
+
+// "/echo/N" repeats the request N times, "/fail/N" refuses with N bytes of details, and "/hang"
+// never answers.
 class Echo : public grpc::ServerGenericBidiReactor {
  public:
   explicit Echo(std::string method) : method_(std::move(method)) { StartRead(&message_); }
 
   void OnReadDone(bool ok) override {
-    if (method_ == "/fail")
-      return Finish({grpc::DATA_LOSS, "50% of \"é\"", std::string("\0\xff\x01x", 4)});
+    if (method_.starts_with("/fail/"))
+      return Finish({grpc::DATA_LOSS, "50% of \"é\"", details(std::stoi(method_.substr(6)))});
     if (method_ == "/hang") return;
     left_ = std::stoi(method_.substr(6));
     OnWriteDone(ok);
@@ -102,10 +105,12 @@ TEST_F(Transport, AStreamCanBeCancelledAndTheConnectionReused) {
 }
 
 TEST_F(Transport, DecodesTheStatus) {
-  call("/fail", "");
-  EXPECT_EQ(status.code, grpc::DATA_LOSS);
-  EXPECT_EQ(status.message, "50% of \"é\"");
-  EXPECT_EQ(status.details, std::string("\0\xff\x01x", 4));
+  for (std::size_t size = 0; size <= 6; ++size) {
+    call("/fail/" + std::to_string(size), "");
+    EXPECT_EQ(status.code, grpc::DATA_LOSS);
+    EXPECT_EQ(status.message, "50% of \"é\"");
+    EXPECT_EQ(status.details, details(size));
+  }
 }
 
 TEST_F(Transport, KeepsItsDeadline) {
