@@ -1,5 +1,5 @@
 add_library(tensord_formats STATIC
-  atomic_file.cc files.cc npy_header.cc numpy.cc safetensors.cc safetensors_header.cc tensor_io.cc)
+  atomic_file.cc files.cc numpy/npy_header.cc numpy/numpy.cc safetensors.cc safetensors_header.cc tensor_io.cc)
 target_link_libraries(tensord_formats PUBLIC tensord_ops PRIVATE nlohmann_json::nlohmann_json PkgConfig::zip)
 
 add_library(tensord_hdf5 MODULE hdf5/library.cc hdf5/reader.cc hdf5/writer.cc)

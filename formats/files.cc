@@ -6,8 +6,8 @@
 
 #include "core/fail.h"
 #include "formats/hdf5/module.h"
-#include "formats/npy_header.h"
-#include "formats/numpy.h"
+#include "formats/numpy/npy_header.h"
+#include "formats/numpy/numpy.h"
 #include "formats/safetensors.h"
 
 namespace tensord::formats {

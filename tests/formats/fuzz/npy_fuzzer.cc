@@ -2,7 +2,7 @@
 #include <cstdlib>
 
 #include "core/fail.h"
-#include "formats/npy_header.h"
+#include "formats/numpy/npy_header.h"
 
 namespace {
 

@@ -9,7 +9,7 @@ rm -rf "$out"
 mkdir -p "$out"/{safetensors,shard_index,npy}
 
 flags=(-std=c++20 -O1 -I. -Iinclude "-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all)
-shared=(core/{cast,dtypes,fail,layout,text}.cc formats/{npy,safetensors}_header.cc)
+shared=(core/{cast,dtypes,fail,layout,text}.cc formats/{numpy/npy,safetensors}_header.cc)
 objects=()
 for source in "${shared[@]}"; do
   objects+=("$out/$(basename "$source").o")

@@ -1,4 +1,4 @@
-#include "formats/numpy.h"
+#include "formats/numpy/numpy.h"
 
 #include <fcntl.h>
 #include <zip.h>
@@ -7,7 +7,7 @@
 
 #include "core/contents.h"
 #include "core/fail.h"
-#include "formats/npy_header.h"
+#include "formats/numpy/npy_header.h"
 #include "formats/safetensors_header.h"
 
 namespace tensord::formats {
