@@ -39,7 +39,6 @@ AtomicFile::~AtomicFile() {
 }
 
 void AtomicFile::commit() {
-  if (temporary_exists_) fd_ = open_file(temporary_, O_RDONLY);  // A library may have replaced it.
   if (mode_) fchmod(fd_.get(), *mode_);
   if (fsync(fd_.get()) != 0) fail_os("cannot sync the file");
   if (!temporary_exists_) {

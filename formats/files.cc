@@ -1,11 +1,9 @@
 #include "formats/files.h"
 
-#include <dlfcn.h>
-
 #include <filesystem>
 
 #include "core/fail.h"
-#include "formats/hdf5/module.h"
+#include "formats/hdf5/hdf5.h"
 #include "formats/numpy/npy_header.h"
 #include "formats/numpy/numpy.h"
 #include "formats/safetensors.h"
@@ -24,23 +22,6 @@ std::string lower_case(std::string text) {
 [[noreturn]] void fail_pytorch() {
   fail(ErrorCode::kUnsupported,
        "PyTorch's checkpoints are pickles, which only tensorctl and the Python package handle");
-}
-
-const Hdf5Module& hdf5() {
-  Dl_info library{};
-  dladdr(&kHdf5Symbol, &library);
-  std::error_code unresolved;
-  const fs::path path =
-      fs::canonical(library.dli_fname != nullptr ? library.dli_fname : "", unresolved)
-          .parent_path() /
-      "libtensord_hdf5.so";
-  void* const module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
-  const void* const symbol = module != nullptr ? dlsym(module, kHdf5Symbol) : nullptr;
-  if (symbol == nullptr) {
-    fail(ErrorCode::kUnsupported, "HDF5 is unavailable: ", dlerror(),
-         "; install libhdf5");  // NOLINT(concurrency-mt-unsafe): per thread
-  }
-  return *static_cast<const Hdf5Module*>(symbol);
 }
 
 // An index comes before the shards that it names, and safetensors before pickles.
@@ -91,7 +72,7 @@ Format format_of(const std::string& path) {
   if (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv) return Format::kSafetensors;
   if (start.starts_with(kNpyMagic)) return Format::kNpy;
   if (start.starts_with("PK\3\4") || start.starts_with("PK\5\6"))
-    return is_pytorch_archive(path) ? Format::kPyTorch : Format::kNpz;
+    return is_pytorch_archive(file.get()) ? Format::kPyTorch : Format::kNpz;
   if (start.find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
     return Format::kPyTorch;  // The magic of its first format.
   if (is_hdf5(file.get())) return Format::kHdf5;
@@ -126,7 +107,7 @@ std::unique_ptr<Source> open_source(const Located& file) {
     case Format::kShardIndex: return open_shards(file.path);
     case Format::kNpy: return open_npy(file.path);
     case Format::kNpz: return open_npz(file.path);
-    case Format::kHdf5: return hdf5().open(file.path);
+    case Format::kHdf5: return open_hdf5(file.path);
     case Format::kPyTorch: break;
   }
   fail_pytorch();
@@ -136,13 +117,13 @@ std::unique_ptr<AtomicFile> write_file(const std::string& path, std::span<const 
                                        const Metadata& metadata) {
   const Format format = format_to_write(path);
   if (format == Format::kPyTorch) fail_pytorch();
-  const bool by_path = format == Format::kNpz || format == Format::kHdf5;
+  const bool by_path = format == Format::kHdf5;
   auto file = std::make_unique<AtomicFile>(
       path, by_path ? AtomicFile::Written::kByPath : AtomicFile::Written::kByDescriptor);
   if (format == Format::kSafetensors) write_safetensors(file->fd(), tensors, metadata);
   if (format == Format::kNpy) write_npy(file->fd(), tensors.front().view);
-  if (format == Format::kNpz) write_npz(file->temporary_path(), tensors, metadata);
-  if (format == Format::kHdf5) hdf5().write(file->temporary_path(), tensors, metadata);
+  if (format == Format::kNpz) write_npz(file->fd(), tensors, metadata);
+  if (format == Format::kHdf5) write_hdf5(*file, tensors, metadata);
   return file;
 }
 

@@ -1,12 +1,28 @@
 #include "formats/hdf5/library.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <array>
+#include <bit>
+
 #include "core/dtypes.h"
 #include "core/fail.h"
 
 namespace tensord::formats::hdf5 {
 namespace {
 
-constinit std::recursive_mutex library_mutex;
+constexpr std::size_t kChunkCacheBytes = 16 << 20;
+
+struct OpenFile {
+  Id id;
+  pid_t pid;  // Of the process that opened it.
+};
+
+// The identifiers of all Files. A forked child finds here those of its parent's threads, to close
+// them. It is never destroyed, so that it works while the process exits.
+auto& open_files = *new std::map<hid_t, OpenFile>;
 
 std::vector<hsize_t> sizes_of(Dims dims) { return {dims.begin(), dims.end()}; }
 
@@ -17,9 +33,36 @@ bool has_members(hid_t type, const char* first, const char* second) {
 
 }  // namespace
 
-Use::Use() : lock_(library_mutex) {
+File::File(const std::string& path, Mode mode) {
   H5dont_atexit();  // Its clean-up at exit crashes on a file that it failed to close.
-  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);
+  H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);  // It would print its errors.
+  // libhdf5 would serve a file that is open already from its cache, which may be stale by now.
+  std::erase_if(open_files, [](const auto& file) { return file.second.pid != getpid(); });
+
+  const Id access(H5Pcreate(H5P_FILE_ACCESS));
+  checked(H5Pset_fapl_sec2(access));
+  checked(H5Pset_cache(access, 0, 10007, kChunkCacheBytes, 1));
+  Id file(mode == Mode::kRead
+              ? H5Fopen(path.c_str(), H5F_ACC_RDONLY, access)
+              : H5Fcreate(path.c_str(), H5F_ACC_TRUNC, ordered(H5P_FILE_CREATE), access));
+  void* descriptor = nullptr;
+  checked(H5Fget_vfd_handle(file, access, &descriptor));
+  id_ = file;
+  fd_ = *static_cast<const int*>(descriptor);
+  fcntl(fd_, F_SETFD, FD_CLOEXEC);
+  open_files.emplace(id_, OpenFile{std::move(file), getpid()});
+}
+
+File::~File() {
+  // Closing would leave the lock to any child that has the descriptor.
+  const auto file = open_files.extract(id_);
+  if (file && file.mapped().pid == getpid()) flock(fd_, LOCK_UN);
+}
+
+Id ordered(hid_t kind) {
+  Id creation(H5Pcreate(kind));
+  checked(H5Pset_link_creation_order(creation, H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED));
+  return creation;
 }
 
 void fail_library() {
@@ -119,7 +162,7 @@ Id part_of(hid_t dataset, Dims start, Dims shape) {
 }  // namespace tensord::formats::hdf5
 
 extern "C" {
-TENSORD_API extern const tensord::formats::Hdf5Module tensord_hdf5_module;
-const tensord::formats::Hdf5Module tensord_hdf5_module{tensord::formats::hdf5::open,
-                                                       tensord::formats::hdf5::write};
+TENSORD_API extern const tensord::formats::hdf5::Module tensord_hdf5_module;
+const tensord::formats::hdf5::Module tensord_hdf5_module{tensord::formats::hdf5::open,
+                                                         tensord::formats::hdf5::lay_out};
 }

@@ -3,21 +3,11 @@
 
 #include <hdf5.h>
 
-#include <mutex>
+#include <utility>
 
 #include "formats/hdf5/module.h"
 
 namespace tensord::formats::hdf5 {
-
-// libhdf5 may be built without locks, and prints its errors unless told not to. Hold one of these
-// around every use of it.
-class Use {
- public:
-  Use();
-
- private:
-  std::unique_lock<std::recursive_mutex> lock_;
-};
 
 // Throws what is on libhdf5's error stack.
 [[noreturn]] void fail_library();
@@ -44,6 +34,26 @@ class Id {
   hid_t id_;
 };
 
+// An open file. libhdf5 locks it with flock(), which a child process must not prolong.
+class File {
+ public:
+  enum class Mode { kRead, kCreate };
+
+  File(const std::string& path, Mode mode);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  operator hid_t() const noexcept { return id_; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  hid_t id_;
+  int fd_;
+};
+
+// The properties of a new file or group that keeps the order of its links.
+Id ordered(hid_t kind);
+
 // As h5py has them: bool is an enum, and a complex number is a record of "r" and "i". Refuses
 // bfloat16 and float8.
 Id type_of(DType dtype);
@@ -55,7 +65,9 @@ Id string_type();
 Id space_of(Dims shape);
 Id part_of(hid_t dataset, Dims start, Dims shape);
 
-std::unique_ptr<Source> open(const std::string& path);
-void write(const std::string& path, std::span<const NamedView> tensors, const Metadata& metadata);
+// As in Module.
+std::unique_ptr<Reader> open(const std::string& path);
+std::vector<std::uint64_t> lay_out(const std::string& path, std::span<const NamedView> tensors,
+                                   const Metadata& metadata);
 
 }  // namespace tensord::formats::hdf5

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cstring>
 #include <map>
 
@@ -6,13 +5,10 @@
 #include "core/contents.h"
 #include "core/fail.h"
 #include "formats/hdf5/library.h"
-#include "formats/tensor_io.h"
-#include "ops/ops.h"
 
 namespace tensord::formats::hdf5 {
 namespace {
 
-constexpr std::size_t kChunkCacheBytes = 16 << 20;
 constexpr std::size_t kMaxAttributeBytes = 1 << 20;
 constexpr int kMaxDepth = 64;
 
@@ -58,74 +54,22 @@ std::optional<std::string> text_of(hid_t attribute) {
   return is_utf8(text) ? std::optional(text) : std::nullopt;
 }
 
-class Reader final : public Source {
+class FileReader final : public Reader {
  public:
-  explicit Reader(const std::string& path) : file_(open_with_cache(path)) { visit("", file_, 0); }
+  explicit FileReader(const std::string& path) : file_(path, File::Mode::kRead) {
+    visit("", file_, 0);
+  }
 
-  void read(std::size_t index, const ops::View& into, const Progress& progress) override {
-    const StoredTensor& tensor = tensors[index];
-    with_context("dataset " + quote(tensor.key), [&] {
-      const Id dataset(H5Dopen2(file_, tensor.key.c_str(), H5P_DEFAULT));
-      const Id type = type_of(tensor.layout.dtype);
-      std::vector<std::byte> buffer;
-      for_each_box(dataset, into, [&](const ops::View& box, Dims start) {
-        // A box lies in a contiguous tensor, so libhdf5 can put it in place unless we must convert
-        // or upload it.
-        const Id part = part_of(dataset, start, box.shape);
-        if (into.dtype == tensor.layout.dtype && into.accelerator == nullptr) {
-          checked(H5Dread(dataset, type, part, part, H5P_DEFAULT, into.data));
-        } else {
-          const Layout layout =
-              contiguous_layout({box.shape.begin(), box.shape.end()}, tensor.layout.dtype);
-          buffer.resize(nbytes(layout));
-          checked(H5Dread(dataset, type, space_of(box.shape), part, H5P_DEFAULT, buffer.data()));
-          ops::copy({box}, ops::view_of(buffer.data(), layout));
-        }
-        progress(numel(box.shape));
-      });
-    });
+  const Shape& chunk_shape(std::size_t index) const override { return chunk_shapes_[index]; }
+
+  void read(std::size_t index, Dims start, Dims shape, void* into, bool into_whole) override {
+    const Id dataset(H5Dopen2(file_, tensors[index].key.c_str(), H5P_DEFAULT));
+    const Id part = part_of(dataset, start, shape);
+    checked(H5Dread(dataset, type_of(tensors[index].layout.dtype),
+                    into_whole ? hid_t{part} : hid_t{space_of(shape)}, part, H5P_DEFAULT, into));
   }
 
  private:
-  static Id open_with_cache(const std::string& path) {
-    const Id access(H5Pcreate(H5P_FILE_ACCESS));
-    checked(H5Pset_cache(access, 0, 10007, kChunkCacheBytes, 1));
-    return Id(H5Fopen(path.c_str(), H5F_ACC_RDONLY, access));
-  }
-
-  // Cuts along the file's own chunks, so that none is decompressed twice. A box also has few of
-  // them, since libhdf5 keeps some KiB for each while it reads.
-  static void for_each_box(hid_t dataset, const ops::View& view,
-                           const std::function<void(const ops::View&, Dims)>& visit) {
-    const Id creation(H5Dget_create_plist(dataset));
-    if (H5Pget_layout(creation) != H5D_CHUNKED || numel(view.shape) == 0)
-      return ops::for_each_chunk(view, sizeof(double), visit);
-    const std::size_t rank = view.shape.size();
-    std::vector<hsize_t> chunk(rank, 1);
-    checked(H5Pget_chunk(creation, static_cast<int>(rank), chunk.data()));
-    Shape step(rank);
-    for (std::size_t d = 0; d < rank; ++d)
-      step[d] = static_cast<std::int64_t>(std::clamp<hsize_t>(chunk[d], 1, view.shape[d]));
-    std::int64_t room = std::clamp<std::int64_t>((1 << 20) / numel(step), 1, 1024);
-    for (std::size_t d = rank; d-- > 0;) {
-      const std::int64_t factor = std::min(room, (view.shape[d] - 1) / step[d] + 1);
-      step[d] *= factor;
-      room /= factor;
-    }
-    for (Shape start(rank), shape(rank);;) {
-      ops::View box{view.data, view.dtype, shape, view.strides, view.accelerator};
-      for (std::size_t d = 0; d < rank; ++d) {
-        shape[d] = std::min(step[d], view.shape[d] - start[d]);
-        box.data +=
-            start[d] * view.strides[d] * static_cast<std::int64_t>(element_size(view.dtype));
-      }
-      visit(box, start);
-      std::size_t d = rank;
-      for (; d > 0 && (start[d - 1] += step[d - 1]) >= view.shape[d - 1]; --d) start[d - 1] = 0;
-      if (d == 0) return;
-    }
-  }
-
   void skip(const std::string& path, const char* why) {
     skipped.push_back(str_cat(quote(path), " ", why));
   }
@@ -172,6 +116,10 @@ class Reader final : public Source {
     const auto [first, is_new] = seen_.emplace(address, tensors.size());
     tensors.push_back({key, contiguous_layout({shape.begin(), shape.end()}, *dtype),
                        is_new ? std::nullopt : first->second});
+    std::vector<hsize_t> chunk(H5Pget_layout(creation) == H5D_CHUNKED ? shape.size() : 0, 1);
+    if (!chunk.empty())
+      checked(H5Pget_chunk(creation, static_cast<int>(chunk.size()), chunk.data()));
+    chunk_shapes_.emplace_back(chunk.begin(), chunk.end());
     add_attributes(key, dataset);
   }
 
@@ -189,14 +137,14 @@ class Reader final : public Source {
     }
   }
 
-  Use use_;
-  Id file_;
+  File file_;
+  std::vector<Shape> chunk_shapes_;
   std::map<haddr_t, std::optional<std::size_t>> seen_;  // Groups, and datasets with their index.
   std::size_t entries_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Source> open(const std::string& path) { return std::make_unique<Reader>(path); }
+std::unique_ptr<Reader> open(const std::string& path) { return std::make_unique<FileReader>(path); }
 
 }  // namespace tensord::formats::hdf5

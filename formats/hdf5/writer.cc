@@ -2,17 +2,9 @@
 
 #include "core/fail.h"
 #include "formats/hdf5/library.h"
-#include "formats/tensor_io.h"
 
 namespace tensord::formats::hdf5 {
 namespace {
-
-// For a file or a group that keeps the order of its links.
-Id ordered(hid_t kind) {
-  Id creation(H5Pcreate(kind));
-  checked(H5Pset_link_creation_order(creation, H5P_CRT_ORDER_TRACKED | H5P_CRT_ORDER_INDEXED));
-  return creation;
-}
 
 // HDF5 would read these as other keys.
 void check_path(const std::string& key) {
@@ -22,15 +14,15 @@ void check_path(const std::string& key) {
   }
 }
 
-void write_dataset(hid_t file, hid_t links, const NamedView& tensor) {
-  const Id type = type_of(tensor.view.dtype);
-  const Id dataset(H5Dcreate2(file, tensor.key.c_str(), type, space_of(tensor.view.shape), links,
-                              H5P_DEFAULT, H5P_DEFAULT));
-  ops::for_each_chunk(
-      tensor.view, element_size(tensor.view.dtype), [&](const ops::View& chunk, Dims start) {
-        checked(H5Dwrite(dataset, type, space_of(chunk.shape), part_of(dataset, start, chunk.shape),
-                         H5P_DEFAULT, ops::HostBytes(chunk).get().data()));
-      });
+// Returns the offset in the file of the room for its elements.
+std::uint64_t add_dataset(hid_t file, hid_t links, const NamedView& tensor) {
+  const Id creation(H5Pcreate(H5P_DATASET_CREATE));
+  checked(H5Pset_alloc_time(creation, H5D_ALLOC_TIME_EARLY));
+  const Id dataset(H5Dcreate2(file, tensor.key.c_str(), type_of(tensor.view.dtype),
+                              space_of(tensor.view.shape), links, creation, H5P_DEFAULT));
+  const haddr_t offset = H5Dget_offset(dataset);
+  if (offset == HADDR_UNDEF && numel(tensor.view.shape) > 0) fail_library();
+  return offset;
 }
 
 void write_attribute(hid_t file, const std::string& key, const std::string& value) {
@@ -45,9 +37,10 @@ void write_attribute(hid_t file, const std::string& key, const std::string& valu
 
 }  // namespace
 
-void write(const std::string& path, std::span<const NamedView> tensors, const Metadata& metadata) {
-  const Use use;
-  const Id file(H5Fcreate(path.c_str(), H5F_ACC_TRUNC, ordered(H5P_FILE_CREATE), H5P_DEFAULT));
+std::vector<std::uint64_t> lay_out(const std::string& path, std::span<const NamedView> tensors,
+                                   const Metadata& metadata) {
+  const File file(path, File::Mode::kCreate);
+  std::vector<std::uint64_t> offsets;
   const Id links(H5Pcreate(H5P_LINK_CREATE));
   checked(H5Pset_char_encoding(links, H5T_CSET_UTF8));
   std::set<std::string> groups;
@@ -61,13 +54,15 @@ void write(const std::string& path, std::span<const NamedView> tensors, const Me
           const Id group(
               H5Gcreate2(file, name->c_str(), links, ordered(H5P_GROUP_CREATE), H5P_DEFAULT));
       }
-      if (!tensor.tied_to) return write_dataset(file, links, tensor);
+      offsets.push_back(tensor.tied_to ? 0 : add_dataset(file, links, tensor));
+      if (!tensor.tied_to) return;
       checked(H5Lcreate_hard(file, tensors[*tensor.tied_to].key.c_str(), file, key.c_str(), links,
                              H5P_DEFAULT));
     });
   }
   for (const auto& [key, value] : metadata) write_attribute(file, key, value);
   checked(H5Fflush(file, H5F_SCOPE_GLOBAL));  // Closing could not report a full disk.
+  return offsets;
 }
 
 }  // namespace tensord::formats::hdf5

@@ -1,13 +1,11 @@
 #include "formats/numpy/numpy.h"
 
-#include <fcntl.h>
-#include <zip.h>
-
 #include <list>
 
 #include "core/contents.h"
 #include "core/fail.h"
 #include "formats/numpy/npy_header.h"
+#include "formats/numpy/zip_archive.h"
 #include "formats/safetensors_header.h"
 
 namespace tensord::formats {
@@ -46,64 +44,14 @@ class Npy final : public Source {
   NpyHeader header_;
 };
 
-using Archive = std::unique_ptr<zip_t, void (*)(zip_t*)>;
-
-[[noreturn]] void fail_zip(zip_error_t* error) {
-  if (zip_error_system_type(error) == ZIP_ET_SYS && zip_error_code_system(error) != 0) {
-    throw os_error(zip_error_code_system(error), "the zip archive failed");
-  }
-  fail_invalid("the zip archive is damaged or truncated: ", zip_error_strerror(error));
-}
-
-Archive open_archive(const std::string& path, int flags) {
-  int code = 0;
-  Archive archive(zip_open(path.c_str(), flags, &code), zip_discard);
-  if (archive) return archive;
-  zip_error_t error;
-  zip_error_init_with_code(&error, code);
-  const std::unique_ptr<zip_error_t, void (*)(zip_error_t*)> freed(&error, zip_error_fini);
-  fail_zip(&error);
-}
-
-// One member of an archive, decompressed as it is read.
-class Entry {
- public:
-  Entry(zip_t* archive, zip_uint64_t index)
-      : file_(zip_fopen_index(archive, index, 0), zip_fclose) {
-    if (!file_) fail_zip(zip_get_error(archive));
-  }
-
-  ByteReader reader() const {
-    return [this](std::span<std::byte> into) {
-      if (read_some(into) != into.size()) fail_invalid("it is truncated");
-    };
-  }
-
-  // The checksum is compared only on reading past the end.
-  void finish() const {
-    std::byte extra{};
-    if (read_some(writable_bytes_of(extra)) != 0) fail_invalid("it has trailing bytes");
-  }
-
- private:
-  std::size_t read_some(std::span<std::byte> into) const {
-    const zip_int64_t count = into.empty() ? 0 : zip_fread(file_.get(), into.data(), into.size());
-    if (count < 0) fail_zip(zip_file_get_error(file_.get()));
-    return static_cast<std::size_t>(count);
-  }
-
-  std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> file_;
-};
-
 class Npz final : public Source {
  public:
-  explicit Npz(const std::string& path) : archive_(open_archive(path, ZIP_RDONLY)) {
+  explicit Npz(const std::string& path)
+      : file_(open_regular_file(path)), archive_(file_.get(), ZIP_RDONLY) {
     const auto count = static_cast<zip_uint64_t>(zip_get_num_entries(archive_.get(), 0));
     if (count > kMaxMembers) fail_invalid("it has more than ", kMaxMembers, " entries");
     for (zip_uint64_t index = 0; index < count; ++index) {
-      zip_stat_t status;
-      if (zip_stat_index(archive_.get(), index, 0, &status) != 0)
-        fail_zip(zip_get_error(archive_.get()));
+      const zip_stat_t status = archive_.stat(index);
       with_context("entry " + quote(status.name), [&] { add(index, status.name, status.size); });
     }
     if (count > 0 && tensors.empty())
@@ -116,10 +64,10 @@ class Npz final : public Source {
 
   void read(std::size_t index, const ops::View& into, const Progress& progress) override {
     with_context("entry " + quote(tensors[index].key), [&] {
-      const Entry entry(archive_.get(), indices_[index]);
-      const std::optional<Encoding> encoding = read_npy_header(entry.reader()).encoding;
+      const ZipReader entry(archive_, indices_[index]);
+      const std::optional<Encoding> encoding = read_npy_header(entry.bytes()).encoding;
       if (!encoding) fail_invalid("it changed while it was being read");
-      read_elements(entry.reader(), *encoding, into, progress);
+      read_elements(entry.bytes(), *encoding, into, progress);
       entry.finish();
     });
   }
@@ -128,24 +76,25 @@ class Npz final : public Source {
   void add(zip_uint64_t index, std::string_view name, std::uint64_t size) {
     if (!name.ends_with(kSuffix)) return skipped.push_back(quote(name) + " is not an array");
     name.remove_suffix(kSuffix.size());
-    const NpyHeader header = read_npy_header(Entry(archive_.get(), index).reader());
+    const NpyHeader header = read_npy_header(ZipReader(archive_, index).bytes());
     if (!header.encoding)
       return skipped.push_back(str_cat(quote(name), " has NumPy's dtype ", quote(header.descr)));
     tensors.push_back({std::string(name), layout_of(header, size)});
     indices_.push_back(index);
   }
 
-  Archive archive_;
+  Fd file_;
+  ZipArchive archive_;
   std::vector<zip_uint64_t> indices_;
 };
 
 // libzip removes an archive that has no entries, so this writes its one record.
-void write_empty_archive(const std::string& path, const std::string& comment) {
+void write_empty_archive(int fd, const std::string& comment) {
   const auto size = static_cast<std::uint16_t>(comment.size());
   const std::string record = "PK\5\6" + std::string(16, '\0') +
                              std::string(reinterpret_cast<const char*>(&size), sizeof size) +
                              comment;
-  write_at(open_file(path, O_WRONLY).get(), std::as_bytes(std::span(record)), 0);
+  write_at(fd, std::as_bytes(std::span(record)), 0);
 }
 
 }  // namespace
@@ -159,18 +108,17 @@ void write_npy(int fd, const ops::View& view) {
   write_row_major(fd, header.size(), view);
 }
 
-void write_npz(const std::string& path, std::span<const NamedView> tensors,
-               const Metadata& metadata) {
+void write_npz(int fd, std::span<const NamedView> tensors, const Metadata& metadata) {
   const std::string comment = metadata.empty() ? "" : format_string_map(metadata);
   if (comment.size() > UINT16_MAX)
     fail_invalid("the metadata takes ", comment.size(), " bytes, but .npz has room for ",
                  UINT16_MAX);
-  if (tensors.empty()) return write_empty_archive(path, comment);
+  if (tensors.empty()) return write_empty_archive(fd, comment);
 
-  // libzip reads them all when the archive is closed.
+  // libzip reads them all in finish().
   std::list<std::string> headers;
   std::list<ops::HostBytes> elements;
-  Archive archive = open_archive(path, ZIP_CREATE | ZIP_TRUNCATE);
+  ZipArchive archive(fd, ZIP_TRUNCATE);
   for (const NamedView& tensor : tensors) {
     const ops::View& view = tensor.view;
     std::string& header = headers.emplace_back(
@@ -188,19 +136,18 @@ void write_npz(const std::string& path, std::span<const NamedView> tensors,
     if (index < 0) zip_source_free(source);
     if (index < 0 || zip_set_file_compression(archive.get(), static_cast<zip_uint64_t>(index),
                                               ZIP_CM_STORE, 0) != 0) {
-      fail_zip(zip_get_error(archive.get()));
+      archive.fail();
     }
   }
   if (zip_set_archive_comment(archive.get(), comment.data(),
-                              static_cast<zip_uint16_t>(comment.size())) != 0 ||
-      zip_close(archive.get()) != 0) {
-    fail_zip(zip_get_error(archive.get()));
+                              static_cast<zip_uint16_t>(comment.size())) != 0) {
+    archive.fail();
   }
-  [[maybe_unused]] const zip_t* const closed = archive.release();
+  archive.finish();
 }
 
-bool is_pytorch_archive(const std::string& path) {
-  return zip_name_locate(open_archive(path, ZIP_RDONLY).get(), "data.pkl", ZIP_FL_NODIR) >= 0;
+bool is_pytorch_archive(int fd) {
+  return zip_name_locate(ZipArchive(fd, ZIP_RDONLY).get(), "data.pkl", ZIP_FL_NODIR) >= 0;
 }
 
 }  // namespace tensord::formats

@@ -1,0 +1,123 @@
+#include "formats/hdf5/hdf5.h"
+
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <mutex>
+
+#include "core/fail.h"
+#include "formats/fork_gate.h"
+#include "formats/hdf5/module.h"
+#include "formats/tensor_io.h"
+
+namespace tensord::formats {
+namespace {
+
+namespace fs = std::filesystem;
+
+constinit std::mutex module_mutex;  // libhdf5 may be built without locks.
+
+// Every use of the module goes through here, from loading it to closing a file.
+template <typename Body>
+auto in_module(const Body& body) {
+  const std::lock_guard no_fork(kForkGate);
+  const std::lock_guard alone(module_mutex);
+  return body();
+}
+
+const hdf5::Module& load_module() {
+  Dl_info library{};
+  dladdr(&hdf5::kModuleSymbol, &library);
+  std::error_code unresolved;
+  const fs::path path =
+      fs::canonical(library.dli_fname != nullptr ? library.dli_fname : "", unresolved)
+          .parent_path() /
+      "libtensord_hdf5.so";
+  void* const module = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
+  const void* const symbol = module != nullptr ? dlsym(module, hdf5::kModuleSymbol) : nullptr;
+  if (symbol == nullptr) {
+    // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc's is per thread
+    fail(ErrorCode::kUnsupported, "HDF5 is unavailable: ", dlerror(), "; install libhdf5");
+  }
+  return *static_cast<const hdf5::Module*>(symbol);
+}
+
+// Cuts along the file's own chunks, so that none is decompressed twice. A box also has few of them,
+// since libhdf5 keeps some KiB for each while it reads.
+void for_each_box(const ops::View& view, Shape step,
+                  const std::function<void(const ops::View&, Dims)>& visit) {
+  if (step.empty() || numel(view.shape) == 0)
+    return ops::for_each_chunk(view, sizeof(double), visit);
+  const std::size_t rank = view.shape.size();
+  for (std::size_t d = 0; d < rank; ++d)
+    step[d] = std::clamp<std::int64_t>(step[d], 1, view.shape[d]);
+  std::int64_t room = std::clamp<std::int64_t>((1 << 20) / numel(step), 1, 1024);
+  for (std::size_t d = rank; d-- > 0;) {
+    const std::int64_t factor = std::min(room, (view.shape[d] - 1) / step[d] + 1);
+    step[d] *= factor;
+    room /= factor;
+  }
+  for (Shape start(rank), shape(rank);;) {
+    ops::View box{view.data, view.dtype, shape, view.strides, view.accelerator};
+    for (std::size_t d = 0; d < rank; ++d) {
+      shape[d] = std::min(step[d], view.shape[d] - start[d]);
+      box.data += start[d] * view.strides[d] * static_cast<std::int64_t>(element_size(view.dtype));
+    }
+    visit(box, start);
+    std::size_t d = rank;
+    for (; d > 0 && (start[d - 1] += step[d - 1]) >= view.shape[d - 1]; --d) start[d - 1] = 0;
+    if (d == 0) return;
+  }
+}
+
+class Hdf5 final : public Source {
+ public:
+  explicit Hdf5(const std::string& path)
+      : reader_(in_module([&] { return load_module().open(path); })) {
+    tensors = reader_->tensors;
+    metadata = std::move(reader_->metadata);
+    skipped = std::move(reader_->skipped);
+  }
+
+  ~Hdf5() override {
+    in_module([this] { reader_.reset(); });
+  }
+
+  void read(std::size_t index, const ops::View& into, const Progress& progress) override {
+    const DType stored = tensors[index].layout.dtype;
+    std::vector<std::byte> buffer;
+    const auto read_box = [&](const ops::View& box, Dims start) {
+      // libhdf5 puts a box in place, unless we must convert or upload it.
+      const bool in_place = into.dtype == stored && into.accelerator == nullptr;
+      const Layout layout = contiguous_layout({box.shape.begin(), box.shape.end()}, stored);
+      if (!in_place) buffer.resize(nbytes(layout));
+      in_module([&] {
+        reader_->read(index, start, box.shape, in_place ? into.data : buffer.data(), in_place);
+      });
+      if (!in_place) ops::copy({box}, ops::view_of(buffer.data(), layout));
+      progress(numel(box.shape));
+    };
+    with_context("dataset " + quote(tensors[index].key),
+                 [&] { for_each_box(into, reader_->chunk_shape(index), read_box); });
+  }
+
+ private:
+  std::unique_ptr<hdf5::Reader> reader_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> open_hdf5(const std::string& path) { return std::make_unique<Hdf5>(path); }
+
+// We write the elements ourselves, so that neither a fork nor another thread waits for them.
+void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors,
+                const Metadata& metadata) {
+  const std::vector<std::uint64_t> offsets =
+      in_module([&] { return load_module().lay_out(file.temporary_path(), tensors, metadata); });
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].tied_to) write_row_major(file.fd(), offsets[i], tensors[i].view);
+  }
+}
+
+}  // namespace tensord::formats
