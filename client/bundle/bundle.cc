@@ -1,5 +1,4 @@
 #include "client/bundle/bundle_impl.h"
-#include "core/names.h"
 
 namespace tensord {
 
@@ -38,46 +37,6 @@ Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::strin
   return Access::bundle(std::move(impl));
 }
 
-StagedBundle internal::make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
-                                   std::span<const std::uint64_t> sizes,
-                                   const std::vector<PlacedMember>& members,
-                                   const StageOptions& options, Initial initial) {
-  check_name(name);
-  Contents contents{{}, options.metadata};
-  for (const PlacedMember& member : members) {
-    contents.members.push_back({member.key, {}, layout_of(member.placement)});
-    with_context([&] { return "member " + quote(member.key); },
-                 [&] {
-                   if (member.storage >= sizes.size())
-                     fail_invalid("there is no storage ", member.storage);
-                   check_layout(contents.members.back().layout, sizes[member.storage]);
-                 });
-  }
-  check_keys(contents);
-  Allocated allocated =
-      store->allocate(EntryKind::kBundle, sizes, {options.device, options.cuda_sharing}, initial);
-  for (std::size_t i = 0; i < members.size(); ++i)
-    contents.members[i].storage = allocated.storages.at(members[i].storage);
-  const Bundle bundle =
-      make_bundle(store, name, {EntryKind::kBundle, 0, allocated.segment, contents});
-  return Access::staged(std::make_unique<Staging>(
-      Staging{store, std::move(allocated), std::move(contents), options.if_version, bundle}));
-}
-
-StagedBundle internal::make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
-                                   const std::vector<MemberSpec>& members,
-                                   const StageOptions& options, Initial initial) {
-  std::vector<std::uint64_t> sizes;
-  std::vector<PlacedMember> placed;
-  for (const MemberSpec& spec : members) {
-    const Layout layout = with_context([&] { return "member " + quote(spec.key); },
-                                       [&] { return contiguous_layout(spec.shape, spec.dtype); });
-    placed.push_back({spec.key, sizes.size(), {layout.dtype, layout.shape, layout.strides}});
-    sizes.push_back(nbytes(layout));
-  }
-  return make_staged(store, name, sizes, placed, options, initial);
-}
-
 const std::string& Bundle::name() const noexcept { return impl_->name; }
 const Metadata& Bundle::metadata() const noexcept { return impl_->metadata; }
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
@@ -111,13 +70,31 @@ const Bundle& StagedBundle::members() const { return checked(staging_).members; 
 
 std::uint64_t StagedBundle::commit() {
   internal::Staging& staging = checked(staging_);
-  const std::string& name = staging.members.name();
-  return internal::operation("commit", name, [&] {
-    if (staging.committed) fail_invalid("it has been committed already");
-    const std::uint64_t version = staging.store->commit(name, EntryKind::kBundle, staging.allocated,
-                                                        staging.contents, true, staging.if_version);
-    staging.committed = true;
-    return version;
+  return internal::operation("commit", staging.members.name(),
+                             [&] { return staging.draft.commit(true, staging.if_version); });
+}
+
+StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,
+                          const StageOptions& options) const {
+  internal::Outline outline{EntryKind::kBundle};
+  for (const MemberSpec& spec : members) {
+    with_context([&] { return str_cat("stage ", quote(name), ": member ", quote(spec.key)); },
+                 [&] { outline.add(spec.key, spec.shape, spec.dtype); });
+  }
+  return stage_placed(name, outline.sizes, outline.members, options);
+}
+
+StagedBundle Store::stage_placed(std::string_view name,
+                                 const std::vector<std::uint64_t>& storage_sizes,
+                                 const std::vector<PlacedMember>& members,
+                                 const StageOptions& options) const {
+  return internal::operation("stage", name, [&] {
+    internal::Draft draft(impl_, name,
+                          {EntryKind::kBundle, storage_sizes, members, options.metadata},
+                          {options.device, options.cuda_sharing}, internal::Initial::kZeros);
+    const Bundle bundle = draft.bundle();
+    return internal::Access::staged(std::make_unique<internal::Staging>(
+        internal::Staging{std::move(draft), bundle, options.if_version}));
   });
 }
 

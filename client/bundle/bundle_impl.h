@@ -3,6 +3,7 @@
 
 #include <unordered_map>
 
+#include "client/store/draft.h"
 #include "client/tensor/tensor_impl.h"
 
 namespace tensord::internal {
@@ -19,12 +20,9 @@ struct BundleImpl {
 };
 
 struct Staging {
-  std::shared_ptr<StoreImpl> store;
-  Allocated allocated;
-  Contents contents;
-  std::optional<std::uint64_t> if_version;
+  Draft draft;
   Bundle members;
-  bool committed = false;
+  std::optional<std::uint64_t> if_version;
 };
 
 inline StagedBundle Access::staged(std::unique_ptr<Staging> staging) {
@@ -33,15 +31,6 @@ inline StagedBundle Access::staged(std::unique_ptr<Staging> staging) {
 
 Bundle make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                    Attached attached);
-
-StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
-                         const std::vector<MemberSpec>& members, const StageOptions& options,
-                         Initial initial);
-
-StagedBundle make_staged(const std::shared_ptr<StoreImpl>& store, std::string_view name,
-                         std::span<const std::uint64_t> sizes,
-                         const std::vector<PlacedMember>& members, const StageOptions& options,
-                         Initial initial);
 
 // What a bundle's member becomes when the caller asks for floats of some dtype.
 inline DType converted_dtype(DType dtype, std::optional<DType> floats) {

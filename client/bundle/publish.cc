@@ -65,20 +65,20 @@ class Plan {
     }
   }
 
-  void fill(const StagedBundle& staged) const {
+  void fill(const internal::Draft& draft) const {
     for (const Copy& copy : copies_) {
       const ops::View& source = sources_[copy.member];
-      const Tensor member = staged[members[copy.member].key];
       if (!copy.range) {
-        ops::start_copy(internal::impl_of(member).view(), source);
+        ops::start_copy(draft.member_view(copy.member), source);
         continue;
       }
-      const auto& [start, unit, lead] = *copy.range;
-      const Tensor whole = member.storage().view_dtype(stored_dtype(unit));
-      const Tensor copied = whole.slice(0, lead);
-      ops::start_copy(internal::impl_of(copied).view(),
-                      {start, unit, copied.shape(), copied.stride(), source.accelerator});
-      if (lead > 0) ops::fill({internal::impl_of(whole.slice(0, 0, lead)).view()}, Scalar(0));
+      const auto& [start, unit, lead, count] = *copy.range;
+      const std::size_t storage = members[copy.member].storage;
+      const Layout copied{stored_dtype(unit), {count}, {1}, lead};
+      const Layout padding{copied.dtype, {lead}, {1}, 0};
+      ops::start_copy(draft.storage_view(storage, copied),
+                      {start, unit, copied.shape, copied.strides, source.accelerator});
+      if (lead > 0) ops::fill({draft.storage_view(storage, padding)}, Scalar(0));
     }
   }
 
@@ -86,11 +86,12 @@ class Plan {
   std::vector<PlacedMember> members;
 
  private:
-  // A storage that is the elements from `start` on, after `lead` of padding.
+  // A storage that is `count` elements from `start` on, after `lead` of padding.
   struct Range {
     std::byte* start;
     DType unit;
     std::int64_t lead;
+    std::int64_t count;
   };
 
   struct Copy {
@@ -137,9 +138,11 @@ class Plan {
     }
     const DType unit = converts(first) ? first.dtype : DType::kUInt8;
     std::byte* const start = first.data - (reinterpret_cast<std::intptr_t>(first.data) - group.low);
-    copies_.push_back({group.members[0], Range{start, unit, (group.low - origin) / width(unit)}});
-    sizes.push_back(static_cast<std::uint64_t>((group.high - origin) / width(unit) *
-                                               width(stored_dtype(unit))));
+    const Range range{start, unit, (group.low - origin) / width(unit),
+                      (group.high - group.low) / width(unit)};
+    copies_.push_back({group.members[0], range});
+    sizes.push_back(
+        static_cast<std::uint64_t>((range.lead + range.count) * width(stored_dtype(unit))));
   }
 
   std::vector<ops::View> sources_;
@@ -186,7 +189,7 @@ std::optional<Bundle> try_bundle(const Store& store, std::string_view name, Time
 std::uint64_t Store::publish(std::string_view name,
                              const std::vector<std::pair<std::string, Operand>>& tensors,
                              const PublishOptions& options) const {
-  StagedBundle staged = internal::operation("publish", name, [&] {
+  return internal::operation("publish", name, [&] {
     std::deque<internal::Operands> operands(tensors.size());
     std::vector<ops::View> sources;
     std::vector<shm::LockRequest> requests;
@@ -199,15 +202,15 @@ std::uint64_t Store::publish(std::string_view name,
     const Device device = options.device ? *options.device : common_device(sources);
     Plan plan(std::move(sources), options.dtype);
     for (std::size_t i = 0; i < tensors.size(); ++i) plan.members[i].key = tensors[i].first;
-    StagedBundle next =
-        make_staged(impl_, name, plan.sizes, plan.members,
-                    {device, options.metadata, options.if_version, options.cuda_sharing},
-                    internal::Initial::kAnything);
-    const shm::LockSet locks(requests, kForever);
-    plan.fill(next);
-    return next;
+    internal::Draft draft(impl_, name,
+                          {EntryKind::kBundle, plan.sizes, plan.members, options.metadata},
+                          {device, options.cuda_sharing}, internal::Initial::kAnything);
+    {
+      const shm::LockSet locks(requests, kForever);
+      plan.fill(draft);
+    }
+    return draft.commit(true, options.if_version);
   });
-  return staged.commit();
 }
 
 Bundle Store::get_or_publish(std::string_view name, const std::function<void()>& publish,

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "client/rpc/remote_daemon.h"
-#include "client/tensor/tensor_impl.h"
+#include "client/store/draft.h"
 #include "core/names.h"
 #include "ops/transfer.h"
 #include "os/crash_point.h"
@@ -39,8 +39,9 @@ template <typename... Parts>
 // One export, on its way into memory that has no name yet.
 class Arrival {
  public:
-  Arrival(internal::StoreImpl& store, const PullOptions& options)
-      : store_(store), options_(options) {}
+  Arrival(std::shared_ptr<internal::StoreImpl> store, std::string_view name,
+          const PullOptions& options)
+      : store_(std::move(store)), name_(name), options_(options) {}
 
   void take(std::string_view message) {
     if (const auto data = data_in(message)) return fill(*data);
@@ -52,38 +53,37 @@ class Arrival {
     if (response.has_checksum()) expected_ = response.checksum();
   }
 
-  std::uint64_t commit(std::string_view name) {
-    if (!allocated_.segment || done_ != total_)
-      fail_corrupt("it has ", done_, " of ", total_, " bytes");
+  std::uint64_t commit() {
+    if (!draft_ || done_ != total_) fail_corrupt("it has ", done_, " of ", total_, " bytes");
     if (expected_ != checksum_.value()) fail_corrupt("its checksum is wrong");
-    return store_.commit(name, static_cast<EntryKind>(manifest_.kind()), allocated_, contents_,
-                         true, std::nullopt);
+    return draft_->commit();
   }
 
   const v1::Stamp& stamp() const noexcept { return manifest_.stamp(); }
 
  private:
   void allocate(const std::string& manifest) {
-    if (allocated_.segment || !manifest_.ParseFromString(manifest))
-      fail_corrupt("its manifest is unreadable");
+    if (draft_ || !manifest_.ParseFromString(manifest)) fail_corrupt("its manifest is unreadable");
     if (manifest_.kind() != v1::KIND_TENSOR && manifest_.kind() != v1::KIND_BUNDLE)
       fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
     checksum_.add(manifest);
-    contents_ = proto::decode(manifest_.contents());
-    check_keys(contents_);
-    check_placement(contents_, shm::kMaxLocks, kMaxBytes);
-    const std::vector<Storage> theirs = distinct_storages(contents_);
-    std::vector<std::uint64_t> sizes;
-    std::unordered_map<std::uint32_t, std::size_t> positions;  // By their slot.
-    for (const Storage& storage : theirs) {
-      positions[storage.lock_index] = sizes.size();
-      total_ += sizes.emplace_back(storage.byte_size);
+    const Contents theirs = proto::decode(manifest_.contents());
+    check_placement(theirs, shm::kMaxLocks, kMaxBytes);
+    std::unordered_map<std::uint32_t, std::size_t> positions;  // By their lock index.
+    for (const Storage& storage : distinct_storages(theirs)) {
+      positions[storage.lock_index] = sizes_.size();
+      total_ += sizes_.emplace_back(storage.byte_size);
     }
-    allocated_ =
-        store_.allocate(static_cast<EntryKind>(manifest_.kind()), sizes,
-                        {options_.device, options_.cuda_sharing}, internal::Initial::kAnything);
-    for (Member& member : contents_.members)
-      member.storage = allocated_.storages.at(positions.at(member.storage.lock_index));
+    internal::Outline outline{
+        static_cast<EntryKind>(manifest_.kind()), sizes_, {}, theirs.metadata};
+    for (const auto& [key, storage, layout] : theirs.members) {
+      outline.members.push_back({key,
+                                 positions.at(storage.lock_index),
+                                 {layout.dtype, layout.shape, layout.strides, layout.offset}});
+    }
+    draft_.emplace(store_, name_, std::move(outline),
+                   internal::Place{options_.device, options_.cuda_sharing},
+                   internal::Initial::kAnything);
   }
 
   void fill(std::string_view data) {
@@ -91,13 +91,16 @@ class Arrival {
     checksum_.add(data);
     done_ += data.size();
     for (auto rest = std::as_bytes(std::span(data)); !rest.empty();) {
-      const Storage& storage = allocated_.storages.at(current_);
-      const std::size_t size = std::min(rest.size(), storage.byte_size - filled_);
-      ops::copy_bytes(allocated_.segment->data().data() + storage.byte_offset + filled_,
-                      client::gpu_of(*allocated_.segment), rest.first(size));
+      const std::size_t size = std::min(rest.size(), sizes_.at(current_) - filled_);
+      const Layout bytes{DType::kUInt8,
+                         {static_cast<std::int64_t>(size)},
+                         {1},
+                         static_cast<std::int64_t>(filled_)};
+      const ops::View into = draft_.value().storage_view(current_, bytes);
+      ops::copy_bytes(into.data, into.accelerator, rest.first(size));
       rest = rest.subspan(size);
       filled_ += size;
-      if (filled_ < storage.byte_size) break;
+      if (filled_ < sizes_[current_]) break;
       ++current_;
       filled_ = 0;
     }
@@ -105,11 +108,12 @@ class Arrival {
     if (options_.on_progress) options_.on_progress(done_, total_);
   }
 
-  internal::StoreImpl& store_;
+  std::shared_ptr<internal::StoreImpl> store_;
+  std::string_view name_;
   const PullOptions& options_;
   v1::Manifest manifest_;
-  Contents contents_;
-  internal::Allocated allocated_;
+  std::optional<internal::Draft> draft_;
+  std::vector<std::uint64_t> sizes_;  // Of its storages.
   std::uint64_t total_ = 0;
   std::uint64_t done_ = 0;
   std::size_t current_ = 0;   // The storage that is being filled,
@@ -120,9 +124,9 @@ class Arrival {
 
 class Puller {
  public:
-  Puller(internal::StoreImpl& store, std::string_view name, std::string_view from,
+  Puller(std::shared_ptr<internal::StoreImpl> store, std::string_view name, std::string_view from,
          const PullOptions& options)
-      : store_(store), source_(from, options), options_(options) {
+      : store_(std::move(store)), source_(from, options), options_(options) {
     check_name(name);
     request_.set_name(std::string(name));
   }
@@ -132,17 +136,17 @@ class Puller {
 
   // The new version here, or nothing if the source had none to send in time.
   std::optional<std::uint64_t> pull() {
-    Arrival arrival(store_, options_);
+    Arrival arrival(store_, request_.name(), options_);
     if (!source_.stream("Export", request_.SerializeAsString(), kFirstMessageTime,
                         [&](std::string_view message) { arrival.take(message); }))
       return std::nullopt;
-    const std::uint64_t version = arrival.commit(request_.name());
+    const std::uint64_t version = arrival.commit();
     if (request_.has_unless()) *request_.mutable_unless() = arrival.stamp();
     return version;
   }
 
  private:
-  internal::StoreImpl& store_;
+  std::shared_ptr<internal::StoreImpl> store_;
   client::RemoteDaemon source_;
   const PullOptions& options_;
   v1::ExportRequest request_;
@@ -163,7 +167,7 @@ std::string context_of(std::string_view name, std::string_view from) {
 std::uint64_t Store::pull(std::string_view name, std::string_view from,
                           const PullOptions& options) const {
   return with_context(context_of(name, from), [&] {
-    const std::optional<std::uint64_t> version = Puller(*impl_, name, from, options).pull();
+    const std::optional<std::uint64_t> version = Puller(impl_, name, from, options).pull();
     if (!version)
       fail(ErrorCode::kTimeout, "nothing came in ", format_duration(kFirstMessageTime),
            "; a writer there may hold its lock");
@@ -175,7 +179,7 @@ void Store::follow(std::string_view name, std::string_view from,
                    const std::function<bool(std::uint64_t)>& on_version,
                    const PullOptions& options) const {
   const std::string context = context_of(name, from);
-  Puller puller = with_context(context, [&] { return Puller(*impl_, name, from, options); });
+  Puller puller = with_context(context, [&] { return Puller(impl_, name, from, options); });
   puller.await_changes();
   std::string warned;
   for (std::chrono::milliseconds pause{}; !is_interrupted();) {

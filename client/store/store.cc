@@ -7,8 +7,10 @@
 namespace tensord {
 
 using internal::Attached;
+using internal::Draft;
 using internal::Initial;
 using internal::operation;
+using internal::Outline;
 
 namespace {
 
@@ -85,10 +87,10 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
     internal::Operands operands;
     const ops::Operand from = operands.add(source);
     const Layout layout = layout_for_copy_of(from, options.dtype);
-    const std::uint64_t bytes = nbytes(layout);
-    const Layout placed = options.placement ? internal::layout_of(*options.placement) : layout;
-    check_layout(placed, bytes);
-    if (name && !options.overwrite && bytes >= kWorthAskingBytes) {
+    Outline outline{EntryKind::kTensor};
+    outline.add("", layout.shape, layout.dtype);
+    if (options.placement) outline.members[0].placement = *options.placement;
+    if (name && !options.overwrite && nbytes(layout) >= kWorthAskingBytes) {
       const std::vector<Entry> first = impl_->list(*name, 1);
       if (!first.empty() && first[0].name == *name)
         fail(ErrorCode::kAlreadyExists, "the name is taken");
@@ -97,18 +99,14 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
     const auto* const view = std::get_if<ops::View>(&from);
     const Device device =
         options.device.value_or(view != nullptr ? internal::device_of(*view) : Device());
-    const auto kind = name ? std::optional(EntryKind::kTensor) : std::nullopt;
-    const internal::Allocated allocated = impl_->allocate(
-        kind, std::span(&bytes, 1), {device, options.cuda_sharing}, Initial::kAnything);
-    const Member member{"", allocated.storages.at(0), placed};
-    Tensor tensor = make_tensor(impl_, allocated.segment, std::string(name.value_or("")), member);
+    Draft draft(impl_, name, std::move(outline), {device, options.cuda_sharing},
+                Initial::kAnything);
+    Tensor tensor = draft.tensor();
     {
       const shm::LockSet locks = operands.lock();
-      ops::copy({internal::view_in(*allocated.segment, member.storage, layout)}, from);
+      ops::copy({draft.storage_view(0, layout)}, from);
     }
-    if (name)
-      impl_->commit(*name, EntryKind::kTensor, allocated, {{member}, {}}, options.overwrite,
-                    std::nullopt);
+    if (name) draft.commit(options.overwrite);
     return tensor;
   });
 }
@@ -142,21 +140,6 @@ Bundle Store::bundle(std::string_view name, const BundleOptions& options) const 
         impl_->open(name, access_for(options.readonly), options.newer_than, options.timeout);
     internal::check_kind(attached, EntryKind::kBundle, name);
     return make_bundle(impl_, name, std::move(attached));
-  });
-}
-
-StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,
-                          const StageOptions& options) const {
-  return operation("stage", name,
-                   [&] { return make_staged(impl_, name, members, options, Initial::kZeros); });
-}
-
-StagedBundle Store::stage_placed(std::string_view name,
-                                 const std::vector<std::uint64_t>& storage_sizes,
-                                 const std::vector<PlacedMember>& members,
-                                 const StageOptions& options) const {
-  return operation("stage", name, [&] {
-    return make_staged(impl_, name, storage_sizes, members, options, Initial::kZeros);
   });
 }
 

@@ -13,64 +13,42 @@ using internal::impl_of;
 
 namespace {
 
-// Reads tensors, and keeps the caller informed.
-class Reader {
- public:
-  Reader(Source& source, const LoadOptions& options) : source_(source), options_(options) {
-    for (const StoredTensor& tensor : source.tensors)
-      total_ += tensor.tied_to ? 0 : nbytes(tensor.layout);
+// A .npy file's dtype is converted whatever it is, but of a bundle's only the floats are.
+internal::Outline outline_of(Source& source, EntryKind kind, std::optional<DType> dtype) {
+  internal::Outline outline{.kind = kind, .metadata = std::move(source.metadata)};
+  for (const auto& [key, layout, tied_to] : source.tensors) {
+    if (tied_to) {
+      outline.add_tied(key, *tied_to);
+    } else {
+      outline.add(key, layout.shape,
+                  kind == EntryKind::kTensor ? dtype.value_or(layout.dtype)
+                                             : internal::converted_dtype(layout.dtype, dtype));
+    }
   }
+  return outline;
+}
 
-  void read(std::size_t index, const ops::View& into) {
-    source_.read(index, into, [&](std::int64_t elements) {
-      done_ +=
-          static_cast<std::uint64_t>(elements) * element_size(source_.tensors[index].layout.dtype);
-      if (options_.on_progress) options_.on_progress(done_, total_);
+void fill(const internal::Draft& draft, Source& source, const LoadOptions& options) {
+  std::uint64_t done = 0;
+  std::uint64_t total = 0;
+  for (const StoredTensor& tensor : source.tensors)
+    total += tensor.tied_to ? 0 : nbytes(tensor.layout);
+  for (std::size_t i = 0; i < source.tensors.size(); ++i) {
+    if (source.tensors[i].tied_to) continue;
+    source.read(i, draft.member_view(i), [&](std::int64_t elements) {
+      done += static_cast<std::uint64_t>(elements) * element_size(source.tensors[i].layout.dtype);
+      if (options.on_progress) options.on_progress(done, total);
       if (is_interrupted()) fail(ErrorCode::kTimeout, "it was interrupted");
     });
   }
-
- private:
-  Source& source_;
-  const LoadOptions& options_;
-  std::uint64_t done_ = 0;
-  std::uint64_t total_ = 0;
-};
-
-std::uint64_t load_tensor(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
-                          Source& source, const LoadOptions& options) {
-  const Layout& stored = source.tensors.front().layout;
-  const Layout layout = contiguous_layout(stored.shape, options.dtype.value_or(stored.dtype));
-  const std::uint64_t bytes = nbytes(layout);
-  const internal::Allocated allocated =
-      store->allocate(EntryKind::kTensor, std::span(&bytes, 1),
-                      {options.device, options.cuda_sharing}, internal::Initial::kAnything);
-  const Member member{"", allocated.storages.at(0), layout};
-  Reader(source, options).read(0, internal::view_in(*allocated.segment, member.storage, layout));
-  return store->commit(name, EntryKind::kTensor, allocated, {{member}, {}}, true, std::nullopt);
 }
 
-std::uint64_t load_bundle(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
-                          Source& source, const LoadOptions& options) {
-  std::vector<std::uint64_t> sizes;
-  std::vector<PlacedMember> members;
-  for (const StoredTensor& stored : source.tensors) {
-    const Layout layout = contiguous_layout(
-        stored.layout.shape, internal::converted_dtype(stored.layout.dtype, options.dtype));
-    members.push_back({stored.key,
-                       stored.tied_to ? members[*stored.tied_to].storage : sizes.size(),
-                       {layout.dtype, layout.shape, layout.strides}});
-    if (!stored.tied_to) sizes.push_back(nbytes(layout));
+void warn(const LoadOptions& options, const std::string& warning) {
+  if (options.on_warning) {
+    options.on_warning(warning);
+  } else {
+    std::cerr << "tensord: " + warning + "\n";
   }
-  StagedBundle staged =
-      make_staged(store, name, sizes, members,
-                  {options.device, source.metadata, std::nullopt, options.cuda_sharing},
-                  internal::Initial::kAnything);
-  Reader reader(source, options);
-  for (std::size_t i = 0; i < members.size(); ++i) {
-    if (!source.tensors[i].tied_to) reader.read(i, impl_of(staged[members[i].key]).view());
-  }
-  return staged.commit();
 }
 
 std::vector<formats::NamedView> views_of(const Bundle& bundle) {
@@ -108,13 +86,14 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
     return with_context(quote(path), [&] {
       const formats::Located file = formats::locate(path);
       const std::unique_ptr<Source> source = formats::open_source(file);
-      for (const std::string& entry : source->skipped) {
-        const std::string warning = str_cat("skipped in ", quote(path), ": ", entry);
-        options.on_warning ? options.on_warning(warning)
-                           : void(std::cerr << "tensord: " + warning + "\n");
-      }
-      return (file.format == formats::Format::kNpy ? load_tensor : load_bundle)(impl_, name,
-                                                                                *source, options);
+      for (const std::string& entry : source->skipped)
+        warn(options, str_cat("skipped in ", quote(path), ": ", entry));
+      const auto kind =
+          file.format == formats::Format::kNpy ? EntryKind::kTensor : EntryKind::kBundle;
+      internal::Draft draft(impl_, name, outline_of(*source, kind, options.dtype),
+                            {options.device, options.cuda_sharing}, internal::Initial::kAnything);
+      fill(draft, *source, options);
+      return draft.commit();
     });
   });
 }

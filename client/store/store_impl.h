@@ -28,7 +28,6 @@ struct Attached {
 // Writable storages without a name, mapped into this process.
 struct Allocated {
   std::shared_ptr<const shm::Segment> segment;
-
   std::vector<Storage> storages;
 };
 

@@ -1,0 +1,52 @@
+// Making a tensor or a bundle: allocate its storages, fill them, and commit them under a name.
+#pragma once
+
+#include "client/store/store_impl.h"
+#include "ops/view.h"
+
+namespace tensord::internal {
+
+// What is to be made: the sizes of its storages in bytes, and its members in them. A tensor is one
+// member with an empty key.
+struct Outline {
+  // Appends a member, with a storage of its own that is just large enough for contiguous elements.
+  void add(std::string key, Shape shape, DType dtype);
+
+  // Appends a member that is the same view as an earlier one.
+  void add_tied(std::string key, std::size_t earlier);
+
+  EntryKind kind;
+  std::vector<std::uint64_t> sizes{};
+  std::vector<PlacedMember> members{};
+  Metadata metadata{};
+};
+
+// An outline's memory, which nobody else can see yet, so it is filled without locks. The daemon
+// keeps no record of it: without commit(), it goes with its last mapping.
+class Draft {
+ public:
+  // Checks the name and the outline, then allocates. Only a tensor can do without a name.
+  Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const Place& place,
+        Initial initial);
+
+  // What to fill: a member, or any layout in a storage. The indices are the outline's.
+  ops::View member_view(std::size_t member) const;
+  ops::View storage_view(std::size_t storage, const Layout& layout) const;
+
+  // Handles, which stay valid after commit().
+  Tensor tensor() const;
+  Bundle bundle() const;
+
+  // Binds the name atomically, and returns the version. Can succeed only once.
+  std::uint64_t commit(bool overwrite = true, std::optional<std::uint64_t> if_version = {});
+
+ private:
+  std::shared_ptr<StoreImpl> store_;
+  std::string name_;
+  EntryKind kind_;
+  Contents contents_;
+  Allocated allocated_;
+  bool committed_ = false;
+};
+
+}  // namespace tensord::internal
