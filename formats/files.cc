@@ -1,113 +1,26 @@
 #include "formats/files.h"
 
-#include <filesystem>
-
 #include "core/fail.h"
 #include "formats/hdf5/hdf5.h"
-#include "formats/numpy/npy_header.h"
 #include "formats/numpy/numpy.h"
 #include "formats/safetensors.h"
 
 namespace tensord::formats {
 namespace {
 
-namespace fs = std::filesystem;
-using namespace std::string_view_literals;
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
-
 [[noreturn]] void fail_pytorch() {
   fail(ErrorCode::kUnsupported,
        "PyTorch's checkpoints are pickles, which only tensorctl and the Python package handle");
 }
 
-// An index comes before the shards that it names, and safetensors before pickles.
-std::string checkpoint_in(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> files;
-  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
-       next.increment(error))
-    files.push_back(*next);
-  if (error) throw os_error(error.value(), "cannot list the folder");
-  for (const std::string_view ending :
-       {".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin"}) {
-    std::vector<fs::path> found;
-    std::copy_if(files.begin(), files.end(), std::back_inserter(found), [&](const fs::path& file) {
-      return lower_case(file.filename()).ends_with(ending);
-    });
-    for (const fs::path& file : found) {
-      // A lone shard would silently be part of a model.
-      const bool is_shard =
-          ending == ".safetensors" && file.filename().string().find("-of-0") != std::string::npos;
-      if ((found.size() == 1 && !is_shard) ||
-          lower_case(file.filename()) == str_cat("model", ending))
-        return file;
-    }
-    if (!found.empty())
-      fail_invalid("the folder has ", found.size(), " files ending in ", ending,
-                   " and no index of them; name one");
-  }
-  fail_invalid("it is not a regular file, nor a folder with a model's safetensors in it");
-}
-
-bool is_hdf5(int fd) {
-  // The signature may follow a block of the user's, of 512 bytes or a greater power of two.
-  std::array<char, 8> signature{};
-  for (std::uint64_t offset = 0;
-       read_at(fd, writable_bytes_of(signature), offset) == signature.size();
-       offset = std::max<std::uint64_t>(512, 2 * offset)) {
-    if (std::string_view(signature.data(), signature.size()) == "\x89HDF\r\n\x1a\n") return true;
-  }
-  return false;
-}
-
-Format format_of(const std::string& path) {
-  const Fd file = open_regular_file(path);
-  std::array<char, 16> buffer{};
-  const std::string_view start(buffer.data(), read_at(file.get(), writable_bytes_of(buffer), 0));
-  // A small length and then a brace, which none of the signatures below can be.
-  if (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv) return Format::kSafetensors;
-  if (start.starts_with(kNpyMagic)) return Format::kNpy;
-  if (start.starts_with("PK\3\4") || start.starts_with("PK\5\6"))
-    return is_pytorch_archive(file.get()) ? Format::kPyTorch : Format::kNpz;
-  if (start.find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
-    return Format::kPyTorch;  // The magic of its first format.
-  if (is_hdf5(file.get())) return Format::kHdf5;
-  const std::size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
-  if (first == std::string_view::npos || start[first] != '{' ||
-      start.find('\0') != std::string_view::npos)
-    return Format::kSafetensors;
-  return lower_case(path).ends_with(".bin.index.json") ? Format::kPyTorch : Format::kShardIndex;
-}
-
 }  // namespace
 
-Located locate(const std::string& path) {
-  std::error_code absent;
-  std::string file = fs::is_directory(path, absent) ? checkpoint_in(path) : path;
-  const Format format = format_of(file);
-  return {std::move(file), format};
-}
-
-Format format_to_write(const std::string& path) {
-  const std::string extension = lower_case(fs::path(path).extension());
-  if (extension == ".npy") return Format::kNpy;
-  if (extension == ".npz") return Format::kNpz;
-  if (extension == ".h5" || extension == ".hdf5" || extension == ".hdf") return Format::kHdf5;
-  return extension == ".pt" || extension == ".pth" || extension == ".bin" ? Format::kPyTorch
-                                                                          : Format::kSafetensors;
-}
-
-std::unique_ptr<Source> open_source(const Located& file) {
-  switch (file.format) {
-    case Format::kSafetensors: return open_safetensors(file.path);
-    case Format::kShardIndex: return open_shards(file.path);
-    case Format::kNpy: return open_npy(file.path);
-    case Format::kNpz: return open_npz(file.path);
-    case Format::kHdf5: return open_hdf5(file.path);
+std::unique_ptr<Source> open_source(const Located& located) {
+  switch (located.format) {
+    case Format::kSafetensors: return open_safetensors(located.files);
+    case Format::kNpy: return open_npy(located.files.at(0).path);
+    case Format::kNpz: return open_npz(located.files.at(0).path);
+    case Format::kHdf5: return open_hdf5(located.files.at(0).path);
     case Format::kPyTorch: break;
   }
   fail_pytorch();

@@ -1,9 +1,7 @@
 #include "formats/safetensors.h"
 
 #include <algorithm>
-#include <filesystem>
 #include <numeric>
-#include <set>
 #include <unordered_map>
 
 #include "core/fail.h"
@@ -46,7 +44,7 @@ class Safetensors final : public Source {
     for (HeaderEntry& entry : header.tensors) {
       positions_.emplace(entry.key, tensors.size());
       tensors.push_back({std::move(entry.key), std::move(entry.layout)});
-      places_.push_back({fd, entry.file_offset});
+      starts_.push_back({fd, entry.file_offset});
     }
     if (const auto ties = header.metadata.extract(kTiesKey)) restore_ties(ties.mapped());
     metadata.merge(header.metadata);
@@ -59,13 +57,13 @@ class Safetensors final : public Source {
   }
 
  private:
-  struct Place {
+  struct DataStart {
     int fd;
     std::uint64_t offset;
   };
 
   ByteReader reader_of(std::size_t index) const {
-    return reader_at(places_[index].fd, places_[index].offset);
+    return reader_at(starts_[index].fd, starts_[index].offset);
   }
 
   // Another tool may have changed a tensor and kept our note, so the bytes have the last word.
@@ -96,38 +94,26 @@ class Safetensors final : public Source {
   }
 
   std::vector<Fd> files_;
-  std::vector<Place> places_;
+  std::vector<DataStart> starts_;
   std::unordered_map<std::string, std::size_t> positions_;
 };
 
 }  // namespace
 
-std::unique_ptr<Source> open_safetensors(const std::string& path) {
+std::unique_ptr<Source> open_safetensors(std::span<const Shard> files) {
   auto source = std::make_unique<Safetensors>();
-  source->add_file(path);
-  return source;
-}
-
-std::unique_ptr<Source> open_shards(const std::string& index_path) {
-  const Fd index = open_regular_file(index_path);
-  const auto size = static_cast<std::uint64_t>(stat_file(index.get()).st_size);
-  if (size > kMaxJsonBytes)
-    fail_invalid("the index has ", size, " bytes; the limit is ", kMaxJsonBytes);
-  std::string text(size, ' ');
-  read_at(index.get(), std::as_writable_bytes(std::span(text)), 0);
-  const Metadata files = parse_shard_index(text);
-
-  std::set<std::string> shards;
-  for (const auto& [key, file] : files) shards.insert(file);
-  auto source = std::make_unique<Safetensors>();
-  for (const std::string& shard : shards) {
-    with_context("shard " + quote(shard), [&] {
-      source->add_file(std::filesystem::path(index_path).parent_path() / shard);
-    });
+  for (const Shard& file : files) {
+    if (file.keys.empty()) {
+      source->add_file(file.path);
+    } else {
+      with_context("shard " + quote(file.path), [&] { source->add_file(file.path); });
+    }
   }
-  for (const auto& [key, file] : files) {
-    if (!source->has(key))
-      fail_invalid("the index puts ", quote(key), " in ", quote(file), ", which lacks it");
+  for (const Shard& file : files) {
+    for (const std::string& key : file.keys) {
+      if (!source->has(key))
+        fail_invalid("the index puts ", quote(key), " in ", quote(file.path), ", which lacks it");
+    }
   }
   return source;
 }

@@ -1,6 +1,8 @@
 // The safetensors format: an 8-byte length, a JSON header of that length, then the data.
 #pragma once
 
+#include <tensord/pytorch_files.h>
+
 #include <memory>
 #include <span>
 
@@ -8,10 +10,7 @@
 
 namespace tensord::formats {
 
-std::unique_ptr<Source> open_safetensors(const std::string& path);
-
-// All the files that a "*.safetensors.index.json" names.
-std::unique_ptr<Source> open_shards(const std::string& index_path);
+std::unique_ptr<Source> open_safetensors(std::span<const Shard> files);
 
 void write_safetensors(int fd, std::span<const NamedView> tensors, const Metadata& metadata);
 

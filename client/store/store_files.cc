@@ -79,17 +79,25 @@ bool needs_python_to_save(const std::string& path) {
   return formats::format_to_write(path) == formats::Format::kPyTorch;
 }
 
+void replace_file(const std::string& path, const std::function<void(int)>& write) {
+  formats::AtomicFile file(path, formats::AtomicFile::Written::kByDescriptor);
+  write(file.fd());
+  file.commit();
+}
+
 std::uint64_t Store::load(std::string_view name, const std::string& path,
                           const LoadOptions& options) const {
   return internal::operation("load", name, [&] {
     check_name(name);
     return with_context(quote(path), [&] {
-      const formats::Located file = formats::locate(path);
-      const std::unique_ptr<Source> source = formats::open_source(file);
+      const formats::Located located = formats::locate(path);
+      if (located.format == formats::Format::kPyTorch && options.load_pytorch)
+        return options.load_pytorch(located.files);
+      const std::unique_ptr<Source> source = formats::open_source(located);
       for (const std::string& entry : source->skipped)
         warn(options, str_cat("skipped in ", quote(path), ": ", entry));
       const auto kind =
-          file.format == formats::Format::kNpy ? EntryKind::kTensor : EntryKind::kBundle;
+          located.format == formats::Format::kNpy ? EntryKind::kTensor : EntryKind::kBundle;
       internal::Draft draft(impl_, name, outline_of(*source, kind, options.dtype),
                             {options.device, options.cuda_sharing}, internal::Initial::kAnything);
       fill(draft, *source, options);

@@ -4,6 +4,7 @@
 #include <tensord/bundle.h>
 #include <tensord/channel.h>
 #include <tensord/cuda.h>
+#include <tensord/pytorch_files.h>
 
 #include <chrono>
 #include <functional>
@@ -96,6 +97,9 @@ struct LoadOptions {
   std::function<void(const std::string&)> on_warning{};
   std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
   CudaSharing cuda_sharing = CudaSharing::kDefault;
+  // Loads a PyTorch checkpoint in load()'s stead, and returns the version. Without it, one is
+  // Unsupported.
+  std::function<std::uint64_t(const std::vector<Shard>&)> load_pytorch{};
 };
 
 struct PullOptions {

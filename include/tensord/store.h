@@ -129,10 +129,6 @@ class TENSORD_API Store {
   std::shared_ptr<internal::StoreImpl> impl_;
 };
 
-// Whether the file is a PyTorch checkpoint, which load() and save() leave to the Python package.
-TENSORD_API bool needs_python_to_load(const std::string& path);
-TENSORD_API bool needs_python_to_save(const std::string& path);
-
 // Connects to `socket`, else $TENSORD_SOCKET, else /run/tensord/tensord.sock if it exists, else
 // this user's own daemon. Only that last one is started if it is not running; for the others, a
 // missing daemon is Unavailable at once.

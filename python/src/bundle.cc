@@ -62,35 +62,48 @@ Bundle open_bundle(const Store& store, Handle name, Handle newer_than, Handle ti
               [&, text = to_text(name, "the name")] { return store.bundle(text, options); });
 }
 
-Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publish,
-                      Handle timeout) {
-  const std::string text = to_text(name, "the name");
-  const Timeout limit = to_timeout(timeout);
-  // The library must not ask this call's Waiter anything while Python code runs.
+// Calls Python from within a call to the library.
+template <typename... Arguments>
+void call_back(const nb::callable& function, Arguments... arguments) {
+  // The library must not ask the outer call's Waiter anything while Python code runs.
   struct Silence : Interrupter {
     bool should_stop() noexcept override { return false; }
   };
-  const auto build = [&] {
-    const nb::gil_scoped_acquire gil;
-    const Silence silence;
-    publish();
-  };
-  return call(Work::kLong, [&] { return store.get_or_publish(text, build, limit); });
+  const nb::gil_scoped_acquire gil;
+  const Silence silence;
+  function(arguments...);
 }
 
-// Returns the version and the warnings.
-nb::tuple load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
-               Handle sharing) {
+Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publish,
+                      Handle timeout) {
+  return call(Work::kLong, [&, text = to_text(name, "the name"), limit = to_timeout(timeout)] {
+    return store.get_or_publish(
+        text, [&] { call_back(publish); }, limit);
+  });
+}
+
+// Returns the version and the warnings. A PyTorch checkpoint is left to the caller, who gets a list
+// of its files, each as (path, keys).
+nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
+                Handle sharing) {
   std::vector<std::string> warnings;
+  std::optional<std::vector<Shard>> pickles;
   LoadOptions options{.device = to_text(device, "the device"),
                       .on_warning = [&](const std::string& text) { warnings.push_back(text); },
                       .cuda_sharing = to_sharing(sharing)};
+  options.load_pytorch = [&](const std::vector<Shard>& files) {
+    pickles = files;
+    return std::uint64_t{0};
+  };
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   const std::uint64_t version =
       call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
         return store.load(text, file, options);
       });
-  return nb::make_tuple(version, warnings);
+  if (!pickles) return nb::make_tuple(version, warnings);
+  nb::list files;
+  for (const Shard& file : *pickles) files.append(nb::make_tuple(from_bytes(file.path), file.keys));
+  return files;
 }
 
 }  // namespace
@@ -141,8 +154,9 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
             });
           },
           value, nb::arg());
-  module.def("needs_python_to_load", [](const nb::bytes& path) {
-    return call(Work::kLong, [file = to_bytes(path)] { return needs_python_to_load(file); });
+  module.def("replace_file", [](const nb::bytes& path, const nb::callable& write) {
+    call(Work::kLong,
+         [&, file = to_bytes(path)] { replace_file(file, [&](int fd) { call_back(write, fd); }); });
   });
   module.def("needs_python_to_save",
              [](const nb::bytes& path) { return needs_python_to_save(to_bytes(path)); });

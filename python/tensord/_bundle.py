@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensord import _native, _pickling
-from tensord._errors import InvalidArgument, NotFound, Unsupported, WrongType
+from tensord import _imports, _native, _pickling
+from tensord._errors import InvalidArgument, NotFound, WrongType
 from tensord._native import Tensor
 
 if TYPE_CHECKING:
@@ -58,10 +58,9 @@ class Bundle(Mapping[str, Tensor]):
 
     def torch(self) -> dict[str, pytorch.Tensor]:
         """Every member's torch(), with sparse and quantized tensors as they were published."""
-        try:
+        _imports.require_torch("torch()")
+        with _imports.lock:
             from tensord import _state, _torch
-        except ImportError as error:
-            raise Unsupported(f"this needs PyTorch: {error}") from error
         pairs = zip(self._tensors.items(), self._members.writable_exports(), strict=True)
         views = {key: _torch.view(tensor, export) for (key, tensor), export in pairs}
         return _state.restore(views, self._members.metadata.get(_state.COMPOSITES))
@@ -74,7 +73,8 @@ class Bundle(Mapping[str, Tensor]):
         meta, or if `strict` a missing or unexpected key, raises and changes nothing.
         """
         state = self.torch()
-        from tensord import _modules
+        with _imports.lock:
+            from tensord import _modules
 
         _modules.load_into(module, state, strict)
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from tensord import _native
+from tensord import _imports, _native
 from tensord._errors import Error, Unsupported, WrongType
 
 if TYPE_CHECKING:
@@ -42,6 +42,12 @@ class DType(str):
     __hash__ = str.__hash__
 
 
+def is_dtype(value: object) -> bool:
+    """Whether it is of one of the types that name_of() takes."""
+    torch_dtype = getattr(sys.modules.get("torch"), "dtype", ())
+    return isinstance(value, (str, type, np.dtype, torch_dtype))
+
+
 def name_of(dtype: object) -> str:
     """The canonical name of a dtype that is given in any of the usual ways."""
     if isinstance(dtype, str):
@@ -66,7 +72,8 @@ def _name_of_numpy(dtype: Any) -> str:
 def from_ml_dtypes(name: str) -> np.dtype[Any]:
     """NumPy's dtype for one of NOT_IN_NUMPY."""
     try:
-        import ml_dtypes
+        with _imports.lock:
+            import ml_dtypes
     except ImportError:
         raise Unsupported(
             f"NumPy has no {name}; install ml_dtypes, use .torch(), or convert with .float()"

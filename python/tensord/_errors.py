@@ -1,6 +1,8 @@
 """The errors. Each derives from Error and from the built-in that Python code would expect."""
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
 
 class Error(Exception):
@@ -62,8 +64,16 @@ class Closed(Error):
     """The other end has finished."""
 
 
-def from_os(error: Exception, what: str) -> Error:
-    """Ours for a failure to write a file."""
-    kinds = {errno.ENOENT: NotFound, errno.EACCES: PermissionDenied, errno.EISDIR: InvalidArgument}
-    kinds |= dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), OutOfMemory)
-    return kinds.get(getattr(error, "errno", 0), Unavailable)(f"{what}: {error}")
+def from_os(error: Exception) -> Error:
+    """Ours for a failure to write to an open file."""
+    is_full = getattr(error, "errno", 0) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return (OutOfMemory if is_full else Unavailable)(str(error))
+
+
+@contextlib.contextmanager
+def context(text: str) -> Iterator[None]:
+    """Puts the text before the message of any of our errors that leaves the block."""
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{text}: {error}") from None

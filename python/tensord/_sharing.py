@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, TypeVar
 
-from tensord import _native
+from tensord import _imports, _native
 from tensord._arrays import Description, check_plain, is_module, is_torch, tensors_of
 from tensord._dtypes import name_of
 from tensord._errors import (
@@ -181,7 +181,8 @@ def _copy_bundle(tensors: list[tuple[str, torch.Tensor]], name: str, store: Stor
 def _rebind(tensors: list[torch.Tensor], copies: list[Tensor]) -> None:
     if not tensors:
         return
-    from tensord import _torch
+    with _imports.lock:
+        from tensord import _torch
 
     views = [_torch.like(tensor, copy) for tensor, copy in zip(tensors, copies, strict=True)]
     for tensor, view in zip(tensors, views, strict=True):

@@ -9,19 +9,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from tensord import _native
+from tensord import _imports, _native
 from tensord._arrays import describe
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
 from tensord._dtypes import DType, name_of
-from tensord._errors import Error, InvalidArgument, Unsupported, WrongType
+from tensord._errors import Error, InvalidArgument, WrongType, context
 from tensord._native import Tensor
 from tensord._views import handle
 
 if TYPE_CHECKING:
-    from types import ModuleType
-
     import torch
 
     from tensord._dtypes import DTypeLike
@@ -105,14 +103,6 @@ def _specs(layout: object, what: str) -> dict[str, tuple[Any, str]]:
             raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
         specs[key] = spec[0], name_of(spec[1])
     return specs
-
-
-def _checkpoints() -> ModuleType:
-    try:
-        from tensord import _checkpoints
-    except ImportError as error:
-        raise Unsupported(f"PyTorch's checkpoints need PyTorch: {error}") from error
-    return _checkpoints
 
 
 class Store:
@@ -221,7 +211,8 @@ class Store:
         numbers and strings become metadata. `if_version` is as for stage(). The device is the
         tensors' own by default.
         """
-        from tensord._state import Flattened
+        with _imports.lock:
+            from tensord._state import Flattened
 
         return self._publish(
             name,
@@ -356,12 +347,15 @@ class Store:
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
         where = _optional_device(device) or "cpu"
-        if _native.needs_python_to_load(file):
-            version: int = _checkpoints().load(
-                self, name, os.fsdecode(file), floats, where, cuda_sharing
-            )
-            return version
-        version, skipped = self._connection.load(name, file, where, floats, cuda_sharing)
+        loaded = self._connection.load(name, file, where, floats, cuda_sharing)
+        if isinstance(loaded, list):
+            with context(f"load {name!r}: {os.fsdecode(file)!r}"):
+                _imports.require_torch("a checkpoint of PyTorch's")
+                with _imports.lock:
+                    from tensord import _pytorch_files
+                flat = _pytorch_files.read(os.fsdecode(file), loaded)
+                return self._publish(name, flat, None, None, floats, where, cuda_sharing)
+        version, skipped = loaded
         for message in skipped:
             warnings.warn(message, stacklevel=2)
         return version
@@ -372,10 +366,18 @@ class Store:
         The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors.
         """
         file = _path_bytes(path, "the file")
-        if _native.needs_python_to_save(file):
-            _checkpoints().save(self, name, os.fsdecode(file))
-        else:
+        if not _native.needs_python_to_save(file):
             self._connection.save(name, file)
+            return
+        _imports.require_torch("a checkpoint of PyTorch's")
+        with _imports.lock:
+            from tensord import _pytorch_files
+        is_bundle = isinstance(name, str) and any(
+            entry.kind == "bundle" and entry.name == name for entry in self.list(name)
+        )
+        source = self.bundle(name) if is_bundle else self.open(name, readonly=True)
+        with context(f"save {name!r}: {os.fsdecode(file)!r}"):
+            _pytorch_files.write(source, file)
 
     def delete(self, name: str) -> None:
         """Removes a name. Its holders keep the memory until the last of them has gone."""

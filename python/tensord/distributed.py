@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tensord import _imports
 from tensord._bundle import Bundle
 from tensord._cuda import device_name
-from tensord._errors import Error, InvalidArgument, Unavailable, Unsupported
+from tensord._errors import Error, InvalidArgument, Unavailable
 from tensord._native import Tensor
 from tensord._store import Store, connect
 
@@ -36,10 +37,9 @@ class _Ranks:
     """A process group, in which every step either works everywhere or raises everywhere."""
 
     def __init__(self, group: torch.distributed.ProcessGroup | None) -> None:
-        try:
-            import torch.distributed as dist
-        except ImportError as error:
-            raise Unsupported(f"broadcast needs PyTorch: {error}") from error
+        _imports.require_torch("broadcast")
+        import torch.distributed as dist  # Importing PyTorch has loaded it.
+
         if not dist.is_available() or not dist.is_initialized():
             raise InvalidArgument("broadcast: call torch.distributed.init_process_group first")
         self.dist = dist

@@ -1,0 +1,22 @@
+// Which files a path stands for, and their format.
+#pragma once
+
+#include <tensord/pytorch_files.h>
+
+namespace tensord::formats {
+
+enum class Format { kSafetensors, kNpy, kNpz, kHdf5, kPyTorch };
+
+struct Located {
+  Format format;
+  std::vector<Shard> files;  // Exactly one, unless an index names them.
+};
+
+// Takes a file, an index of shards or a model's folder. The content decides the format, and a file
+// of no known format counts as safetensors, which has no signature.
+Located locate(const std::string& path);
+
+// By the extension, in either case. Anything unknown is safetensors.
+Format format_to_write(const std::string& path);
+
+}  // namespace tensord::formats

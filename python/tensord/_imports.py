@@ -1,0 +1,41 @@
+"""Imports that are put off until first use, made safe beside fork.
+
+A child that is forked while another thread imports a module waits for that module for ever. So an
+import inside a function is made under `lock`, and one that needs PyTorch after `require_torch`.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from _thread import RLock  # Importing threading would add a millisecond to `import tensord`.
+
+from tensord._errors import Unsupported
+
+lock = RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+@functools.cache
+def require_torch(what: str) -> None:
+    """Imports PyTorch, or raises Unsupported. Do not call it under `lock`.
+
+    By the time that a fork waits for `lock`, it may hold the lock of `logging`, which PyTorch's
+    import takes. So it waits for this import earlier, in an audit hook.
+    """
+    if "torch" not in sys.modules:
+        _watch_forks()
+    try:
+        import torch  # noqa: F401
+    except ImportError as error:
+        raise Unsupported(f"{what} needs PyTorch: {error}") from error
+
+
+@functools.cache
+def _watch_forks() -> None:
+    def finish_importing(event: str, _arguments: object) -> None:
+        if event in ("os.fork", "os.forkpty"):
+            with contextlib.suppress(Exception):  # The thread that wanted PyTorch is told.
+                import torch  # noqa: F401
+
+    sys.addaudithook(finish_importing)
