@@ -45,8 +45,11 @@ std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& 
 }  // namespace
 
 void Attached::check() const {
-  (kind == EntryKind::kChannel ? shm::check_channel : check_placement)(
-      contents, segment->lock_count(), segment->data().size());
+  if (kind == EntryKind::kChannel) {
+    shm::check_channel(contents, segment->lock_count(), segment->data().size());
+  } else {
+    check_placement(contents, segment->lock_count(), segment->data().size());
+  }
 }
 
 void StoreImpl::ping(bool patient) {
