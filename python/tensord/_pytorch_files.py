@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 import zipfile
@@ -15,6 +16,10 @@ from tensord._bundle import Bundle
 from tensord._errors import Error, InvalidArgument, from_os
 from tensord._native import Tensor
 from tensord._state import Flattened
+
+# torch.load and torch.save would import it later, when nothing holds back a fork.
+with contextlib.suppress(ImportError):
+    import torch.utils.serialization
 
 
 def read(path: str, files: list[_native.Shard]) -> Flattened:

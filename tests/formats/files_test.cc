@@ -1,5 +1,8 @@
 // load and save. The files are written out by hand here, from the format's specification.
+#include <fcntl.h>
+#include <sys/file.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <csignal>
 
@@ -143,6 +146,47 @@ TEST_F(Files, AFailedSaveLeavesTheOldFileAndNothingElse) {
   EXPECT_ERROR(kTorn, "torn", store.save("large", path));
   EXPECT_EQ(read_file(path), "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
+}
+
+TEST_F(Files, AChildForkedDuringAnHdf5LoadKeepsNeitherItsLockNorItsCache) {
+  const std::string first = folder / "first.h5";
+  const std::string second = folder / "second.h5";
+  store.publish("model", {{"old", arange(kUnnamed, {2})}});
+  store.save("model", first);
+  store.publish("model", {{"new", arange(kUnnamed, {3})}});
+  store.save("model", second);
+
+  const Signal rewritten;
+  std::optional<Child> child;
+  const auto fork_a_loader = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) {
+    child.emplace([&] {
+      rewritten.await();
+      store.load("child", first);
+    });
+  };
+  store.load("model", first, {.on_progress = fork_a_loader});
+  const int file = open(first.c_str(), O_RDONLY | O_CLOEXEC);
+  EXPECT_EQ(flock(file, LOCK_EX | LOCK_NB), 0);
+  close(file);
+
+  write_file(first, read_file(second));  // In place, so libhdf5 takes it for the same file.
+  rewritten.post();
+  ASSERT_EQ(child.value().wait(), 0);
+  EXPECT_EQ(store.open("child:new")[2].item<int>(), 2);
+}
+
+TEST_F(Files, LoadHandsThePicklesThatAnIndexNamesToItsCaller) {
+  write_file(folder / "pytorch_model.bin.index.json",
+             R"({"weight_map":{"a":"2","b":"1","c":"2"}})");
+  write_file(folder / "1", "");
+  write_file(folder / "2", "");
+  EXPECT_ERROR(kUnsupported, "pickles", store.load("model", folder.path()));
+  const auto load_pytorch = [&](const std::vector<Shard>& files) {
+    EXPECT_THAT(files, ElementsAre(testing::FieldsAre(folder / "1", ElementsAre("b")),
+                                   testing::FieldsAre(folder / "2", ElementsAre("a", "c"))));
+    return std::uint64_t{7};
+  };
+  EXPECT_EQ(store.load("model", folder.path(), {.load_pytorch = load_pytorch}), 7);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import resource
 import subprocess
 import sys
 import zipfile
@@ -14,7 +15,7 @@ import safetensors.numpy
 import safetensors.torch
 import tensord
 import torch
-from support import DTYPES, run_python
+from support import DTYPES, finish, fork, run_python
 
 TENSORCTL = os.path.join(os.environ["TENSORD_TEST_PROGRAMS"], "tensorctl")
 IN_NUMPY = [name for name in DTYPES if name != "bfloat16" and "float8" not in name]
@@ -238,6 +239,34 @@ def test_a_refused_save_leaves_the_old_file_alone(store, tmp_path, suffix):
     with pytest.raises(tensord.Unsupported, match="bfloat16"):
         store.save("x", path)
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+@pytest.mark.parametrize("suffix", ["npz", "h5", "pt"])
+def test_a_save_that_runs_out_of_room_leaves_the_old_file_alone(store, tmp_path, suffix):
+    store.create("x", 2**20)
+    path = tmp_path / f"x.{suffix}"
+    path.write_text("old")
+
+    def save():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
+        with pytest.raises(tensord.Error, match=f"save .x.: .*{path.name}"):
+            store.save("x", path)
+
+    child = fork.Process(target=save)
+    child.start()
+    finish(child)
+    assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
+
+
+def test_a_pytorch_save_follows_a_link_and_keeps_the_mode(store, tmp_path):
+    store.put("x", [1, 2])
+    (tmp_path / "target").touch(0o600)
+    (tmp_path / "link.pt").symlink_to("target")
+    store.save("x", tmp_path / "link.pt")
+    assert torch.load(tmp_path / "target").tolist() == [1, 2]
+    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o600
+    with pytest.raises(tensord.NotFound, match="cannot create"):
+        store.save("x", tmp_path / "absent/x.pt")
 
 
 def test_loading_streams(store, tmp_path):
