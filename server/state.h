@@ -1,7 +1,7 @@
 #pragma once
 
 #include "server/catalog/recovery.h"
-#include "server/memory/pins.h"
+#include "server/names/pins.h"
 #include "server/names/registry.h"
 #include "shm/liveness.h"
 

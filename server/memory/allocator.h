@@ -33,23 +33,24 @@ class Allocator {
   Allocator(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
       : table_(table), files_(files), gpus_(gpus) {}
 
-  Allocation for_named_tensor(const Place& place, std::uint64_t bytes, const Filling& filling);
+  Allocation for_named_tensor(const MemorySpace& space, std::uint64_t bytes,
+                              const Filling& filling);
 
   // Unnamed tensors never share a slab with named ones, nor with another client's: `slab` is the
   // one that this client used last.
-  Allocation for_unnamed_tensor(const Place& place, std::uint64_t bytes, const Filling& filling,
-                                shm::SegmentId slab);
+  Allocation for_unnamed_tensor(const MemorySpace& space, std::uint64_t bytes,
+                                const Filling& filling, shm::SegmentId slab);
 
-  Allocation for_bundle(const Place& place, std::span<const std::uint64_t> sizes,
+  Allocation for_bundle(const MemorySpace& space, std::span<const std::uint64_t> sizes,
                         const Filling& filling);
 
   // Zeros, for what shm::plan_channel() has made.
   SegmentTable::Lease for_channel(const Contents& channel);
 
  private:
-  Allocation dedicated(const Place& place, SegmentKind kind, std::span<const std::uint64_t> sizes,
-                       const Filling& filling);
-  SegmentTable::Carved packed(const Place& place, SegmentKind kind, shm::SegmentId slab,
+  Allocation dedicated(const MemorySpace& space, SegmentKind kind,
+                       std::span<const std::uint64_t> sizes, const Filling& filling);
+  SegmentTable::Carved packed(const MemorySpace& space, SegmentKind kind, shm::SegmentId slab,
                               std::uint64_t bytes);
   Allocation filled(SegmentTable::Carved carved, const Filling& filling);
   void fill(const SegmentRecord& segment, const Storage& range, const Filling& filling,
@@ -64,8 +65,8 @@ class Allocator {
   const SegmentFiles& files_;
   const GpuMemory& gpus_;
   std::mutex mutex_;
-  std::map<Place, NamedSlab>
-      named_slabs_;  // Each has a mutex, so a slow GPU holds up no other place.
+  std::map<MemorySpace, NamedSlab>
+      named_slabs_;  // Each has a mutex, so a slow GPU holds up no other memory space.
 };
 
 }  // namespace tensord::server

@@ -20,7 +20,7 @@ GpuMemory::~GpuMemory() {
   for (auto& [id, block] : blocks_) abandoned.push_back(std::move(block));
 }
 
-Place GpuMemory::resolve(const std::string& device, CudaSharing sharing) const {
+MemorySpace GpuMemory::resolve(const std::string& device, CudaSharing sharing) const {
   const bool is_uuid = device.starts_with("GPU-");
   if (!is_uuid && (device.empty() || !Device(device).is_cuda())) {
     if (sharing != CudaSharing::kDefault)
@@ -61,15 +61,15 @@ void GpuMemory::adopt(const std::vector<SegmentRecord>& segments) {
   for (const auto& [name, orphan] : stored) forget_descriptor(name);
 }
 
-GpuBuffer GpuMemory::allocate(shm::SegmentId id, const Place& place, std::uint64_t bytes) {
-  const cuda::Gpu& gpu = *place.gpu;
-  const GpuBuffer wanted{gpu.properties().uuid, gpu.padded(bytes, place.sharing), place.sharing, "",
+GpuBuffer GpuMemory::allocate(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes) {
+  const cuda::Gpu& gpu = *space.gpu;
+  const GpuBuffer wanted{gpu.properties().uuid, gpu.padded(bytes, space.sharing), space.sharing, "",
                          options_.grace};
   charge(gpu, wanted.bytes);
   try {
     std::unique_ptr<cuda::Memory> memory = gpu.allocate(wanted);
     gpu.fill(memory->bytes(), bytes_of(std::byte{0}));
-    if (place.sharing == CudaSharing::kVmm) store_descriptor(stored_name(id), memory->descriptor());
+    if (space.sharing == CudaSharing::kVmm) store_descriptor(stored_name(id), memory->descriptor());
     const std::lock_guard lock(mutex_);
     return blocks_.emplace(id, Block{&gpu, std::move(memory)}).first->second.memory->buffer();
   } catch (...) {

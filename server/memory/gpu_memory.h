@@ -19,7 +19,7 @@ struct GpuOptions {
 };
 
 // Where a segment's data goes.
-struct Place {
+struct MemorySpace {
   const cuda::Gpu* gpu = nullptr;  // Null for host memory.
   CudaSharing sharing = CudaSharing::kDefault;
 
@@ -29,7 +29,7 @@ struct Place {
                                 segment.gpu->sharing == sharing;
   }
 
-  friend bool operator<(const Place& a, const Place& b) {
+  friend bool operator<(const MemorySpace& a, const MemorySpace& b) {
     return std::pair(a.gpu, a.sharing) < std::pair(b.gpu, b.sharing);
   }
 };
@@ -49,13 +49,13 @@ class GpuMemory {
   ~GpuMemory();
 
   // `device` is empty, "cpu", "cuda:N" in the daemon's own order, or a GPU's UUID.
-  Place resolve(const std::string& device, CudaSharing sharing) const;
+  MemorySpace resolve(const std::string& device, CudaSharing sharing) const;
 
   // Takes back what systemd has kept of these segments. The memory of the others is lost.
   void adopt(const std::vector<SegmentRecord>& segments);
 
   // Zeros. Throws OutOfMemory with what is needed and what is free.
-  GpuBuffer allocate(shm::SegmentId id, const Place& place, std::uint64_t bytes);
+  GpuBuffer allocate(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes);
 
   // Nobody may map it any more. An unknown segment is no error.
   void free(shm::SegmentId id);

@@ -25,10 +25,9 @@ constexpr std::size_t kLatestProbes = 8;
 
 }  // namespace
 
-SegmentTable::Lease::Lease(SegmentTable& table, Segment& segment,
-                           std::optional<std::uint64_t> bytes)
+SegmentTable::Lease::Lease(SegmentTable& table, Row& segment, std::optional<std::uint64_t> bytes)
     : table_(&table), segment_(&segment), bytes_(bytes) {
-  if (segment.leases++ == 0) table.unleased_.erase(segment.place);
+  if (segment.leases++ == 0) table.unleased_.erase(segment.position);
   if (!bytes_) return;
   ++segment.names;
   segment.leased_bytes += round_up(*bytes_, segment.record.alignment());
@@ -49,7 +48,7 @@ SegmentTable::SegmentTable(Catalog& catalog, const Snapshot& snapshot, const Seg
     : catalog_(catalog), files_(files), gpus_(gpus), limit_bytes_(limit_bytes) {
   gpus.adopt(snapshot.segments);
   for (const SegmentRecord& record : snapshot.segments) {
-    Segment& segment = insert(record);
+    Row& segment = insert(record);
     used_bytes_ += shm::file_bytes(record.header);
     // How far a slab was carved is not stored, so none of it is handed out again.
     segment.carved_locks = record.header.lock_count;
@@ -82,25 +81,25 @@ std::jthread SegmentTable::start_janitor() {
       empty_pool(Clock::now());
       lock.lock();
       janitor_due_ = pool_.empty() ? Clock::time_point::max() : pool_.front().expiry;
-      for (const Segment* segment : unleased_)
+      for (const Row* segment : unleased_)
         janitor_due_ = std::min(janitor_due_, segment->next_probe);
       janitor_due_ = std::max(janitor_due_, Clock::now() + kFirstProbe);
     }
   });
 }
 
-SegmentTable::Created SegmentTable::create(const Place& place, SegmentKind kind,
+SegmentTable::Created SegmentTable::create(const MemorySpace& space, SegmentKind kind,
                                            std::uint32_t lock_count, std::uint64_t data_bytes) {
   SegmentRecord record{
       kind,
       {random_u64(), random_u64()},
-      shm::make_header(random_u64() | 1, lock_count, place.gpu != nullptr ? 0 : data_bytes)};
+      shm::make_header(random_u64() | 1, lock_count, space.gpu != nullptr ? 0 : data_bytes)};
   const std::uint64_t bytes = shm::file_bytes(record.header);
   const std::optional<shm::SegmentId> warm = reserve(bytes);
   try {
     // The file comes before its row: a crash between them leaves an orphan, which is removed.
     warm ? files_.recycle(*warm, record.header) : files_.create(record.header);
-    if (place.gpu != nullptr) record.gpu = allocate_on_gpu(record.header.id, place, data_bytes);
+    if (space.gpu != nullptr) record.gpu = allocate_on_gpu(record.header.id, space, data_bytes);
     crash_point("a segment is allocated");
     catalog_.add_segment(record);
     crash_point("a segment is recorded");
@@ -116,11 +115,11 @@ SegmentTable::Created SegmentTable::create(const Place& place, SegmentKind kind,
   return {Lease(*this, insert(record), 0), !warm || record.gpu};
 }
 
-GpuBuffer SegmentTable::allocate_on_gpu(shm::SegmentId id, const Place& place,
+GpuBuffer SegmentTable::allocate_on_gpu(shm::SegmentId id, const MemorySpace& space,
                                         std::uint64_t bytes) {
   for (int attempt = 0;; ++attempt) {
     try {
-      return gpus_.allocate(id, place, bytes);
+      return gpus_.allocate(id, space, bytes);
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kOutOfMemory || attempt == 2) throw;
     }
@@ -164,14 +163,15 @@ std::optional<shm::SegmentId> SegmentTable::reserve(std::uint64_t bytes) {
   }
 }
 
-std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab, const Place& place,
-                                                        SegmentKind kind, std::uint64_t bytes) {
+std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab,
+                                                        const MemorySpace& space, SegmentKind kind,
+                                                        std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
   const auto found = segments_.find(slab);
   if (found == segments_.end()) return std::nullopt;
-  Segment& segment = found->second;
+  Row& segment = found->second;
   const SegmentRecord& record = segment.record;
-  if (record.kind != kind || !place.is_where(record) ||
+  if (record.kind != kind || !space.is_where(record) ||
       segment.carved_locks == record.header.lock_count ||
       bytes > record.data_bytes() - segment.carved_bytes) {
     return std::nullopt;
@@ -190,7 +190,7 @@ std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
 SegmentTable::Lease SegmentTable::lease(shm::SegmentId id, const shm::Ticket* ticket,
                                         std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
-  Segment& segment = find(id, ticket);
+  Row& segment = find(id, ticket);
   segment.kept_until = {};
   return {*this, segment, bytes};
 }
@@ -204,7 +204,7 @@ SegmentTable::Opened SegmentTable::open_for_client(shm::SegmentId id, const shm:
   std::unique_lock handover(handover_mutex_);
   // Under the mutex, so that no sweep can find the segment unused once we have found it.
   const std::lock_guard lock(mutex_);
-  Segment& segment = find(id, &ticket);
+  Row& segment = find(id, &ticket);
   Opened opened{std::move(handover), files_.open_for_client(id), gpus_.descriptor(segment.record)};
   segment.kept_until = {};
   segment.was_found_unused = false;
@@ -251,8 +251,8 @@ void SegmentTable::sweep(Probe probe) {
   std::unique_lock lock(mutex_);
   const Clock::time_point now = Clock::now();
   std::size_t left = probe == Probe::kLatest ? kLatestProbes : unleased_.size();
-  for (auto place = unleased_.begin(); place != unleased_.end() && left-- > 0;) {
-    Segment& segment = **place++;
+  for (auto next = unleased_.begin(); next != unleased_.end() && left-- > 0;) {
+    Row& segment = **next++;
     const shm::SegmentId id = segment.record.header.id;
     if (probe == Probe::kDue) {
       if (segment.next_probe > now) continue;
@@ -278,7 +278,7 @@ void SegmentTable::sweep(Probe probe) {
     } else {
       doomed.push_back(id);
     }
-    unleased_.erase(segment.place);
+    unleased_.erase(segment.position);
     segments_.erase(id);
   }
   lock.unlock();
@@ -287,7 +287,7 @@ void SegmentTable::sweep(Probe probe) {
 }
 
 // For a segment without a lease.
-bool SegmentTable::is_needed(Segment& segment, Clock::time_point now) {
+bool SegmentTable::is_needed(Row& segment, Clock::time_point now) {
   const SegmentRecord& record = segment.record;
   if (segment.kept_until > now || files_.is_in_use(record.header.id)) return true;
   // The driver counts no references to a classic handle, so it could hand the memory to someone
@@ -312,13 +312,13 @@ void SegmentTable::empty_pool(Clock::time_point expired_by) {
   }
 }
 
-SegmentTable::Segment& SegmentTable::insert(const SegmentRecord& record) {
-  Segment& segment = segments_.emplace(record.header.id, Segment{record}).first->second;
+SegmentTable::Row& SegmentTable::insert(const SegmentRecord& record) {
+  Row& segment = segments_.emplace(record.header.id, Row{record}).first->second;
   watch(segment);
   return segment;
 }
 
-SegmentTable::Segment& SegmentTable::find(shm::SegmentId id, const shm::Ticket* ticket) {
+SegmentTable::Row& SegmentTable::find(shm::SegmentId id, const shm::Ticket* ticket) {
   const auto found = segments_.find(id);
   if (found == segments_.end() || (ticket != nullptr && *ticket != found->second.record.ticket)) {
     fail(ErrorCode::kNotFound, "segment ", format_hex(id),
@@ -327,8 +327,8 @@ SegmentTable::Segment& SegmentTable::find(shm::SegmentId id, const shm::Ticket* 
   return found->second;
 }
 
-void SegmentTable::watch(Segment& segment) {
-  segment.place = unleased_.insert(unleased_.begin(), &segment);
+void SegmentTable::watch(Row& segment) {
+  segment.position = unleased_.insert(unleased_.begin(), &segment);
   segment.probe_interval = kFirstProbe;
   segment.next_probe = Clock::now() + kFirstProbe;
   wake_janitor_by(segment.next_probe);

@@ -31,7 +31,7 @@ struct Usage {
 
 // Thread-safe. Leases must not outlive it.
 class SegmentTable {
-  struct Segment;
+  struct Row;
 
  public:
   // Keeps a segment alive on behalf of some of its bytes. Dropping one frees nothing by itself, so
@@ -49,11 +49,11 @@ class SegmentTable {
 
    private:
     friend class SegmentTable;
-    Lease(SegmentTable& table, Segment& segment,
+    Lease(SegmentTable& table, Row& segment,
           std::optional<std::uint64_t> bytes);  // With the mutex held.
 
     SegmentTable* table_;
-    Segment* segment_;
+    Row* segment_;
     std::optional<std::uint64_t> bytes_;  // None if it is not for a name.
   };
 
@@ -82,12 +82,12 @@ class SegmentTable {
   [[nodiscard]] std::jthread start_janitor();
 
   // Throws OutOfMemory with what is needed and what is free.
-  Created create(const Place& place, SegmentKind kind, std::uint32_t lock_count,
+  Created create(const MemorySpace& space, SegmentKind kind, std::uint32_t lock_count,
                  std::uint64_t data_bytes);
 
   // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
   // if there is no such slab of that kind in that place, or no room in it.
-  std::optional<Carved> carve(shm::SegmentId slab, const Place& place, SegmentKind kind,
+  std::optional<Carved> carve(shm::SegmentId slab, const MemorySpace& space, SegmentKind kind,
                               std::uint64_t bytes);
 
   // The size of the data area, or 0 if the segment is gone.
@@ -112,7 +112,7 @@ class SegmentTable {
   Usage usage();
 
  private:
-  struct Segment {
+  struct Row {
     SegmentRecord record;
     std::uint32_t leases = 0;
     std::uint32_t names = 0;
@@ -124,7 +124,7 @@ class SegmentTable {
     bool may_be_pooled = true;
     bool had_a_name = false;
     // While it has no lease:
-    std::list<Segment*>::iterator place{};  // In unleased_.
+    std::list<Row*>::iterator position{};  // In unleased_.
     Clock::time_point next_probe{};
     Clock::duration probe_interval{};
   };
@@ -137,16 +137,16 @@ class SegmentTable {
 
   enum class Probe { kDue, kLatest, kAll };
 
-  GpuBuffer allocate_on_gpu(shm::SegmentId id, const Place& place, std::uint64_t bytes);
+  GpuBuffer allocate_on_gpu(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes);
   std::optional<shm::SegmentId> reserve(std::uint64_t bytes);
   void sweep(Probe probe);
   void empty_pool(Clock::time_point expired_by);
 
   // These need mutex_.
-  bool is_needed(Segment& segment, Clock::time_point now);
-  Segment& insert(const SegmentRecord& record);
-  Segment& find(shm::SegmentId id, const shm::Ticket* ticket);
-  void watch(Segment& segment);
+  bool is_needed(Row& segment, Clock::time_point now);
+  Row& insert(const SegmentRecord& record);
+  Row& find(shm::SegmentId id, const shm::Ticket* ticket);
+  void watch(Row& segment);
   void wake_janitor_by(Clock::time_point time);
 
   Catalog& catalog_;
@@ -161,9 +161,9 @@ class SegmentTable {
   std::mutex removal_mutex_;
 
   std::mutex mutex_;
-  std::unordered_map<shm::SegmentId, Segment> segments_;
-  std::list<Segment*> unleased_;  // The latest first.
-  std::list<Warm> pool_;          // The oldest first.
+  std::unordered_map<shm::SegmentId, Row> segments_;
+  std::list<Row*> unleased_;  // The latest first.
+  std::list<Warm> pool_;      // The oldest first.
   std::uint64_t used_bytes_ = 0;
   std::uint64_t pooled_bytes_ = 0;
   std::condition_variable_any janitor_wake_;

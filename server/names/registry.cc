@@ -13,24 +13,24 @@ namespace tensord::server {
 namespace {
 
 template <typename... Parts>
-[[noreturn]] void fail_taken(const Binding& entry, const Parts&... difference) {
-  fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(entry.record), difference...);
+[[noreturn]] void fail_taken(const Binding& binding, const Parts&... difference) {
+  fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(binding.record), difference...);
 }
 
-void check_agrees(const Binding& entry, const Registry::Create& create) {
-  const EntryRecord& record = entry.record;
-  if (!create.exist_ok) fail_taken(entry);
+void check_agrees(const Binding& binding, const Registry::Create& create) {
+  const EntryRecord& record = binding.record;
+  if (!create.exist_ok) fail_taken(binding);
   if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout)
-    fail_taken(entry, ", not a contiguous ", create.layout.dtype, " tensor of shape ",
+    fail_taken(binding, ", not a contiguous ", create.layout.dtype, " tensor of shape ",
                create.layout.shape);
-  if (!create.place.is_where(entry.lease.record()))
-    fail_taken(entry, " on another device, or shared in another way");
+  if (!create.space.is_where(binding.lease.record()))
+    fail_taken(binding, " on another device, or shared in another way");
 }
 
 // The order of the fields does not matter.
-void check_agrees(const Binding& entry, const Registry::CreateChannel& create) {
-  if (entry.record.kind != EntryKind::kChannel) fail_taken(entry);
-  const Contents& actual = entry.record.contents;
+void check_agrees(const Binding& binding, const Registry::CreateChannel& create) {
+  if (binding.record.kind != EntryKind::kChannel) fail_taken(binding);
+  const Contents& actual = binding.record.contents;
   Contents wanted = create.planned;
   if (!create.slots_matter) wanted.queue->slots = actual.queue->slots;
   if (!create.overflow_matters) wanted.queue->drops_oldest = actual.queue->drops_oldest;
@@ -40,7 +40,7 @@ void check_agrees(const Binding& entry, const Registry::CreateChannel& create) {
   if (wanted.queue != actual.queue ||
       !std::is_permutation(actual.members.begin(), actual.members.end(), wanted.members.begin(),
                            wanted.members.end(), same)) {
-    fail_taken(entry, ", not ", describe_channel(wanted));
+    fail_taken(binding, ", not ", describe_channel(wanted));
   }
 }
 
@@ -72,10 +72,10 @@ Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files) {
   return unbinding;
 }
 
-void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected) {
-  const std::uint64_t actual = entry ? entry->record.revision : 0;
+void check_revision(const BindingPtr& binding, std::optional<std::uint64_t> expected) {
+  const std::uint64_t actual = binding ? binding->record.revision : 0;
   if (!expected || *expected == actual) return;
-  fail(ErrorCode::kConflict, entry ? str_cat("it is at version ", actual) : "it does not exist",
+  fail(ErrorCode::kConflict, binding ? str_cat("it is at version ", actual) : "it does not exist",
        " but version ", *expected, " was expected");
 }
 
@@ -87,21 +87,21 @@ void check_revision(const EntryPtr& entry, std::optional<std::uint64_t> expected
 class Registry::Reservation {
  public:
   Reservation(Registry& registry, std::unique_lock<std::mutex>& lock, const std::string& name)
-      : registry_(registry), lock_(lock), place_(registry.creating_.insert(name).first) {
+      : registry_(registry), lock_(lock), position_(registry.creating_.insert(name).first) {
     lock.unlock();
   }
   Reservation(const Reservation&) = delete;
   Reservation& operator=(const Reservation&) = delete;
   ~Reservation() {
     lock_.lock();
-    registry_.waiters_.wake(*place_);
-    registry_.creating_.erase(place_);
+    registry_.waiters_.wake(*position_);
+    registry_.creating_.erase(position_);
   }
 
  private:
   Registry& registry_;
   std::unique_lock<std::mutex>& lock_;
-  std::set<std::string>::iterator place_;
+  std::set<std::string>::iterator position_;
 };
 
 Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
@@ -121,11 +121,11 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
     // The name stays, so that opening it explains the damage and deleting it works.
     if (known->second)
       log_line(LogLevel::kError, "cannot serve ", quote(name), ": ", *known->second);
-    const EntryPtr entry = leased(std::move(record), table, nullptr);
-    if (gpus.is_lost(entry->lease.record()))
+    const BindingPtr binding = leased(std::move(record), table, nullptr);
+    if (gpus.is_lost(binding->lease.record()))
       log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
-    count(*entry, 1);
-    entries_.emplace(std::move(name), entry);
+    count(*binding, 1);
+    bindings_.emplace(std::move(name), binding);
   }
   // The last daemon may have died between its last change and telling the clients.
   for (const Unbinding& last : snapshot.unbindings) {
@@ -134,26 +134,26 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   }
 }
 
-EntryPtr Registry::create(const std::string& name, const Create& create,
-                          const Cancelled& cancelled) {
+BindingPtr Registry::create(const std::string& name, const Create& create,
+                            const Cancelled& cancelled) {
   const DType dtype = create.layout.dtype;
   check_fits(create.fill, dtype);
   const auto make = [&] {
     const std::uint64_t bytes = nbytes(create.layout);
     auto [lease, storages] = allocator_.for_named_tensor(
-        create.place, bytes, {to_element(create.fill, dtype), element_size(dtype)});
+        create.space, bytes, {to_element(create.fill, dtype), element_size(dtype)});
     const shm::SegmentId segment = lease.record().header.id;
     return Binding{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
                    bytes,
                    std::move(lease)};
   };
   return find_or_make(
-      name, create.request, cancelled, [&](const Binding& entry) { check_agrees(entry, create); },
-      make);
+      name, create.request, cancelled,
+      [&](const Binding& binding) { check_agrees(binding, create); }, make);
 }
 
-EntryPtr Registry::create(const std::string& name, const CreateChannel& create,
-                          const Cancelled& cancelled) {
+BindingPtr Registry::create(const std::string& name, const CreateChannel& create,
+                            const Cancelled& cancelled) {
   const auto make = [&] {
     SegmentTable::Lease lease = allocator_.for_channel(create.planned);
     const shm::SegmentId segment = lease.record().header.id;
@@ -162,33 +162,33 @@ EntryPtr Registry::create(const std::string& name, const CreateChannel& create,
                    std::move(lease)};
   };
   return find_or_make(
-      name, create.request, cancelled, [&](const Binding& entry) { check_agrees(entry, create); },
-      make);
+      name, create.request, cancelled,
+      [&](const Binding& binding) { check_agrees(binding, create); }, make);
 }
 
-EntryPtr Registry::find_or_make(const std::string& name, RequestId request,
-                                const Cancelled& cancelled,
-                                const std::function<void(const Binding&)>& check,
-                                const std::function<Binding()>& make) {
+BindingPtr Registry::find_or_make(const std::string& name, RequestId request,
+                                  const Cancelled& cancelled,
+                                  const std::function<void(const Binding&)>& check,
+                                  const std::function<Binding()>& make) {
   const auto existing = [&] {
-    EntryPtr entry = find(name);
+    BindingPtr binding = find(name);
     const auto revision = catalog_.revision_made_by(request);
-    if (revision && !(entry && entry->record.revision == *revision))
+    if (revision && !(binding && binding->record.revision == *revision))
       fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
-    if (entry && !revision) check(*entry);
-    return entry;
+    if (binding && !revision) check(*binding);
+    return binding;
   };
   check_name(name);
   std::unique_lock lock(mutex_);
   while (creating_.contains(name)) waiters_.pause(lock, {name}, Deadline(kForever), cancelled);
-  if (EntryPtr entry = existing()) return entry;
+  if (BindingPtr binding = existing()) return binding;
   std::shared_ptr<Binding> made;
   {
     const Reservation reservation(*this, lock, name);
     made = std::make_shared<Binding>(make());
     crash_point("a tensor is filled");
   }
-  if (EntryPtr entry = existing()) return entry;  // A commit does not wait for us.
+  if (BindingPtr binding = existing()) return binding;  // A commit does not wait for us.
   return rebind(name, std::move(made), request);
 }
 
@@ -196,39 +196,39 @@ std::uint64_t Registry::commit(const std::string& name, Commit commit) {
   check_name(name);
   // Before the segment is looked up: it may be gone again by the time of a retry.
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
-  auto entry =
+  auto binding =
       leased({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_, &commit.ticket);
-  check_entry(entry->record, entry->lease.record());
-  gpus_.check_not_lost(entry->lease.record());
+  check_entry(binding->record, binding->lease.record());
+  gpus_.check_not_lost(binding->lease.record());
   const std::lock_guard lock(mutex_);
   if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
-  const EntryPtr old = find(name);
+  const BindingPtr old = find(name);
   check_revision(old, commit.if_revision);
   if (old && (!commit.overwrite || old->record.kind != commit.kind)) fail_taken(*old);
-  return rebind(name, std::move(entry), commit.request)->record.revision;
+  return rebind(name, std::move(binding), commit.request)->record.revision;
 }
 
-EntryPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
-                        const Cancelled& cancelled) {
+BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
+                          const Cancelled& cancelled) {
   const Deadline deadline(timeout);
   std::unique_lock lock(mutex_);
   while (true) {
-    EntryPtr entry = find(name);
-    if (entry && entry->record.revision > newer_than) return entry;
+    BindingPtr binding = find(name);
+    if (binding && binding->record.revision > newer_than) return binding;
     if (deadline.expired()) {
-      if (entry) fail(ErrorCode::kTimeout, "it is still at version ", entry->record.revision);
+      if (binding) fail(ErrorCode::kTimeout, "it is still at version ", binding->record.revision);
       if (timeout.duration().count() == 0) fail_not_found();
       fail(ErrorCode::kTimeout, "the name did not appear in time");
     }
-    entry.reset();  // Waiting must not keep an old version's memory.
+    binding.reset();  // Waiting must not keep an old version's memory.
     waiters_.pause(lock, {name}, deadline, cancelled);
   }
 }
 
 bool Registry::is_at(std::string_view name, std::uint64_t revision) {
   const std::lock_guard lock(mutex_);
-  const EntryPtr entry = find(name);
-  return entry && entry->record.revision == revision;
+  const BindingPtr binding = find(name);
+  return binding && binding->record.revision == revision;
 }
 
 void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
@@ -236,19 +236,20 @@ void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_r
   check_name(name);
   const std::lock_guard lock(mutex_);
   if (catalog_.revision_made_by(request)) return;
-  const EntryPtr entry = find(name);
-  if (!entry) fail_not_found();
-  check_revision(entry, if_revision);
+  const BindingPtr binding = find(name);
+  if (!binding) fail_not_found();
+  check_revision(binding, if_revision);
   rebind(name, nullptr, request);
 }
 
-std::vector<std::pair<std::string, EntryPtr>> Registry::list(std::string_view prefix,
-                                                             std::string_view after,
-                                                             std::size_t limit) {
-  std::vector<std::pair<std::string, EntryPtr>> page;
+std::vector<std::pair<std::string, BindingPtr>> Registry::list(std::string_view prefix,
+                                                               std::string_view after,
+                                                               std::size_t limit) {
+  std::vector<std::pair<std::string, BindingPtr>> page;
   const std::lock_guard lock(mutex_);
-  auto next = after < prefix ? entries_.lower_bound(prefix) : entries_.upper_bound(after);
-  for (; next != entries_.end() && next->first.starts_with(prefix) && page.size() < limit; ++next) {
+  auto next = after < prefix ? bindings_.lower_bound(prefix) : bindings_.upper_bound(after);
+  for (; next != bindings_.end() && next->first.starts_with(prefix) && page.size() < limit;
+       ++next) {
     page.emplace_back(*next);
   }
   return page;
@@ -277,45 +278,46 @@ void Registry::interrupt_waits() {
   waiters_.interrupt();
 }
 
-EntryPtr Registry::find(std::string_view name) const {
-  const auto found = entries_.find(name);
-  return found != entries_.end() ? found->second : nullptr;
+BindingPtr Registry::find(std::string_view name) const {
+  const auto found = bindings_.find(name);
+  return found != bindings_.end() ? found->second : nullptr;
 }
 
-// Binds the name to `entry`, or frees it if that is null.
-EntryPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> entry,
-                          RequestId request) {
-  const EntryPtr old = find(name);
-  if (entry) check_room(old.get(), *entry);
+// Binds the name to `binding`, or frees it if that is null.
+BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> binding,
+                            RequestId request) {
+  const BindingPtr old = find(name);
+  if (binding) check_room(old.get(), *binding);
   const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
   const std::uint64_t first_version =
       std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
-  if (entry && first_version != 0) files_.raise_versions(cells_of(*entry), first_version);
-  const std::uint64_t revision = catalog_.change(
-      name, old ? old->record.revision : 0, entry ? &entry->record : nullptr, request, unbinding);
-  if (entry) {
-    entry->record.revision = revision;
-    count(*entry, 1);
-    entries_[name] = entry;
+  if (binding && first_version != 0) files_.raise_versions(cells_of(*binding), first_version);
+  const std::uint64_t revision =
+      catalog_.change(name, old ? old->record.revision : 0, binding ? &binding->record : nullptr,
+                      request, unbinding);
+  if (binding) {
+    binding->record.revision = revision;
+    count(*binding, 1);
+    bindings_[name] = binding;
   } else {
-    entries_.erase(name);
+    bindings_.erase(name);
   }
   if (old) {
     count(*old, -1);
     table_.retire(old->lease, unbinding->lock_index);
   }
-  log_.add({name, (entry ? entry : old)->record.kind, revision, !entry});
+  log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});
   waiters_.wake(name);
   crash_point("a change is applied");
-  return entry;
+  return binding;
 }
 
-void Registry::check_room(const Binding* old, const Binding& entry) const {
-  if (old == nullptr && entries_.size() >= max_names_)
+void Registry::check_room(const Binding* old, const Binding& binding) const {
+  if (old == nullptr && bindings_.size() >= max_names_)
     fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
          " names is reached; delete some, or raise --max-names");
   const std::uint64_t freed = old != nullptr ? description_bytes(old->record.contents) : 0;
-  if (description_bytes_ - freed + description_bytes(entry.record.contents) >
+  if (description_bytes_ - freed + description_bytes(binding.record.contents) >
       kMaxDescriptionBytes) {
     fail(ErrorCode::kOutOfMemory,
          "the keys, shapes and metadata of all the names would pass the limit of ",
@@ -324,12 +326,12 @@ void Registry::check_room(const Binding* old, const Binding& entry) const {
 }
 
 // `change` is 1 or -1.
-void Registry::count(const Binding& entry, int change) {
-  const EntryKind kind = entry.record.kind;
+void Registry::count(const Binding& binding, int change) {
+  const EntryKind kind = binding.record.kind;
   (kind == EntryKind::kTensor   ? counts_.tensors
    : kind == EntryKind::kBundle ? counts_.bundles
                                 : counts_.channels) += change;
-  description_bytes_ += change * description_bytes(entry.record.contents);
+  description_bytes_ += change * description_bytes(binding.record.contents);
 }
 
 }  // namespace tensord::server

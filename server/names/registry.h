@@ -22,7 +22,7 @@ struct Binding {
   SegmentTable::Lease lease;
 };
 
-using EntryPtr = std::shared_ptr<const Binding>;
+using BindingPtr = std::shared_ptr<const Binding>;
 
 // Thread-safe.
 class Registry {
@@ -32,7 +32,7 @@ class Registry {
     Scalar fill;
     bool exist_ok = false;
     RequestId request = 0;
-    Place place{};
+    MemorySpace space{};
   };
 
   struct CreateChannel {
@@ -63,23 +63,24 @@ class Registry {
   Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
            const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits);
 
-  EntryPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
+  BindingPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
 
-  EntryPtr create(const std::string& name, const CreateChannel& create, const Cancelled& cancelled);
+  BindingPtr create(const std::string& name, const CreateChannel& create,
+                    const Cancelled& cancelled);
 
   // Returns the new revision.
   std::uint64_t commit(const std::string& name, Commit commit);
 
-  EntryPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
-                const Cancelled& cancelled = {});
+  BindingPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
+                  const Cancelled& cancelled = {});
 
   bool is_at(std::string_view name, std::uint64_t revision);
 
   void remove(const std::string& name, std::optional<std::uint64_t> if_revision, RequestId request);
 
   // Up to `limit` names with the prefix that come after `after`.
-  std::vector<std::pair<std::string, EntryPtr>> list(std::string_view prefix,
-                                                     std::string_view after, std::size_t limit);
+  std::vector<std::pair<std::string, BindingPtr>> list(std::string_view prefix,
+                                                       std::string_view after, std::size_t limit);
 
   std::uint64_t revision();
 
@@ -96,15 +97,15 @@ class Registry {
   class Reservation;
 
   // Binds the name to what `make` returns, unless it is taken by something that `check` accepts.
-  EntryPtr find_or_make(const std::string& name, RequestId request, const Cancelled& cancelled,
-                        const std::function<void(const Binding&)>& check,
-                        const std::function<Binding()>& make);
+  BindingPtr find_or_make(const std::string& name, RequestId request, const Cancelled& cancelled,
+                          const std::function<void(const Binding&)>& check,
+                          const std::function<Binding()>& make);
 
   // These need mutex_.
-  EntryPtr find(std::string_view name) const;
-  EntryPtr rebind(const std::string& name, std::shared_ptr<Binding> entry, RequestId request);
-  void check_room(const Binding* old, const Binding& entry) const;
-  void count(const Binding& entry, int change);
+  BindingPtr find(std::string_view name) const;
+  BindingPtr rebind(const std::string& name, std::shared_ptr<Binding> binding, RequestId request);
+  void check_room(const Binding* old, const Binding& binding) const;
+  void count(const Binding& binding, int change);
 
   Catalog& catalog_;
   SegmentTable& table_;
@@ -115,7 +116,7 @@ class Registry {
 
   std::mutex mutex_;
   Waiters waiters_;
-  std::map<std::string, EntryPtr, std::less<>> entries_;
+  std::map<std::string, BindingPtr, std::less<>> bindings_;
   std::set<std::string> creating_;  // So that racing creators do not each allocate.
   EventLog log_;
   Counts counts_;

@@ -17,7 +17,7 @@ namespace {
 constexpr std::uint32_t kLargestPage = 2000;
 
 template <typename Request>
-Place place_for(const ServerState& store, const Request& request) {
+MemorySpace space_for(const ServerState& store, const Request& request) {
   return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
 }
 
@@ -37,18 +37,18 @@ void encode(const ServerState& store, const SegmentTable::Lease& lease, v1::Segm
 
 // With a key, as the tensor that is that member. This alone decides what a caller learns of the
 // memory behind a name.
-void encode(const CallContext& call, const Binding& entry, std::optional<std::string_view> key,
+void encode(const CallContext& call, const Binding& binding, std::optional<std::string_view> key,
             bool omit_shm_name, v1::Entry& out) {
-  const EntryRecord& record = entry.record;
+  const EntryRecord& record = binding.record;
   out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
   out.set_revision(record.revision);
   key ? proto::encode(member_of(record, *key), *out.mutable_contents()->add_members())
       : proto::encode(record.contents, *out.mutable_contents());
   if (call.is_remote) return;
-  encode(call.store, entry.lease, *out.mutable_segment());
-  const SegmentRecord& segment = entry.lease.record();
+  encode(call.store, binding.lease, *out.mutable_segment());
+  const SegmentRecord& segment = binding.lease.record();
   if (omit_shm_name || segment.gpu || record.kind == EntryKind::kChannel) return;
-  call.store.segments().bar_from_pool(entry.lease);
+  call.store.segments().bar_from_pool(binding.lease);
   out.mutable_segment()->set_shm_name("/" + call.store.files().name_of(segment.header.id));
   for (v1::Member& member : *out.mutable_contents()->mutable_members())
     member.set_shm_offset(segment.header.data_offset + member.storage().byte_offset() +
@@ -62,16 +62,16 @@ std::optional<std::uint64_t> if_revision(const Request& request) {
 
 Allocation allocate(ServerState& store, const v1::AllocateRequest& request) {
   Allocator& allocator = store.allocator();
-  const Place place = place_for(store, request);
+  const MemorySpace space = space_for(store, request);
   const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
   const std::span sizes(request.byte_sizes().data(),
                         static_cast<std::size_t>(request.byte_sizes_size()));
   const bool is_named = request.kind() != v1::KIND_UNSPECIFIED;
   if (is_named && decode(request.kind()) == EntryKind::kBundle)
-    return allocator.for_bundle(place, sizes, filling);
+    return allocator.for_bundle(space, sizes, filling);
   if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
-  return is_named ? allocator.for_named_tensor(place, sizes[0], filling)
-                  : allocator.for_unnamed_tensor(place, sizes[0], filling, request.slab_id());
+  return is_named ? allocator.for_named_tensor(space, sizes[0], filling)
+                  : allocator.for_unnamed_tensor(space, sizes[0], filling, request.slab_id());
 }
 
 }  // namespace
@@ -84,9 +84,9 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
   const Registry::Create create{
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
       proto::decode(request.fill()), request.exist_ok(), request.request_id(),
-      place_for(call.store, request)};
-  const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
-  encode(call, *entry, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
+      space_for(call.store, request)};
+  const BindingPtr binding = call.store.registry().create(request.name(), create, call.cancelled);
+  encode(call, *binding, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
@@ -102,8 +102,8 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
                         queue.overflow() == v1::OVERFLOW_DROP_OLDEST),
       queue.slots() != 0, queue.overflow() != v1::OVERFLOW_UNSPECIFIED, request.request_id()};
   if (!request.name().empty()) {
-    const EntryPtr entry = call.store.registry().create(request.name(), create, call.cancelled);
-    return encode(call, *entry, std::nullopt, true, *response.mutable_entry());
+    const BindingPtr binding = call.store.registry().create(request.name(), create, call.cancelled);
+    return encode(call, *binding, std::nullopt, true, *response.mutable_entry());
   }
   SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
   EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
@@ -136,9 +136,9 @@ void handle(const CallContext& call, const v1::CommitRequest& request,
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
   const Address address = parse_address(request.name());
   const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
-  const EntryPtr entry =
+  const BindingPtr binding =
       call.store.registry().open(address.name, request.newer_than(), wait, call.cancelled);
-  encode(call, *entry, address.key, request.omit_shm_name(), *response.mutable_entry());
+  encode(call, *binding, address.key, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {
@@ -149,15 +149,15 @@ void handle(const CallContext& call, const v1::ListRequest& request, v1::ListRes
     page.pop_back();
     response.set_next_page_token(page.back().first);
   }
-  for (const auto& [name, entry] : page) {
-    const EntryRecord& record = entry->record;
+  for (const auto& [name, binding] : page) {
+    const EntryRecord& record = binding->record;
     v1::Listing& listing = *response.add_listings();
     listing.set_name(name);
     listing.set_kind(static_cast<v1::Kind>(record.kind));
     listing.set_revision(record.revision);
-    listing.set_byte_size(entry->bytes);
+    listing.set_byte_size(binding->bytes);
     listing.set_member_count(record.contents.members.size());
-    const SegmentRecord& segment = entry->lease.record();
+    const SegmentRecord& segment = binding->lease.record();
     listing.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
     listing.set_lost(call.store.gpus().is_lost(segment));
     if (record.kind != EntryKind::kTensor) continue;

@@ -10,26 +10,27 @@ namespace tensord::server {
 namespace {
 
 // Whether the tensor has left that version, or is torn. False once its name has been rebound.
-bool await_change(const CallContext& call, const Binding& entry, const v1::ExportRequest& request) {
+bool await_change(const CallContext& call, const Binding& binding,
+                  const v1::ExportRequest& request) {
   DataCall data(call);
-  const Target target = data.attachments.tensors(entry, request.name()).front();
+  const Target target = data.attachments.tensors(binding, request.name()).front();
   while (!target.storage_lock().wait(request.unless().version(), Deadline(kInterruptInterval))) {
     if (call.cancelled()) throw Interrupted();
     data.attachments.check_intact();
-    if (!call.store.registry().is_at(request.name(), entry.record.revision)) return false;
+    if (!call.store.registry().is_at(request.name(), binding.record.revision)) return false;
   }
   return true;
 }
 
-EntryPtr entry_to_export(const CallContext& call, const v1::ExportRequest& request) {
+BindingPtr binding_to_export(const CallContext& call, const v1::ExportRequest& request) {
   Registry& registry = call.store.registry();
   if (!request.has_unless()) return registry.open(request.name());
   const std::uint64_t known =
       request.unless().store_id() == call.store.id() ? request.unless().revision() : 0;
-  if (EntryPtr entry = registry.open(request.name(), 0, kForever, call.cancelled);
-      entry->record.revision != known ||
-      (entry->record.kind == EntryKind::kTensor && await_change(call, *entry, request))) {
-    return entry;
+  if (BindingPtr binding = registry.open(request.name(), 0, kForever, call.cancelled);
+      binding->record.revision != known ||
+      (binding->record.kind == EntryKind::kTensor && await_change(call, *binding, request))) {
+    return binding;
   }
   return registry.open(request.name(), known, kForever, call.cancelled);
 }
@@ -55,15 +56,15 @@ void handle(const CallContext& call, const v1::ReadRequest& request,
 void handle(const CallContext& call, const v1::ExportRequest& request,
             const Send<v1::ExportResponse>& send) {
   check_name(request.name());
-  EntryPtr entry = entry_to_export(call, request);
+  BindingPtr binding = binding_to_export(call, request);
   DataCall data(call);
-  const std::vector<Target> members = data.attachments.tensors(*entry, request.name());
+  const std::vector<Target> members = data.attachments.tensors(*binding, request.name());
   v1::Manifest manifest;
-  manifest.set_kind(static_cast<v1::Kind>(entry->record.kind));
+  manifest.set_kind(static_cast<v1::Kind>(binding->record.kind));
   manifest.mutable_stamp()->set_store_id(call.store.id());
-  manifest.mutable_stamp()->set_revision(entry->record.revision);
-  proto::encode(entry->record.contents, *manifest.mutable_contents());
-  entry.reset();
+  manifest.mutable_stamp()->set_revision(binding->record.revision);
+  proto::encode(binding->record.contents, *manifest.mutable_contents());
+  binding.reset();
 
   std::map<std::uint32_t, Target> storages;  // By slot, and as bytes.
   std::vector<shm::LockRequest> requests;

@@ -104,9 +104,9 @@ void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
   for (const v1::Member& member : request.members())
     sizes.push_back(nbytes(contents.members.emplace_back(proto::decode_spec(member)).layout));
   check_keys(contents);
-  const Place place =
+  const MemorySpace space =
       call.store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
-  const Allocation allocation = call.store.allocator().for_bundle(place, sizes, Filling::any());
+  const Allocation allocation = call.store.allocator().for_bundle(space, sizes, Filling::any());
   for (std::size_t i = 0; i < sizes.size(); ++i)
     contents.members[i].storage = allocation.storages[i];
 

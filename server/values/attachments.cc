@@ -60,10 +60,10 @@ Target Attachments::tensor(const std::string& address) {
       [&] { return quote(address); },
       [&] {
         const Address parsed = parse_address(address);
-        const EntryPtr entry = store_.registry().open(parsed.name);
-        if (entry->record.kind == EntryKind::kBundle && !parsed.key)
+        const BindingPtr binding = store_.registry().open(parsed.name);
+        if (binding->record.kind == EntryKind::kBundle && !parsed.key)
           fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
-        return std::move(tensors(*entry, address).front());
+        return std::move(tensors(*binding, address).front());
       });
 }
 
@@ -73,17 +73,17 @@ std::vector<Target> Attachments::tensors(const std::string& address) {
       [&] { return tensors(*store_.registry().open(parse_address(address).name), address); });
 }
 
-std::vector<Target> Attachments::tensors(const Binding& entry, const std::string& address) {
-  const EntryRecord& record = entry.record;
+std::vector<Target> Attachments::tensors(const Binding& binding, const std::string& address) {
+  const EntryRecord& record = binding.record;
   if (record.kind == EntryKind::kChannel)
     fail_invalid("it is a channel, which only the libraries can use");
   std::vector<Target> targets;
   if (const std::optional<std::string_view> key = parse_address(address).key) {
-    targets.push_back(attach(entry.lease, member_of(record, *key), address));
+    targets.push_back(attach(binding.lease, member_of(record, *key), address));
   } else {
     for (const Member& member : record.contents.members)
       targets.push_back(
-          attach(entry.lease, member,
+          attach(binding.lease, member,
                  record.kind == EntryKind::kBundle ? address + ":" + member.key : address));
   }
   for (Target& target : targets) target.revision = record.revision;

@@ -41,7 +41,7 @@ class Attachments {
 
   // The same, or every member of a bundle.
   std::vector<Target> tensors(const std::string& address);
-  std::vector<Target> tensors(const Binding& entry, const std::string& address);
+  std::vector<Target> tensors(const Binding& binding, const std::string& address);
 
   // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
   // budget.

@@ -53,13 +53,13 @@ LockSurvey survey_locks(ServerState& store, std::string_view prefix, std::size_t
   std::unordered_map<shm::SegmentId, shm::Census> censuses;
   for (auto page = store.registry().list(prefix, "", kPageSize); !page.empty();
        page = store.registry().list(prefix, page.back().first, kPageSize)) {
-    for (const auto& [name, entry] : page) {
-      const EntryRecord& record = entry->record;
+    for (const auto& [name, binding] : page) {
+      const EntryRecord& record = binding->record;
       if (record.kind == EntryKind::kChannel || (key && name != prefix)) continue;
       const std::span<const Member> members =
           key ? std::span(&member_of(record, *key), 1) : record.contents.members;
       const auto [known, is_new] = censuses.try_emplace(record.segment);
-      if (is_new) known->second = census_of(store, entry->lease.record().header);
+      if (is_new) known->second = census_of(store, binding->lease.record().header);
       const shm::Census& census = known->second;
       if (census.runs.empty() && census.torn.empty()) continue;
       for (LockSurvey::Held& held : locks_on(name, members, census)) {

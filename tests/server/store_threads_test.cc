@@ -25,8 +25,8 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
       for (int round = 0; round < kRounds; ++round) {
         const Layout layout = contiguous_layout({round % 8 == 0 ? 1 << 20 : 4}, DType::kFloat32);
         registry.create("shared", {contiguous_layout({}, DType::kInt8), 0, true}, never);
-        const EntryPtr entry = registry.create(own, {layout, round}, never);
-        const SegmentRecord& segment = entry->lease.record();
+        const BindingPtr binding = registry.create(own, {layout, round}, never);
+        const SegmentRecord& segment = binding->lease.record();
         store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1ms);
         store.segments().open_for_client(segment.header.id, segment.ticket);
         registry.remove(own, std::nullopt, 0);

@@ -1,4 +1,4 @@
-#include "server/memory/pins.h"
+#include "server/names/pins.h"
 
 #include "core/fail.h"
 #include "server/host/log.h"
