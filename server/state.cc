@@ -36,11 +36,14 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       liveness_file_(open_liveness(instance, files_)),
       liveness_(new_session({static_cast<std::uint32_t>(getpid()), geteuid(), "tensord", ""})),
       gpus_(gpu_options),
-      segments_(catalog_, recovery.snapshot, files_, gpus_, limit_bytes),
-      allocator_(segments_, files_, gpus_),
+      segments_(recovery.snapshot.segments, files_),
+      handover_(segments_, files_, gpus_),
+      budget_(limit_bytes),
+      reclaimer_(catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_),
+      allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
       registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
       pins_(catalog_, recovery.snapshot.pins, segments_),
-      janitor_(segments_.start_janitor()) {}
+      janitor_(reclaimer_.start_janitor()) {}
 
 std::shared_ptr<shm::Liveness> ServerState::new_session(shm::Principal principal) const {
   Fd copy(fcntl(liveness_fd(), F_DUPFD_CLOEXEC, 0));

@@ -17,9 +17,12 @@ class ServerState {
   SegmentTable& segments() noexcept { return segments_; }
   const SegmentFiles& files() const noexcept { return files_; }
   const GpuMemory& gpus() const noexcept { return gpus_; }
+  Handover& handover() noexcept { return handover_; }
   Allocator& allocator() noexcept { return allocator_; }
   Pins& pins() noexcept { return pins_; }
   Registry& registry() noexcept { return registry_; }
+
+  Usage usage() { return reclaimer_.usage(); }
 
   // It holds no lock, so all clients can share its description.
   int liveness_fd() const noexcept { return liveness_file_.get(); }
@@ -39,6 +42,9 @@ class ServerState {
   std::shared_ptr<shm::Liveness> liveness_;
   GpuMemory gpus_;
   SegmentTable segments_;
+  Handover handover_;
+  Budget budget_;
+  Reclaimer reclaimer_;
   Allocator allocator_;
   Registry registry_;
   Pins pins_;

@@ -39,7 +39,7 @@ class Families {
 };
 
 Families measure(ServerState& store) {
-  const Usage usage = store.segments().usage();
+  const Usage usage = store.usage();
   const Registry::Counts counts = store.registry().counts();
   const LockSurvey survey = survey_locks(store, "", 0);
   const std::vector<GpuUsage> gpus = store.gpus().usage();

@@ -146,7 +146,7 @@ bool SocketServer::answer(int client) {
       fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
            " bytes in version ", shm::kFdProtocolVersion);
     }
-    const auto opened = store_.segments().open_for_client(request.segment, request.ticket);
+    const auto opened = store_.handover().open(request.segment, request.ticket);
     std::vector fds = {opened.file.get()};
     if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
     if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);

@@ -4,62 +4,40 @@
 #include <bit>
 
 #include "core/fail.h"
+#include "os/crash_point.h"
+#include "os/random.h"
 #include "shm/channel/ring_format.h"
+#include "shm/segment.h"
 
 namespace tensord::server {
 namespace {
 
-struct Packing {
-  std::uint64_t largest_packed;
-  std::uint64_t smallest_slab;
-  std::uint64_t largest_slab;
-  std::uint64_t bytes_per_slot;
-  std::uint64_t alignment;
-};
-
 const Packing& packing_in(const MemorySpace& space) {
-  static constexpr Packing kHost{256 << 10, 64 << 10, 2 << 20, 512, kStorageAlignment};
-  static constexpr Packing kGpu{4 << 20, 2 << 20, 32 << 20, 2048, kGpuAlignment};
-  return space.gpu != nullptr ? kGpu : kHost;
+  return space.gpu != nullptr ? kGpuPacking : kHostPacking;
 }
 
 }  // namespace
 
-Allocation Allocator::for_named_tensor(const MemorySpace& space, std::uint64_t bytes,
-                                       const Filling& filling) {
-  if (bytes > packing_in(space).largest_packed)
-    return dedicated(space, SegmentKind::kTensor, std::span(&bytes, 1), filling);
-  std::unique_lock lock(mutex_);
-  NamedSlab& slab = named_slabs_[space];
-  lock.unlock();
-  lock = std::unique_lock(slab.mutex);
-  SegmentTable::Carved carved = packed(space, SegmentKind::kNamedSlab, slab.id, bytes);
-  slab.id = carved.lease.record().header.id;
-  lock.unlock();
-  return filled(std::move(carved), filling);
-}
-
-Allocation Allocator::for_unnamed_tensor(const MemorySpace& space, std::uint64_t bytes,
-                                         const Filling& filling, shm::SegmentId slab) {
-  if (bytes > packing_in(space).largest_packed)
-    return dedicated(space, SegmentKind::kTensor, std::span(&bytes, 1), filling);
-  return filled(packed(space, SegmentKind::kUnnamedSlab, slab, bytes), filling);
-}
-
-Allocation Allocator::for_bundle(const MemorySpace& space, std::span<const std::uint64_t> sizes,
-                                 const Filling& filling) {
-  if (sizes.size() > kMaxMembers) {
-    fail_invalid("there are ", sizes.size(), " storages; the limit is ", kMaxMembers);
+Allocation Allocator::allocate(std::optional<EntryKind> kind, const MemorySpace& space,
+                               std::span<const std::uint64_t> sizes, const Filling& filling,
+                               shm::SegmentId slab) {
+  if (kind == EntryKind::kBundle) {
+    if (sizes.size() > kMaxMembers)
+      fail_invalid("there are ", sizes.size(), " storages; the limit is ", kMaxMembers);
+    return dedicated(space, SegmentKind::kBundle, sizes, filling);
   }
-  return dedicated(space, SegmentKind::kBundle, sizes, filling);
+  if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
+  if (sizes[0] > packing_in(space).largest_packed)
+    return dedicated(space, SegmentKind::kTensor, sizes, filling);
+  SegmentTable::Carved carved = kind ? packed_with_names(space, sizes[0])
+                                     : packed(space, SegmentKind::kUnnamedSlab, slab, sizes[0]);
+  fill(carved.lease.record(), carved.storage, filling, true);
+  return {std::move(carved.lease), {carved.storage}};
 }
 
-SegmentTable::Lease Allocator::for_channel(const Contents& channel) {
-  const std::uint64_t bytes = shm::channel_bytes(channel);
-  auto [lease, is_zeroed] =
-      table_.create({}, SegmentKind::kChannel, shm::channel_lock_count(channel), bytes);
-  fill(lease.record(), {0, 0, bytes}, Filling::zeros(), is_zeroed);
-  return std::move(lease);
+SegmentTable::Lease Allocator::allocate_channel(const Contents& channel) {
+  return create_segment({}, SegmentKind::kChannel, shm::channel_lock_count(channel),
+                        shm::channel_bytes(channel), Filling::zeros());
 }
 
 Allocation Allocator::dedicated(const MemorySpace& space, SegmentKind kind,
@@ -73,10 +51,8 @@ Allocation Allocator::dedicated(const MemorySpace& space, SegmentKind kind,
     storages.push_back({static_cast<std::uint32_t>(storages.size()), offset, size});
     end = offset + size;
   }
-  auto [lease, is_zeroed] =
-      table_.create(space, kind, static_cast<std::uint32_t>(sizes.size()), end);
-  fill(lease.record(), {0, 0, end}, filling, is_zeroed);
-  return {std::move(lease), std::move(storages)};
+  return {create_segment(space, kind, static_cast<std::uint32_t>(sizes.size()), end, filling),
+          std::move(storages)};
 }
 
 SegmentTable::Carved Allocator::packed(const MemorySpace& space, SegmentKind kind,
@@ -89,28 +65,81 @@ SegmentTable::Carved Allocator::packed(const MemorySpace& space, SegmentKind kin
            std::clamp(std::bit_floor(2 * table_.data_bytes(slab)), least, packing.largest_slab);
        ; size /= 2) {
     try {
-      const auto created = table_.create(
-          space, kind, static_cast<std::uint32_t>(size / packing.bytes_per_slot), size);
-      const SegmentRecord& segment = created.lease.record();
-      fill(segment, {0, 0, size}, Filling::zeros(), created.is_zeroed);
-      return table_.carve(segment.header.id, space, kind, bytes).value();
+      const SegmentTable::Lease created =
+          create_segment(space, kind, static_cast<std::uint32_t>(size / packing.bytes_per_lock),
+                         size, Filling::zeros());
+      return table_.carve(created.record().header.id, space, kind, bytes).value();
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kOutOfMemory || size == least) throw;
     }
   }
 }
 
-Allocation Allocator::filled(SegmentTable::Carved carved, const Filling& filling) {
-  fill(carved.lease.record(), carved.storage, filling, true);
-  return {std::move(carved.lease), {carved.storage}};
+SegmentTable::Carved Allocator::packed_with_names(const MemorySpace& space, std::uint64_t bytes) {
+  NamedSlab& slab = named_slab(space);
+  const MutexLock lock(slab.mutex);
+  SegmentTable::Carved carved = packed(space, SegmentKind::kNamedSlab, slab.id, bytes);
+  slab.id = carved.lease.record().header.id;
+  return carved;
+}
+
+Allocator::NamedSlab& Allocator::named_slab(const MemorySpace& space) {
+  const MutexLock lock(mutex_);
+  return named_slabs_[space];
+}
+
+SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentKind kind,
+                                              std::uint32_t lock_count, std::uint64_t data_bytes,
+                                              const Filling& filling) {
+  SegmentRecord record{
+      kind,
+      {random_u64(), random_u64()},
+      shm::make_header(random_u64() | 1, lock_count, space.gpu != nullptr ? 0 : data_bytes)};
+  const std::uint64_t bytes = shm::file_bytes(record.header);
+  const std::optional<shm::SegmentId> warm = reclaimer_.reserve(bytes);
+  try {
+    // The file comes before its row: a crash between them leaves an orphan, which is removed.
+    if (warm) {
+      files_.recycle(*warm, record.header);
+    } else {
+      files_.create(record.header);
+    }
+    if (space.gpu != nullptr) record.gpu = allocate_on_gpu(record.header.id, space, data_bytes);
+    crash_point("a segment is allocated");
+    catalog_.add_segment(record);
+    crash_point("a segment is recorded");
+  } catch (...) {
+    if (record.gpu) gpus_.free(record.header.id);
+    if (warm) files_.remove(*warm);
+    files_.remove(record.header.id);
+    budget_.refund(bytes);
+    throw;
+  }
+  SegmentTable::Lease lease = table_.add(record);
+  fill(record, {0, 0, data_bytes}, filling, !warm || record.gpu);
+  return lease;
+}
+
+GpuBuffer Allocator::allocate_on_gpu(shm::SegmentId id, const MemorySpace& space,
+                                     std::uint64_t bytes) {
+  for (int attempt = 0;; ++attempt) {
+    try {
+      return gpus_.allocate(id, space, bytes);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kOutOfMemory || attempt == 2) throw;
+    }
+    // The first sweep only starts the grace of memory that is shared by a classic handle.
+    if (attempt == 1) std::this_thread::sleep_for(gpus_.grace());
+    reclaimer_.sweep(SegmentTable::Probe::kAll);
+  }
 }
 
 void Allocator::fill(const SegmentRecord& segment, const Storage& range, const Filling& filling,
                      bool is_zeroed) const {
   if (filling.element_bytes == 0 || (is_zeroed && filling.element.bytes == Element{}.bytes)) return;
   const auto pattern = std::span(filling.element.bytes).first(filling.element_bytes);
-  segment.gpu ? gpus_.fill(segment, range, pattern)
-              : files_.fill(segment.header, range.byte_offset, range.byte_size, pattern);
+  if (segment.gpu) return gpus_.fill(segment, range, pattern);
+  files_.fill(segment.header, range.byte_offset, range.byte_size, pattern);
 }
 
 }  // namespace tensord::server

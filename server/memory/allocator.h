@@ -1,15 +1,13 @@
 // Where storages go: a bundle's share a segment, a large tensor has its own, and small tensors are
-// packed into slabs. A process runs out of mappings long before it runs out of memory, and a GPU
-// hands out nothing under 2 MiB.
+// packed into slabs.
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <span>
 #include <vector>
 
 #include "core/cast.h"
-#include "server/memory/segment_table.h"
+#include "server/memory/reclaimer.h"
 
 namespace tensord::server {
 
@@ -30,43 +28,53 @@ struct Filling {
 // Thread-safe.
 class Allocator {
  public:
-  Allocator(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
-      : table_(table), files_(files), gpus_(gpus) {}
+  Allocator(Catalog& catalog, SegmentTable& table, Reclaimer& reclaimer, Budget& budget,
+            const SegmentFiles& files, GpuMemory& gpus)
+      : catalog_(catalog),
+        table_(table),
+        reclaimer_(reclaimer),
+        budget_(budget),
+        files_(files),
+        gpus_(gpus) {}
 
-  Allocation for_named_tensor(const MemorySpace& space, std::uint64_t bytes,
-                              const Filling& filling);
-
-  // Unnamed tensors never share a slab with named ones, nor with another client's: `slab` is the
-  // one that this client used last.
-  Allocation for_unnamed_tensor(const MemorySpace& space, std::uint64_t bytes,
-                                const Filling& filling, shm::SegmentId slab);
-
-  Allocation for_bundle(const MemorySpace& space, std::span<const std::uint64_t> sizes,
-                        const Filling& filling);
+  // For a tensor or a bundle, or without a kind for an unnamed tensor. Those never share a slab
+  // with named ones, nor with another client's: `slab` is the one that this client used last.
+  // Throws OutOfMemory with what is needed and what is free.
+  Allocation allocate(std::optional<EntryKind> kind, const MemorySpace& space,
+                      std::span<const std::uint64_t> sizes, const Filling& filling,
+                      shm::SegmentId slab = 0);
 
   // Zeros, for what shm::plan_channel() has made.
-  SegmentTable::Lease for_channel(const Contents& channel);
+  SegmentTable::Lease allocate_channel(const Contents& channel);
 
  private:
   Allocation dedicated(const MemorySpace& space, SegmentKind kind,
                        std::span<const std::uint64_t> sizes, const Filling& filling);
   SegmentTable::Carved packed(const MemorySpace& space, SegmentKind kind, shm::SegmentId slab,
                               std::uint64_t bytes);
-  Allocation filled(SegmentTable::Carved carved, const Filling& filling);
+  SegmentTable::Carved packed_with_names(const MemorySpace& space, std::uint64_t bytes);
+  SegmentTable::Lease create_segment(const MemorySpace& space, SegmentKind kind,
+                                     std::uint32_t lock_count, std::uint64_t data_bytes,
+                                     const Filling& filling);
+  GpuBuffer allocate_on_gpu(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes);
   void fill(const SegmentRecord& segment, const Storage& range, const Filling& filling,
             bool is_zeroed) const;
 
+  // Each has a mutex, so that a slow GPU holds up no other space.
   struct NamedSlab {
-    std::mutex mutex;
-    shm::SegmentId id = 0;
+    Mutex mutex;
+    shm::SegmentId id TENSORD_GUARDED_BY(mutex) = 0;
   };
+  NamedSlab& named_slab(const MemorySpace& space);
 
+  Catalog& catalog_;
   SegmentTable& table_;
+  Reclaimer& reclaimer_;
+  Budget& budget_;
   const SegmentFiles& files_;
-  const GpuMemory& gpus_;
-  std::mutex mutex_;
-  std::map<MemorySpace, NamedSlab>
-      named_slabs_;  // Each has a mutex, so a slow GPU holds up no other memory space.
+  GpuMemory& gpus_;
+  Mutex mutex_;
+  std::map<MemorySpace, NamedSlab> named_slabs_ TENSORD_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensord::server

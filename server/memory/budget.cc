@@ -62,10 +62,21 @@ std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const Machin
                   limits.memory_bytes - std::min(limits.memory_bytes / 4, kDaemonHeadroom));
 }
 
-std::uint64_t tmpfs_room() {
+std::optional<std::string> Budget::try_charge(std::uint64_t bytes) {
+  // A little is kept back, so that the catalog can record the deletions that make room.
   const struct statvfs tmpfs = tmpfs_status();
-  const std::uint64_t free = tmpfs.f_bavail * tmpfs.f_frsize;
-  return free - std::min(free, kCatalogHeadroom);
+  const std::uint64_t available = tmpfs.f_bavail * tmpfs.f_frsize;
+  const std::uint64_t room = available - std::min(available, kCatalogHeadroom);
+  for (std::uint64_t charged = charged_;;) {
+    if (const std::uint64_t free = limit_bytes_ - std::min(limit_bytes_, charged); bytes > free)
+      return str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(free), " of ",
+                     format_bytes(limit_bytes_),
+                     " is free; delete tensors or raise --memory-limit");
+    if (bytes > room)
+      return str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(room), " is free in ",
+                     kShmFolder, "; delete tensors or enlarge it (Docker: --shm-size)");
+    if (charged_.compare_exchange_weak(charged, charged + bytes)) return std::nullopt;
+  }
 }
 
 }  // namespace tensord::server

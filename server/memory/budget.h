@@ -1,6 +1,7 @@
 // How much memory the daemon may hand out.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -19,8 +20,22 @@ MachineLimits read_machine_limits(const std::string& root = "");
 // the daemon be killed for memory, since the pages that it allocates are charged to it.
 std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const MachineLimits& limits);
 
-// What the tmpfs can still give to segments. A little is kept back, so that the catalog can record
-// the deletions that make room.
-std::uint64_t tmpfs_room();
+// The bytes of host memory that have been handed out. Thread-safe.
+class Budget {
+ public:
+  explicit Budget(std::uint64_t limit_bytes) : limit_bytes_(limit_bytes) {}
+
+  std::uint64_t limit_bytes() const noexcept { return limit_bytes_; }
+
+  // If the limit or the tmpfs has no room, it says instead what is needed and what is free.
+  std::optional<std::string> try_charge(std::uint64_t bytes);
+
+  void charge(std::uint64_t bytes) noexcept { charged_ += bytes; }  // For memory that exists.
+  void refund(std::uint64_t bytes) noexcept { charged_ -= bytes; }
+
+ private:
+  const std::uint64_t limit_bytes_;
+  std::atomic<std::uint64_t> charged_{0};
+};
 
 }  // namespace tensord::server

@@ -1,21 +1,17 @@
-// The life of segments: the budget, who still needs each one, and the warm pool.
+// The segments that exist, and who still needs each.
 //
-// A segment lives while the daemon holds a Lease on it (for a name, a pin or a call), while its
-// client is about to attach, or while any process maps it. The kernel keeps track
-// of the last, so that needs nothing from clients and survives the daemon's restart.
+// A segment is needed while the daemon holds a Lease on it (for a name, a pin or a call), while its
+// client is about to attach, or while any process maps it. The kernel keeps track of the last, so
+// that needs nothing from clients and survives the daemon's restart.
 #pragma once
 
-#include <condition_variable>
 #include <list>
-#include <memory>
-#include <mutex>
-#include <optional>
-#include <thread>
 #include <unordered_map>
 
-#include "server/catalog/catalog.h"
+#include "server/memory/alarm.h"
 #include "server/memory/gpu_memory.h"
 #include "server/memory/segment_files.h"
+#include "server/memory/slab.h"
 
 namespace tensord::server {
 
@@ -39,27 +35,19 @@ class SegmentTable {
   class Lease {
    public:
     Lease(Lease&& other) noexcept
-        : table_(other.table_),
-          segment_(std::exchange(other.segment_, nullptr)),
-          bytes_(other.bytes_) {}
+        : table_(other.table_), row_(std::exchange(other.row_, nullptr)), bytes_(other.bytes_) {}
     Lease& operator=(Lease&&) = delete;
     ~Lease();
 
-    const SegmentRecord& record() const noexcept { return segment_->record; }
+    const SegmentRecord& record() const noexcept { return row_->record; }
 
    private:
     friend class SegmentTable;
-    Lease(SegmentTable& table, Row& segment,
-          std::optional<std::uint64_t> bytes);  // With the mutex held.
+    Lease(SegmentTable& table, Row& row, std::optional<std::uint64_t> bytes);  // Under the mutex.
 
     SegmentTable* table_;
-    Row* segment_;
+    Row* row_;
     std::optional<std::uint64_t> bytes_;  // None if it is not for a name.
-  };
-
-  struct Created {
-    Lease lease;
-    bool is_zeroed;  // Otherwise the data is that of an earlier segment.
   };
 
   struct Carved {
@@ -67,26 +55,21 @@ class SegmentTable {
     Storage storage;
   };
 
-  // Let go of it as soon as the descriptors are sent.
-  struct Opened {
-    std::unique_lock<std::mutex> handover;
-    Fd file;
-    int gpu_descriptor;  // Valid while `file` is open, or -1.
+  struct Unused {
+    SegmentRecord record;
+    bool may_be_pooled;
   };
 
-  // Adopts the snapshot's segments, and removes this store's files that it does not list.
-  SegmentTable(Catalog& catalog, const Snapshot& snapshot, const SegmentFiles& files,
-               GpuMemory& gpus, std::uint64_t limit_bytes);
+  // Which of the segments without a lease to ask the kernel about: those whose back-off has run
+  // out, the few that lost their lease last, or all.
+  enum class Probe { kDue, kLatest, kAll };
 
-  // Call once every name has its lease. Until it is destroyed, the thread frees what nobody needs.
-  [[nodiscard]] std::jthread start_janitor();
+  SegmentTable(const std::vector<SegmentRecord>& adopted, const SegmentFiles& files);
 
-  // Throws OutOfMemory with what is needed and what is free.
-  Created create(const MemorySpace& space, SegmentKind kind, std::uint32_t lock_count,
-                 std::uint64_t data_bytes);
+  Lease add(const SegmentRecord& record);
 
   // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
-  // if there is no such slab of that kind in that place, or no room in it.
+  // if there is no such slab of that kind in that space, or no room in it.
   std::optional<Carved> carve(shm::SegmentId slab, const MemorySpace& space, SegmentKind kind,
                               std::uint64_t bytes);
 
@@ -97,18 +80,21 @@ class SegmentTable {
   // go without a ticket. lease() is for a name, and keep() is not.
   Lease lease(shm::SegmentId id, const shm::Ticket* ticket, std::uint64_t bytes);
   Lease keep(shm::SegmentId id, const shm::Ticket* ticket);
-  Opened open_for_client(shm::SegmentId id, const shm::Ticket& ticket);
 
   // Keeps a new allocation for a while, or until someone attaches to it or names it.
   void await_client(const Lease& lease);
+  void note_attached(const Lease& lease);
 
   // For a segment that may be mapped by name, where the kernel tells us nothing of its users.
   void bar_from_pool(const Lease& lease);
 
-  // For a segment that has just lost a name.
-  void retire(const Lease& lease, std::uint32_t lock_index);
+  // Forgets the probed segments that nobody needs. The caller must free them.
+  std::vector<Unused> take_unused(Probe probe);
 
-  // Exact: frees whatever is no longer needed first.
+  // It rings when a probe is due.
+  Alarm& alarm() noexcept { return alarm_; }
+
+  // Without the limit and the pool.
   Usage usage();
 
  private:
@@ -117,57 +103,26 @@ class SegmentTable {
     std::uint32_t leases = 0;
     std::uint32_t names = 0;
     std::uint64_t leased_bytes = 0;
-    std::uint32_t carved_locks = 0;
-    std::uint64_t carved_bytes = 0;
+    SlabCursor carved{};
     Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
     bool was_found_unused = false;
     bool may_be_pooled = true;
-    bool had_a_name = false;
     // While it has no lease:
     std::list<Row*>::iterator position{};  // In unleased_.
     Clock::time_point next_probe{};
     Clock::duration probe_interval{};
   };
 
-  struct Warm {
-    shm::SegmentId id;
-    std::uint64_t bytes;
-    Clock::time_point expiry;
-  };
+  bool is_needed(Row& row, Clock::time_point now) TENSORD_REQUIRES(mutex_);
+  Row& insert(const SegmentRecord& record) TENSORD_REQUIRES(mutex_);
+  Row& find(shm::SegmentId id, const shm::Ticket* ticket) TENSORD_REQUIRES(mutex_);
+  void watch(Row& row) TENSORD_REQUIRES(mutex_);
 
-  enum class Probe { kDue, kLatest, kAll };
-
-  GpuBuffer allocate_on_gpu(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes);
-  std::optional<shm::SegmentId> reserve(std::uint64_t bytes);
-  void sweep(Probe probe);
-  void empty_pool(Clock::time_point expired_by);
-
-  // These need mutex_.
-  bool is_needed(Row& segment, Clock::time_point now);
-  Row& insert(const SegmentRecord& record);
-  Row& find(shm::SegmentId id, const shm::Ticket* ticket);
-  void watch(Row& segment);
-  void wake_janitor_by(Clock::time_point time);
-
-  Catalog& catalog_;
   const SegmentFiles& files_;
-  GpuMemory& gpus_;
-  const std::uint64_t limit_bytes_;
-
-  // Held while the daemon has a client's descriptor open, which makes the segment look used.
-  std::mutex handover_mutex_;
-
-  // Held, before mutex_, while files are removed. That is slow, and whoever needs the room waits.
-  std::mutex removal_mutex_;
-
-  std::mutex mutex_;
-  std::unordered_map<shm::SegmentId, Row> segments_;
-  std::list<Row*> unleased_;  // The latest first.
-  std::list<Warm> pool_;      // The oldest first.
-  std::uint64_t used_bytes_ = 0;
-  std::uint64_t pooled_bytes_ = 0;
-  std::condition_variable_any janitor_wake_;
-  Clock::time_point janitor_due_ = Clock::time_point::max();
+  Alarm alarm_;
+  Mutex mutex_;
+  std::unordered_map<shm::SegmentId, Row> rows_ TENSORD_GUARDED_BY(mutex_);
+  std::list<Row*> unleased_ TENSORD_GUARDED_BY(mutex_);  // The latest first.
 };
 
 }  // namespace tensord::server

@@ -14,12 +14,14 @@ Pins::Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable
       insert(record, table.keep(record.segment, nullptr));
     }
   }
-  thread_ = std::jthread([this](const std::stop_token& stop) { expire(stop); });
+  thread_ = alarm_.start([this] { expire(); });
 }
 
 void Pins::add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& ticket,
-               std::chrono::microseconds lifetime) {
-  const std::lock_guard lock(mutex_);
+               std::uint64_t lifetime_micros) {
+  constexpr std::uint64_t kYearMicros = std::chrono::microseconds(std::chrono::years(1)).count();
+  const std::chrono::microseconds lifetime(std::min(lifetime_micros, kYearMicros));
+  const MutexLock lock(mutex_);
   if (pins_.contains(id)) return;
   if (pins_.size() >= kMost) {
     fail(ErrorCode::kOutOfMemory, "the limit of ", kMost,
@@ -32,38 +34,37 @@ void Pins::add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& tick
 }
 
 void Pins::remove(std::uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (pins_.contains(id)) erase(id);
 }
 
 void Pins::insert(const PinRecord& record, SegmentTable::Lease lease) {
   pins_.emplace(record.id, Pin{std::move(lease), record.expiry});
   expiries_.emplace(record.expiry, record.id);
-  if (record.expiry >= due_) return;
-  due_ = record.expiry;
-  wake_.notify_one();
+  schedule();
 }
 
 void Pins::erase(std::uint64_t id) {
   try {
     catalog_.remove_pin(id);
   } catch (const Error& error) {
-    log_line(LogLevel::kWarning,
-             "while removing a pin: ", error.what());  // The next daemon lets it expire.
+    // The next daemon lets it expire.
+    log_line(LogLevel::kWarning, "while removing a pin: ", error.what());
   }
   expiries_.erase({pins_.at(id).expiry, id});
   pins_.erase(id);
 }
 
-void Pins::expire(const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  while (!stop.stop_requested()) {
-    while (!expiries_.empty() && expiries_.begin()->first <= WallClock::now())
-      erase(expiries_.begin()->second);
-    const auto due = due_ =
-        expiries_.empty() ? WallClock::time_point::max() : expiries_.begin()->first;
-    wake_.wait_until(lock, stop, due, [&] { return due_ < due; });
-  }
+void Pins::schedule() {
+  if (!expiries_.empty())
+    alarm_.ring_by(Clock::now() + (expiries_.begin()->first - WallClock::now()));
+}
+
+void Pins::expire() {
+  const MutexLock lock(mutex_);
+  while (!expiries_.empty() && expiries_.begin()->first <= WallClock::now())
+    erase(expiries_.begin()->second);
+  schedule();
 }
 
 }  // namespace tensord::server

@@ -2,11 +2,10 @@
 // cannot see it. They are in the catalog, so they survive a restart.
 #pragma once
 
-#include <condition_variable>
 #include <set>
-#include <thread>
 #include <unordered_map>
 
+#include "server/catalog/catalog.h"
 #include "server/memory/segment_table.h"
 
 namespace tensord::server {
@@ -18,9 +17,9 @@ class Pins {
 
   Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table);
 
-  // Both do nothing the second time.
+  // Both do nothing the second time. A pin lasts a year at most.
   void add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& ticket,
-           std::chrono::microseconds lifetime);
+           std::uint64_t lifetime_micros);
   void remove(std::uint64_t id);
 
  private:
@@ -29,19 +28,17 @@ class Pins {
     WallClock::time_point expiry;
   };
 
-  // These need mutex_.
-  void insert(const PinRecord& record, SegmentTable::Lease lease);
-  void erase(std::uint64_t id);
-
-  void expire(const std::stop_token& stop);
+  void insert(const PinRecord& record, SegmentTable::Lease lease) TENSORD_REQUIRES(mutex_);
+  void erase(std::uint64_t id) TENSORD_REQUIRES(mutex_);
+  void schedule() TENSORD_REQUIRES(mutex_);
+  void expire();
 
   Catalog& catalog_;
   SegmentTable& table_;
-  std::mutex mutex_;
-  std::unordered_map<std::uint64_t, Pin> pins_;
-  std::set<std::pair<WallClock::time_point, std::uint64_t>> expiries_;
-  WallClock::time_point due_ = WallClock::time_point::max();  // When the thread next looks.
-  std::condition_variable_any wake_;
+  Mutex mutex_;
+  std::unordered_map<std::uint64_t, Pin> pins_ TENSORD_GUARDED_BY(mutex_);
+  std::set<std::pair<WallClock::time_point, std::uint64_t>> expiries_ TENSORD_GUARDED_BY(mutex_);
+  Alarm alarm_;
   std::jthread thread_;
 };
 

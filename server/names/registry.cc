@@ -130,7 +130,7 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   // The last daemon may have died between its last change and telling the clients.
   for (const Unbinding& last : snapshot.unbindings) {
     if (last.revision == catalog.revision() && table.data_bytes(last.segment) != 0)
-      table.retire(table.keep(last.segment, nullptr), last.lock_index);
+      files.retire(table.keep(last.segment, nullptr).record(), last.lock_index);
   }
 }
 
@@ -140,8 +140,9 @@ BindingPtr Registry::create(const std::string& name, const Create& create,
   check_fits(create.fill, dtype);
   const auto make = [&] {
     const std::uint64_t bytes = nbytes(create.layout);
-    auto [lease, storages] = allocator_.for_named_tensor(
-        create.space, bytes, {to_element(create.fill, dtype), element_size(dtype)});
+    auto [lease, storages] =
+        allocator_.allocate(EntryKind::kTensor, create.space, std::span(&bytes, 1),
+                            {to_element(create.fill, dtype), element_size(dtype)});
     const shm::SegmentId segment = lease.record().header.id;
     return Binding{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
                    bytes,
@@ -155,7 +156,7 @@ BindingPtr Registry::create(const std::string& name, const Create& create,
 BindingPtr Registry::create(const std::string& name, const CreateChannel& create,
                             const Cancelled& cancelled) {
   const auto make = [&] {
-    SegmentTable::Lease lease = allocator_.for_channel(create.planned);
+    SegmentTable::Lease lease = allocator_.allocate_channel(create.planned);
     const shm::SegmentId segment = lease.record().header.id;
     return Binding{{EntryKind::kChannel, 0, segment, create.planned},
                    payload_bytes(create.planned),
@@ -304,7 +305,7 @@ BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> bi
   }
   if (old) {
     count(*old, -1);
-    table_.retire(old->lease, unbinding->lock_index);
+    files_.retire(old->lease.record(), unbinding->lock_index);
   }
   log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});
   waiters_.wake(name);

@@ -60,20 +60,6 @@ std::optional<std::uint64_t> if_revision(const Request& request) {
   return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
 }
 
-Allocation allocate(ServerState& store, const v1::AllocateRequest& request) {
-  Allocator& allocator = store.allocator();
-  const MemorySpace space = space_for(store, request);
-  const Filling filling = request.uninitialized() ? Filling::any() : Filling::zeros();
-  const std::span sizes(request.byte_sizes().data(),
-                        static_cast<std::size_t>(request.byte_sizes_size()));
-  const bool is_named = request.kind() != v1::KIND_UNSPECIFIED;
-  if (is_named && decode(request.kind()) == EntryKind::kBundle)
-    return allocator.for_bundle(space, sizes, filling);
-  if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
-  return is_named ? allocator.for_named_tensor(space, sizes[0], filling)
-                  : allocator.for_unnamed_tensor(space, sizes[0], filling, request.slab_id());
-}
-
 }  // namespace
 
 void handle(const CallContext& call, const v1::CreateRequest& request,
@@ -105,7 +91,7 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
     const BindingPtr binding = call.store.registry().create(request.name(), create, call.cancelled);
     return encode(call, *binding, std::nullopt, true, *response.mutable_entry());
   }
-  SegmentTable::Lease lease = call.store.allocator().for_channel(create.planned);
+  SegmentTable::Lease lease = call.store.allocator().allocate_channel(create.planned);
   EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
   const Binding unnamed{std::move(record), 0, std::move(lease)};
   call.store.segments().await_client(unnamed.lease);
@@ -114,7 +100,11 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response) {
-  const Allocation allocation = allocate(call.store, request);
+  const Allocation allocation = call.store.allocator().allocate(
+      request.kind() != v1::KIND_UNSPECIFIED ? std::optional(decode(request.kind())) : std::nullopt,
+      space_for(call.store, request),
+      std::span(request.byte_sizes().data(), static_cast<std::size_t>(request.byte_sizes_size())),
+      request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id());
   const SegmentRecord& segment = allocation.lease.record();
   // A client that named the slab maps it already, and would never come for a descriptor.
   if (segment.header.id != request.slab_id()) call.store.segments().await_client(allocation.lease);
@@ -173,10 +163,9 @@ void handle(const CallContext& call, const v1::DeleteRequest& request,
 }
 
 void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& /*response*/) {
-  constexpr std::uint64_t kYearMicros = std::chrono::microseconds(std::chrono::years(1)).count();
-  const std::chrono::microseconds lifetime(std::min(request.lifetime_micros(), kYearMicros));
   call.store.pins().add(request.pin_id(), request.segment().id(),
-                        proto::decode_ticket(request.segment().ticket()), lifetime);
+                        proto::decode_ticket(request.segment().ticket()),
+                        request.lifetime_micros());
 }
 
 void handle(const CallContext& call, const v1::UnpinRequest& request,
@@ -186,7 +175,7 @@ void handle(const CallContext& call, const v1::UnpinRequest& request,
 
 void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
             v1::StatusResponse& response) {
-  const Usage usage = call.store.segments().usage();
+  const Usage usage = call.store.usage();
   const Registry::Counts counts = call.store.registry().counts();
   response.set_version(TENSORD_VERSION);
   response.set_pid(getpid());

@@ -106,7 +106,8 @@ void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
   check_keys(contents);
   const MemorySpace space =
       call.store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
-  const Allocation allocation = call.store.allocator().for_bundle(space, sizes, Filling::any());
+  const Allocation allocation =
+      call.store.allocator().allocate(EntryKind::kBundle, space, sizes, Filling::any());
   for (std::size_t i = 0; i < sizes.size(); ++i)
     contents.members[i].storage = allocation.storages[i];
 

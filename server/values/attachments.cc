@@ -92,7 +92,8 @@ std::vector<Target> Attachments::tensors(const Binding& binding, const std::stri
 
 std::span<std::byte> Attachments::buffer(std::uint64_t bytes) {
   if (bytes <= kLargestSmallBuffer) return small_buffers_.emplace_back(bytes);
-  const Allocation allocation = store_.allocator().for_unnamed_tensor({}, bytes, Filling::any(), 0);
+  const Allocation allocation =
+      store_.allocator().allocate(std::nullopt, {}, std::span(&bytes, 1), Filling::any());
   return {attach(allocation.lease, {"", allocation.storages.at(0), {}}).data, bytes};
 }
 

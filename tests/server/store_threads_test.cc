@@ -9,8 +9,6 @@
 namespace tensord::server {
 namespace {
 
-using namespace std::chrono_literals;
-
 TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
   constexpr int kThreads = 4;
   constexpr int kRounds = 150;
@@ -27,17 +25,18 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
         registry.create("shared", {contiguous_layout({}, DType::kInt8), 0, true}, never);
         const BindingPtr binding = registry.create(own, {layout, round}, never);
         const SegmentRecord& segment = binding->lease.record();
-        store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1ms);
-        store.segments().open_for_client(segment.header.id, segment.ticket);
+        store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1000);
+        store.handover().open(segment.header.id, segment.ticket);
         registry.remove(own, std::nullopt, 0);
 
-        const Allocation staged = store.allocator().for_bundle({}, {}, Filling::zeros());
+        const Allocation staged =
+            store.allocator().allocate(EntryKind::kBundle, {}, {}, Filling::zeros());
         const SegmentRecord& next = staged.lease.record();
         const std::uint64_t version = registry.commit(
             "model", {EntryKind::kBundle, next.header.id, next.ticket, {}, true, std::nullopt});
         EXPECT_GE(registry.open("model", version - 1, kForever, never)->record.revision, version);
         registry.list("", "", 10);
-        if (round % 16 == 0) store.segments().usage();
+        if (round % 16 == 0) store.usage();
         store.pins().remove(thread);
       }
     };
@@ -51,7 +50,7 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
       }
     }
     for (const char* name : {"shared", "model"}) registry.remove(name, std::nullopt, 0);
-    EXPECT_EQ(store.segments().usage().used_bytes, 0);
+    EXPECT_EQ(store.usage().used_bytes, 0);
   }
   instance.purge();
 }

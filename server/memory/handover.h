@@ -1,0 +1,40 @@
+// Opening a segment's descriptors for a client.
+#pragma once
+
+#include "server/memory/segment_table.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class Handover {
+ public:
+  // Let go of it as soon as the descriptors are sent: until then the segment looks used.
+  struct Opened {
+    std::unique_lock<std::mutex> in_flight;
+    Fd file;
+    int gpu_descriptor;  // Valid while `file` is open, or -1.
+  };
+
+  Handover(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
+      : table_(table), files_(files), gpus_(gpus) {}
+
+  Opened open(shm::SegmentId id, const shm::Ticket& ticket) {
+    std::unique_lock in_flight(mutex_);
+    const SegmentTable::Lease lease = table_.keep(id, &ticket);
+    Opened opened{std::move(in_flight), files_.open_for_client(id),
+                  gpus_.descriptor(lease.record())};
+    table_.note_attached(lease);
+    return opened;
+  }
+
+  // Returns once the daemon has closed its copy of every descriptor that a client has by now.
+  void await_sent() { const std::lock_guard none_in_flight(mutex_); }
+
+ private:
+  SegmentTable& table_;
+  const SegmentFiles& files_;
+  const GpuMemory& gpus_;
+  std::mutex mutex_;
+};
+
+}  // namespace tensord::server

@@ -1,0 +1,44 @@
+// Frees the segments that nobody needs: in the background, and at once when their room is wanted.
+#pragma once
+
+#include "server/catalog/catalog.h"
+#include "server/memory/budget.h"
+#include "server/memory/handover.h"
+#include "server/memory/warm_pool.h"
+
+namespace tensord::server {
+
+// Thread-safe.
+class Reclaimer {
+ public:
+  // Removes this store's files that the snapshot does not list.
+  Reclaimer(Catalog& catalog, const Snapshot& snapshot, SegmentTable& table, Handover& handover,
+            const SegmentFiles& files, GpuMemory& gpus, Budget& budget);
+
+  // Call once every name has its lease.
+  [[nodiscard]] std::jthread start_janitor();
+
+  // Charges the bytes to the budget, or throws OutOfMemory if no freeing makes room for them.
+  // Returns a warm file to recycle, if there is one of about that size.
+  std::optional<shm::SegmentId> reserve(std::uint64_t bytes);
+
+  void sweep(SegmentTable::Probe probe);
+
+  // Exact, since it sweeps first.
+  Usage usage();
+
+ private:
+  void free(const SegmentTable::Unused& unused) TENSORD_REQUIRES(removal_mutex_);
+  void empty_pool(Clock::time_point expired_by);
+
+  Catalog& catalog_;
+  SegmentTable& table_;
+  Handover& handover_;
+  const SegmentFiles& files_;
+  GpuMemory& gpus_;
+  Budget& budget_;
+  WarmPool pool_;        // Its files are still charged to the budget.
+  Mutex removal_mutex_;  // Removing files is slow, and whoever needs the room waits for it here.
+};
+
+}  // namespace tensord::server
