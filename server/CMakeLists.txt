@@ -2,7 +2,7 @@
 add_library(tensord_server STATIC
   catalog/catalog.cc catalog/catalog_reader.cc catalog/entry_checks.cc catalog/recovery.cc catalog/sqlite.cc
   host/fd_store.cc host/instance.cc host/log.cc memory/allocator.cc memory/budget.cc memory/gpu_memory.cc
-  memory/reclaimer.cc memory/segment_files.cc memory/segment_table.cc names/event_log.cc names/pins.cc names/registry.cc names/waiters.cc
+  memory/reclaimer.cc memory/segment_files.cc memory/segment_table.cc names/binding.cc names/event_log.cc names/pins.cc names/registry.cc names/waiters.cc
   state.cc)
 target_link_libraries(tensord_server
   PUBLIC tensord_shm tensord_ops tensord_cuda tensord_proto PkgConfig::systemd

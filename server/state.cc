@@ -45,6 +45,27 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       pins_(catalog_, recovery.snapshot.pins, segments_),
       janitor_(reclaimer_.start_janitor()) {}
 
+Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
+                                            std::span<const std::uint64_t> sizes,
+                                            const Filling& filling, shm::SegmentId slab) {
+  Allocation allocation = allocator_.allocate(kind, space, sizes, filling, slab);
+  // A client that named the slab maps it already, and would never come for a descriptor.
+  if (allocation.lease.record().header.id != slab) segments_.await_client(allocation.lease);
+  return allocation;
+}
+
+BindingPtr ServerState::create_unnamed(const Blueprint& blueprint) {
+  auto binding = std::make_shared<Binding>(stage(allocator_, blueprint));
+  segments_.await_client(binding->lease);
+  return binding;
+}
+
+std::optional<std::string> ServerState::reveal_shm_name(const Binding& binding) {
+  if (binding.lease.record().gpu || binding.record.kind == EntryKind::kChannel) return std::nullopt;
+  segments_.bar_from_pool(binding.lease);
+  return "/" + files_.name_of(binding.record.segment);
+}
+
 std::shared_ptr<shm::Liveness> ServerState::new_session(shm::Principal principal) const {
   Fd copy(fcntl(liveness_fd(), F_DUPFD_CLOEXEC, 0));
   if (!copy) fail_os("cannot begin a session");

@@ -24,6 +24,15 @@ class ServerState {
 
   Usage usage() { return reclaimer_.usage(); }
 
+  // For a client that is going to attach: the memory is kept for it meanwhile.
+  Allocation allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
+                                 std::span<const std::uint64_t> sizes, const Filling& filling,
+                                 shm::SegmentId slab);
+  BindingPtr create_unnamed(const Blueprint& blueprint);
+
+  // For shm_open(), unless it is a channel or on a GPU. The memory is then never recycled.
+  std::optional<std::string> reveal_shm_name(const Binding& binding);
+
   // It holds no lock, so all clients can share its description.
   int liveness_fd() const noexcept { return liveness_file_.get(); }
 

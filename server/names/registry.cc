@@ -12,45 +12,6 @@
 namespace tensord::server {
 namespace {
 
-template <typename... Parts>
-[[noreturn]] void fail_taken(const Binding& binding, const Parts&... difference) {
-  fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(binding.record), difference...);
-}
-
-void check_agrees(const Binding& binding, const Registry::Create& create) {
-  const EntryRecord& record = binding.record;
-  if (!create.exist_ok) fail_taken(binding);
-  if (record.kind != EntryKind::kTensor || record.contents.members[0].layout != create.layout)
-    fail_taken(binding, ", not a contiguous ", create.layout.dtype, " tensor of shape ",
-               create.layout.shape);
-  if (!create.space.is_where(binding.lease.record()))
-    fail_taken(binding, " on another device, or shared in another way");
-}
-
-// The order of the fields does not matter.
-void check_agrees(const Binding& binding, const Registry::CreateChannel& create) {
-  if (binding.record.kind != EntryKind::kChannel) fail_taken(binding);
-  const Contents& actual = binding.record.contents;
-  Contents wanted = create.planned;
-  if (!create.slots_matter) wanted.queue->slots = actual.queue->slots;
-  if (!create.overflow_matters) wanted.queue->drops_oldest = actual.queue->drops_oldest;
-  const auto same = [](const Member& a, const Member& b) {
-    return a.key == b.key && a.layout == b.layout;
-  };
-  if (wanted.queue != actual.queue ||
-      !std::is_permutation(actual.members.begin(), actual.members.end(), wanted.members.begin(),
-                           wanted.members.end(), same)) {
-    fail_taken(binding, ", not ", describe_channel(wanted));
-  }
-}
-
-std::shared_ptr<Binding> leased(EntryRecord record, SegmentTable& table,
-                                const shm::Ticket* ticket) {
-  const std::uint64_t bytes = payload_bytes(record.contents);
-  SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
-  return std::make_shared<Binding>(Binding{std::move(record), bytes, std::move(lease)});
-}
-
 // Those whose versions users see.
 Cells cells_of(const Binding& binding) {
   const EntryRecord& record = binding.record;
@@ -107,7 +68,6 @@ class Registry::Reservation {
 Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
                    const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits)
     : catalog_(catalog),
-      table_(table),
       allocator_(allocator),
       files_(files),
       gpus_(gpus),
@@ -121,7 +81,7 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
     // The name stays, so that opening it explains the damage and deleting it works.
     if (known->second)
       log_line(LogLevel::kError, "cannot serve ", quote(name), ": ", *known->second);
-    const BindingPtr binding = leased(std::move(record), table, nullptr);
+    const BindingPtr binding = std::make_shared<Binding>(stage(table, std::move(record), nullptr));
     if (gpus.is_lost(binding->lease.record()))
       log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
     count(*binding, 1);
@@ -134,85 +94,54 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   }
 }
 
-BindingPtr Registry::create(const std::string& name, const Create& create,
+BindingPtr Registry::create(const std::string& name, const Blueprint& blueprint, RequestId request,
                             const Cancelled& cancelled) {
-  const DType dtype = create.layout.dtype;
-  check_fits(create.fill, dtype);
-  const auto make = [&] {
-    const std::uint64_t bytes = nbytes(create.layout);
-    auto [lease, storages] =
-        allocator_.allocate(EntryKind::kTensor, create.space, std::span(&bytes, 1),
-                            {to_element(create.fill, dtype), element_size(dtype)});
-    const shm::SegmentId segment = lease.record().header.id;
-    return Binding{{EntryKind::kTensor, 0, segment, {{{"", storages[0], create.layout}}, {}}},
-                   bytes,
-                   std::move(lease)};
-  };
-  return find_or_make(
-      name, create.request, cancelled,
-      [&](const Binding& binding) { check_agrees(binding, create); }, make);
-}
-
-BindingPtr Registry::create(const std::string& name, const CreateChannel& create,
-                            const Cancelled& cancelled) {
-  const auto make = [&] {
-    SegmentTable::Lease lease = allocator_.allocate_channel(create.planned);
-    const shm::SegmentId segment = lease.record().header.id;
-    return Binding{{EntryKind::kChannel, 0, segment, create.planned},
-                   payload_bytes(create.planned),
-                   std::move(lease)};
-  };
-  return find_or_make(
-      name, create.request, cancelled,
-      [&](const Binding& binding) { check_agrees(binding, create); }, make);
-}
-
-BindingPtr Registry::find_or_make(const std::string& name, RequestId request,
-                                  const Cancelled& cancelled,
-                                  const std::function<void(const Binding&)>& check,
-                                  const std::function<Binding()>& make) {
-  const auto existing = [&] {
-    BindingPtr binding = find(name);
-    const auto revision = catalog_.revision_made_by(request);
-    if (revision && !(binding && binding->record.revision == *revision))
-      fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
-    if (binding && !revision) check(*binding);
-    return binding;
-  };
   check_name(name);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (creating_.contains(name)) waiters_.pause(lock, {name}, Deadline(kForever), cancelled);
-  if (BindingPtr binding = existing()) return binding;
-  std::shared_ptr<Binding> made;
+  if (BindingPtr existing = find_instead(name, blueprint, request)) return existing;
+  std::shared_ptr<Binding> staged;
   {
     const Reservation reservation(*this, lock, name);
-    made = std::make_shared<Binding>(make());
+    staged = std::make_shared<Binding>(stage(allocator_, blueprint));
     crash_point("a tensor is filled");
   }
-  if (BindingPtr binding = existing()) return binding;  // A commit does not wait for us.
-  return rebind(name, std::move(made), request);
+  // A commit does not wait for the reservation.
+  if (BindingPtr existing = find_instead(name, blueprint, request)) return existing;
+  return rebind(name, std::move(staged), request);
 }
 
-std::uint64_t Registry::commit(const std::string& name, Commit commit) {
+// What a create returns instead of making anything: its own earlier result, or what will do as
+// well.
+BindingPtr Registry::find_instead(const std::string& name, const Blueprint& blueprint,
+                                  RequestId request) {
+  BindingPtr binding = find(name);
+  const auto revision = catalog_.revision_made_by(request);
+  if (revision && !(binding && binding->record.revision == *revision))
+    fail(ErrorCode::kNotFound, "it was created, but has been deleted or replaced since");
+  if (binding && !revision) blueprint.check_existing(*binding);
+  return binding;
+}
+
+std::uint64_t Registry::commit(const std::string& name, const std::function<Binding()>& staged,
+                               const Conditions& conditions) {
   check_name(name);
-  // Before the segment is looked up: it may be gone again by the time of a retry.
-  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
-  auto binding =
-      leased({commit.kind, 0, commit.segment, std::move(commit.contents)}, table_, &commit.ticket);
+  if (const auto revision = catalog_.revision_made_by(conditions.request)) return *revision;
+  auto binding = std::make_shared<Binding>(staged());
   check_entry(binding->record, binding->lease.record());
   gpus_.check_not_lost(binding->lease.record());
-  const std::lock_guard lock(mutex_);
-  if (const auto revision = catalog_.revision_made_by(commit.request)) return *revision;
+  const MutexLock lock(mutex_);
+  if (const auto revision = catalog_.revision_made_by(conditions.request)) return *revision;
   const BindingPtr old = find(name);
-  check_revision(old, commit.if_revision);
-  if (old && (!commit.overwrite || old->record.kind != commit.kind)) fail_taken(*old);
-  return rebind(name, std::move(binding), commit.request)->record.revision;
+  check_revision(old, conditions.if_revision);
+  if (old && (!conditions.overwrite || old->record.kind != binding->record.kind)) fail_taken(*old);
+  return rebind(name, std::move(binding), conditions.request)->record.revision;
 }
 
 BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
                           const Cancelled& cancelled) {
   const Deadline deadline(timeout);
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (true) {
     BindingPtr binding = find(name);
     if (binding && binding->record.revision > newer_than) return binding;
@@ -227,7 +156,7 @@ BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeo
 }
 
 bool Registry::is_at(std::string_view name, std::uint64_t revision) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const BindingPtr binding = find(name);
   return binding && binding->record.revision == revision;
 }
@@ -235,7 +164,7 @@ bool Registry::is_at(std::string_view name, std::uint64_t revision) {
 void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
                       RequestId request) {
   check_name(name);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (catalog_.revision_made_by(request)) return;
   const BindingPtr binding = find(name);
   if (!binding) fail_not_found();
@@ -247,7 +176,7 @@ std::vector<std::pair<std::string, BindingPtr>> Registry::list(std::string_view 
                                                                std::string_view after,
                                                                std::size_t limit) {
   std::vector<std::pair<std::string, BindingPtr>> page;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   auto next = after < prefix ? bindings_.lower_bound(prefix) : bindings_.upper_bound(after);
   for (; next != bindings_.end() && next->first.starts_with(prefix) && page.size() < limit;
        ++next) {
@@ -257,25 +186,25 @@ std::vector<std::pair<std::string, BindingPtr>> Registry::list(std::string_view 
 }
 
 std::uint64_t Registry::revision() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return log_.revision();
 }
 
 std::vector<Event> Registry::events_after(std::uint64_t revision, std::string_view prefix,
                                           const Cancelled& cancelled) {
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   while (log_.revision() == revision)
     waiters_.pause(lock, {prefix, true}, Deadline(kForever), cancelled);
   return log_.after(revision);
 }
 
 Registry::Counts Registry::counts() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return counts_;
 }
 
 void Registry::interrupt_waits() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   waiters_.interrupt();
 }
 

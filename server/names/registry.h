@@ -5,51 +5,21 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 
 #include "server/config/limits.h"
-#include "server/memory/allocator.h"
+#include "server/names/binding.h"
 #include "server/names/event_log.h"
 #include "server/names/waiters.h"
 
 namespace tensord::server {
 
-// Immutable. Whoever holds one keeps its segment alive.
-struct Binding {
-  EntryRecord record;
-  std::uint64_t bytes;
-  SegmentTable::Lease lease;
-};
-
-using BindingPtr = std::shared_ptr<const Binding>;
-
 // Thread-safe.
 class Registry {
  public:
-  struct Create {
-    Layout layout;
-    Scalar fill;
-    bool exist_ok = false;
-    RequestId request = 0;
-    MemorySpace space{};
-  };
-
-  struct CreateChannel {
-    Contents planned;
-    // Whether an existing channel must agree in these too.
-    bool slots_matter = false;
-    bool overflow_matters = false;
-    RequestId request = 0;
-  };
-
-  struct Commit {
-    EntryKind kind = EntryKind::kTensor;
-    shm::SegmentId segment = 0;
-    shm::Ticket ticket{};
-    Contents contents;
+  struct Conditions {
     bool overwrite = false;
-    std::optional<std::uint64_t> if_revision;  // 0: the name must be free.
+    std::optional<std::uint64_t> if_revision{};  // 0: the name must be free.
     RequestId request = 0;
   };
 
@@ -63,13 +33,14 @@ class Registry {
   Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
            const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits);
 
-  BindingPtr create(const std::string& name, const Create& create, const Cancelled& cancelled);
-
-  BindingPtr create(const std::string& name, const CreateChannel& create,
+  // Stages the blueprint and binds the name to it, unless that is taken by something that will do.
+  BindingPtr create(const std::string& name, const Blueprint& blueprint, RequestId request,
                     const Cancelled& cancelled);
 
-  // Returns the new revision.
-  std::uint64_t commit(const std::string& name, Commit commit);
+  // Binds the name to what `staged` returns, which a retried request does not call again: its
+  // memory may have gone. Returns the new revision.
+  std::uint64_t commit(const std::string& name, const std::function<Binding()>& staged,
+                       const Conditions& conditions);
 
   BindingPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
                   const Cancelled& cancelled = {});
@@ -96,31 +67,28 @@ class Registry {
  private:
   class Reservation;
 
-  // Binds the name to what `make` returns, unless it is taken by something that `check` accepts.
-  BindingPtr find_or_make(const std::string& name, RequestId request, const Cancelled& cancelled,
-                          const std::function<void(const Binding&)>& check,
-                          const std::function<Binding()>& make);
-
-  // These need mutex_.
-  BindingPtr find(std::string_view name) const;
-  BindingPtr rebind(const std::string& name, std::shared_ptr<Binding> binding, RequestId request);
-  void check_room(const Binding* old, const Binding& binding) const;
-  void count(const Binding& binding, int change);
+  BindingPtr find(std::string_view name) const TENSORD_REQUIRES(mutex_);
+  BindingPtr find_instead(const std::string& name, const Blueprint& blueprint, RequestId request)
+      TENSORD_REQUIRES(mutex_);
+  BindingPtr rebind(const std::string& name, std::shared_ptr<Binding> binding, RequestId request)
+      TENSORD_REQUIRES(mutex_);
+  void check_room(const Binding* old, const Binding& binding) const TENSORD_REQUIRES(mutex_);
+  void count(const Binding& binding, int change) TENSORD_REQUIRES(mutex_);
 
   Catalog& catalog_;
-  SegmentTable& table_;
   Allocator& allocator_;
   const SegmentFiles& files_;
   const GpuMemory& gpus_;
   const std::size_t max_names_;
 
-  std::mutex mutex_;
-  Waiters waiters_;
-  std::map<std::string, BindingPtr, std::less<>> bindings_;
-  std::set<std::string> creating_;  // So that racing creators do not each allocate.
-  EventLog log_;
-  Counts counts_;
-  std::uint64_t description_bytes_ = 0;
+  Mutex mutex_;
+  Waiters waiters_ TENSORD_GUARDED_BY(mutex_);
+  std::map<std::string, BindingPtr, std::less<>> bindings_ TENSORD_GUARDED_BY(mutex_);
+  // So that racing creators do not each allocate.
+  std::set<std::string> creating_ TENSORD_GUARDED_BY(mutex_);
+  EventLog log_ TENSORD_GUARDED_BY(mutex_);
+  Counts counts_ TENSORD_GUARDED_BY(mutex_);
+  std::uint64_t description_bytes_ TENSORD_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tensord::server

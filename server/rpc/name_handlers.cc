@@ -8,7 +8,6 @@
 #include "proto/convert.h"
 #include "server/catalog/entry_checks.h"
 #include "server/rpc/handlers.h"
-#include "shm/channel/ring_format.h"
 
 namespace tensord::server {
 namespace {
@@ -46,10 +45,11 @@ void encode(const CallContext& call, const Binding& binding, std::optional<std::
       : proto::encode(record.contents, *out.mutable_contents());
   if (call.is_remote) return;
   encode(call.store, binding.lease, *out.mutable_segment());
+  const std::optional<std::string> shm_name =
+      omit_shm_name ? std::nullopt : call.store.reveal_shm_name(binding);
+  if (!shm_name) return;
+  out.mutable_segment()->set_shm_name(*shm_name);
   const SegmentRecord& segment = binding.lease.record();
-  if (omit_shm_name || segment.gpu || record.kind == EntryKind::kChannel) return;
-  call.store.segments().bar_from_pool(binding.lease);
-  out.mutable_segment()->set_shm_name("/" + call.store.files().name_of(segment.header.id));
   for (v1::Member& member : *out.mutable_contents()->mutable_members())
     member.set_shm_offset(segment.header.data_offset + member.storage().byte_offset() +
                           member.byte_offset());
@@ -67,60 +67,57 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
   const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
                           ? DType::kFloat32
                           : dtype_from_number(request.dtype());
-  const Registry::Create create{
+  const Blueprint blueprint = tensor_blueprint(
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
-      proto::decode(request.fill()), request.exist_ok(), request.request_id(),
-      space_for(call.store, request)};
-  const BindingPtr binding = call.store.registry().create(request.name(), create, call.cancelled);
+      proto::decode(request.fill()), space_for(call.store, request), request.exist_ok());
+  const BindingPtr binding =
+      call.store.registry().create(request.name(), blueprint, request.request_id(), call.cancelled);
   encode(call, *binding, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
             v1::CreateChannelResponse& response) {
-  constexpr std::uint32_t kDefaultSlots = 8;
   const v1::Queue& queue = request.queue();
   if (!v1::Overflow_IsValid(queue.overflow()))
     fail_invalid("no overflow has the number ", static_cast<int>(queue.overflow()));
   std::vector<Member> fields;
   for (const v1::Member& field : request.fields()) fields.push_back(proto::decode(field));
-  const Registry::CreateChannel create{
-      shm::plan_channel(std::move(fields), queue.slots() != 0 ? queue.slots() : kDefaultSlots,
-                        queue.overflow() == v1::OVERFLOW_DROP_OLDEST),
-      queue.slots() != 0, queue.overflow() != v1::OVERFLOW_UNSPECIFIED, request.request_id()};
-  if (!request.name().empty()) {
-    const BindingPtr binding = call.store.registry().create(request.name(), create, call.cancelled);
-    return encode(call, *binding, std::nullopt, true, *response.mutable_entry());
-  }
-  SegmentTable::Lease lease = call.store.allocator().allocate_channel(create.planned);
-  EntryRecord record{EntryKind::kChannel, 0, lease.record().header.id, create.planned};
-  const Binding unnamed{std::move(record), 0, std::move(lease)};
-  call.store.segments().await_client(unnamed.lease);
-  encode(call, unnamed, std::nullopt, true, *response.mutable_entry());
+  const Blueprint blueprint = channel_blueprint(
+      std::move(fields), queue.slots() != 0 ? std::optional(queue.slots()) : std::nullopt,
+      queue.overflow() != v1::OVERFLOW_UNSPECIFIED
+          ? std::optional(queue.overflow() == v1::OVERFLOW_DROP_OLDEST)
+          : std::nullopt);
+  const BindingPtr binding =
+      request.name().empty() ? call.store.create_unnamed(blueprint)
+                             : call.store.registry().create(request.name(), blueprint,
+                                                            request.request_id(), call.cancelled);
+  encode(call, *binding, std::nullopt, true, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response) {
-  const Allocation allocation = call.store.allocator().allocate(
+  const Allocation allocation = call.store.allocate_for_client(
       request.kind() != v1::KIND_UNSPECIFIED ? std::optional(decode(request.kind())) : std::nullopt,
       space_for(call.store, request),
       std::span(request.byte_sizes().data(), static_cast<std::size_t>(request.byte_sizes_size())),
       request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id());
-  const SegmentRecord& segment = allocation.lease.record();
-  // A client that named the slab maps it already, and would never come for a descriptor.
-  if (segment.header.id != request.slab_id()) call.store.segments().await_client(allocation.lease);
   encode(call.store, allocation.lease, *response.mutable_segment());
   for (const Storage& storage : allocation.storages)
     proto::encode(storage, *response.add_storages());
-  response.set_is_slab(segment.kind == SegmentKind::kUnnamedSlab);
+  response.set_is_slab(allocation.lease.record().kind == SegmentKind::kUnnamedSlab);
 }
 
 void handle(const CallContext& call, const v1::CommitRequest& request,
             v1::CommitResponse& response) {
+  const auto staged = [&] {
+    const shm::Ticket ticket = proto::decode_ticket(request.segment().ticket());
+    return stage(
+        call.store.segments(),
+        {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
+        &ticket);
+  };
   response.set_revision(call.store.registry().commit(
-      request.name(),
-      {decode(request.kind()), request.segment().id(),
-       proto::decode_ticket(request.segment().ticket()), proto::decode(request.contents()),
-       request.overwrite(), if_revision(request), request.request_id()}));
+      request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()}));
 }
 
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {

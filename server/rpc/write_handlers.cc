@@ -100,21 +100,18 @@ void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
   const v1::PublishRequest& request = payload.first();
   check_name(request.name());
   Contents contents{{}, {request.metadata().begin(), request.metadata().end()}};
-  std::vector<std::uint64_t> sizes;
   for (const v1::Member& member : request.members())
-    sizes.push_back(nbytes(contents.members.emplace_back(proto::decode_spec(member)).layout));
+    contents.members.push_back(proto::decode_spec(member));
   check_keys(contents);
   const MemorySpace space =
       call.store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
-  const Allocation allocation =
-      call.store.allocator().allocate(EntryKind::kBundle, space, sizes, Filling::any());
-  for (std::size_t i = 0; i < sizes.size(); ++i)
-    contents.members[i].storage = allocation.storages[i];
+  Binding staged = stage(call.store.allocator(),
+                         {EntryKind::kBundle, std::move(contents), space, Filling::any()});
 
   DataCall data(call);
-  const std::uint64_t total = storage_bytes(contents);
-  for (const Member& member : contents.members) {
-    const Target target = data.attachments.attach(allocation.lease, member);
+  const std::uint64_t total = staged.bytes;
+  for (const Member& member : staged.record.contents.members) {
+    const Target target = data.attachments.attach(staged.lease, member);
     payload.take(member.storage.byte_size, total,
                  [&](std::span<const std::byte> piece, std::uint64_t offset) {
                    check_values(member.layout.dtype, piece);
@@ -125,10 +122,9 @@ void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
   data.attachments.check_intact();
 
   const auto running = call.stop.admit_call();
-  const SegmentRecord& segment = allocation.lease.record();
-  response.set_version(call.store.registry().commit(
-      request.name(), {EntryKind::kBundle, segment.header.id, segment.ticket, std::move(contents),
-                       true, if_version(request), request.request_id()}));
+  response.set_version(
+      call.store.registry().commit(request.name(), [&] { return std::move(staged); },
+                                   {true, if_version(request), request.request_id()}));
 }
 
 }  // namespace tensord::server

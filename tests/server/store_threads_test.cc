@@ -22,18 +22,17 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
       const std::string own = std::to_string(thread);
       for (int round = 0; round < kRounds; ++round) {
         const Layout layout = contiguous_layout({round % 8 == 0 ? 1 << 20 : 4}, DType::kFloat32);
-        registry.create("shared", {contiguous_layout({}, DType::kInt8), 0, true}, never);
-        const BindingPtr binding = registry.create(own, {layout, round}, never);
+        registry.create(
+            "shared", tensor_blueprint(contiguous_layout({}, DType::kInt8), 0, {}, true), 0, never);
+        const BindingPtr binding =
+            registry.create(own, tensor_blueprint(layout, round, {}, false), 0, never);
         const SegmentRecord& segment = binding->lease.record();
         store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1000);
         store.handover().open(segment.header.id, segment.ticket);
         registry.remove(own, std::nullopt, 0);
 
-        const Allocation staged =
-            store.allocator().allocate(EntryKind::kBundle, {}, {}, Filling::zeros());
-        const SegmentRecord& next = staged.lease.record();
-        const std::uint64_t version = registry.commit(
-            "model", {EntryKind::kBundle, next.header.id, next.ticket, {}, true, std::nullopt});
+        const auto staged = [&] { return stage(store.allocator(), {EntryKind::kBundle, {}}); };
+        const std::uint64_t version = registry.commit("model", staged, {.overwrite = true});
         EXPECT_GE(registry.open("model", version - 1, kForever, never)->record.revision, version);
         registry.list("", "", 10);
         if (round % 16 == 0) store.usage();

@@ -1,0 +1,44 @@
+// What a name stands for, and how one comes to be: a blueprint is staged, which allocates and fills
+// its memory, and the registry then commits it under a name.
+#pragma once
+
+#include <memory>
+
+#include "server/memory/allocator.h"
+
+namespace tensord::server {
+
+// Immutable once it has a name. Whoever holds one keeps its segment alive.
+struct Binding {
+  EntryRecord record;
+  std::uint64_t bytes;
+  SegmentTable::Lease lease;
+};
+
+using BindingPtr = std::shared_ptr<const Binding>;
+
+struct Blueprint {
+  EntryKind kind = EntryKind::kTensor;
+  Contents contents;  // Only a channel's members have their storages yet.
+  MemorySpace space{};
+  Filling filling = Filling::zeros();
+  // Throws AlreadyExists unless what has the name already will do instead.
+  std::function<void(const Binding&)> check_existing{};
+};
+
+Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const MemorySpace& space,
+                           bool exist_ok);
+
+// What is left unset is the default for a new channel, and anything for an existing one.
+Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint32_t> slots,
+                            std::optional<bool> drops_oldest);
+
+// Without a name so far.
+Binding stage(Allocator& allocator, Blueprint blueprint);
+
+// The same for memory that has been allocated before. Throws as SegmentTable::lease() does.
+Binding stage(SegmentTable& table, EntryRecord record, const shm::Ticket* ticket);
+
+[[noreturn]] void fail_taken(const Binding& binding, std::string_view difference = {});
+
+}  // namespace tensord::server
