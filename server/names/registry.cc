@@ -155,12 +155,6 @@ BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeo
   }
 }
 
-bool Registry::is_at(std::string_view name, std::uint64_t revision) {
-  const MutexLock lock(mutex_);
-  const BindingPtr binding = find(name);
-  return binding && binding->record.revision == revision;
-}
-
 void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
                       RequestId request) {
   check_name(name);

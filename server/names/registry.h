@@ -45,8 +45,6 @@ class Registry {
   BindingPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
                   const Cancelled& cancelled = {});
 
-  bool is_at(std::string_view name, std::uint64_t revision);
-
   void remove(const std::string& name, std::optional<std::uint64_t> if_revision, RequestId request);
 
   // Up to `limit` names with the prefix that come after `after`.

@@ -1,7 +1,6 @@
 #include "server/values/attachments.h"
 
 #include "core/fail.h"
-#include "core/names.h"
 #include "server/catalog/entry_checks.h"
 #include "server/values/fault_guard.h"
 
@@ -56,37 +55,34 @@ Target Attachments::attach(const SegmentTable::Lease& lease, const Member& membe
 }
 
 Target Attachments::tensor(const std::string& address) {
+  return std::move(find(address, false).front());
+}
+
+std::vector<Target> Attachments::tensors(const std::string& address) { return find(address, true); }
+
+std::vector<Target> Attachments::find(const std::string& address, bool may_be_bundle) {
   return with_context(
       [&] { return quote(address); },
       [&] {
         const Address parsed = parse_address(address);
         const BindingPtr binding = store_.registry().open(parsed.name);
-        if (binding->record.kind == EntryKind::kBundle && !parsed.key)
+        if (binding->record.kind == EntryKind::kBundle && !parsed.key && !may_be_bundle)
           fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
-        return std::move(tensors(*binding, address).front());
+        return tensors(*binding, parsed);
       });
 }
 
-std::vector<Target> Attachments::tensors(const std::string& address) {
-  return with_context(
-      [&] { return quote(address); },
-      [&] { return tensors(*store_.registry().open(parse_address(address).name), address); });
-}
-
-std::vector<Target> Attachments::tensors(const Binding& binding, const std::string& address) {
+std::vector<Target> Attachments::tensors(const Binding& binding, const Address& address) {
   const EntryRecord& record = binding.record;
   if (record.kind == EntryKind::kChannel)
     fail_invalid("it is a channel, which only the libraries can use");
   std::vector<Target> targets;
-  if (const std::optional<std::string_view> key = parse_address(address).key) {
-    targets.push_back(attach(binding.lease, member_of(record, *key), address));
-  } else {
-    for (const Member& member : record.contents.members)
-      targets.push_back(
-          attach(binding.lease, member,
-                 record.kind == EntryKind::kBundle ? address + ":" + member.key : address));
+  for (const Member& member : address.key ? std::span(&member_of(record, *address.key), 1)
+                                          : std::span(record.contents.members)) {
+    std::string name = record.kind == EntryKind::kBundle ? str_cat(address.name, ":", member.key)
+                                                         : std::string(address.name);
+    targets.emplace_back(attach(binding.lease, member, std::move(name))).revision = record.revision;
   }
-  for (Target& target : targets) target.revision = record.revision;
   return targets;
 }
 
@@ -105,6 +101,17 @@ void Attachments::check_current(const Target& target) const {
             target.revision)
           fail(ErrorCode::kConflict, "the name has been rebound meanwhile; call again");
       });
+}
+
+bool Attachments::await_version(const Target& target, std::uint64_t newer_than,
+                                const Deadline& deadline) const {
+  while (true) {
+    const bool has_changed =
+        target.storage_lock().wait(newer_than, Deadline(deadline.remaining(kInterruptInterval)));
+    check_intact();
+    check_current(target);
+    if (has_changed || deadline.should_give_up()) return has_changed;
+  }
 }
 
 void Attachments::check_intact() const {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <vector>
 
+#include "core/names.h"
 #include "ops/view.h"
 #include "server/state.h"
 #include "shm/lock/lock_set.h"
@@ -41,7 +42,7 @@ class Attachments {
 
   // The same, or every member of a bundle.
   std::vector<Target> tensors(const std::string& address);
-  std::vector<Target> tensors(const Binding& binding, const std::string& address);
+  std::vector<Target> tensors(const Binding& binding, const Address& address);
 
   // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
   // budget.
@@ -50,11 +51,18 @@ class Attachments {
   // Throws NotFound or Conflict if the target's name has been deleted or rebound.
   void check_current(const Target& target) const;
 
+  // Waits until the target is above that version, or torn. False if the wait is given up first.
+  // Throws as the two checks do.
+  bool await_version(const Target& target, std::uint64_t newer_than,
+                     const Deadline& deadline) const;
+
   // Throws Unavailable if a segment was truncated under us. What was read or written is then void.
   void check_intact() const;
 
  private:
   class Mapped;
+
+  std::vector<Target> find(const std::string& address, bool may_be_bundle);
 
   ServerState& store_;
   std::shared_ptr<shm::Liveness> liveness_;

@@ -1,0 +1,159 @@
+// The calls on values, locks and versions.
+#include "core/dtypes.h"
+#include "core/fail.h"
+#include "proto/checksum.h"
+#include "proto/convert.h"
+#include "server/rpc/handlers.h"
+#include "server/values/lock_calls.h"
+#include "server/values/lock_survey.h"
+#include "server/values/value_calls.h"
+
+namespace tensord::server {
+namespace {
+
+template <typename Request>
+Selection selection_in(const Request& request) {
+  return {request.name(),
+          [&request](Layout layout) { return proto::sliced(std::move(layout), request.slice()); },
+          request.lock_token()};
+}
+
+template <typename Request>
+Request first_of(const Receive<Request>& receive) {
+  Request first;
+  if (!receive(first)) fail_invalid("the stream has no request");
+  return first;
+}
+
+// The `data` of the first request, and then of the others.
+template <typename Request>
+Receive<std::string> data_of(Request& first, const Receive<Request>& receive) {
+  return [&first, &receive](std::string& piece) {
+    piece = std::exchange(*first.mutable_data(), {});
+    if (!piece.empty()) return true;
+    Request next;
+    if (!receive(next)) return false;
+    piece = std::exchange(*next.mutable_data(), {});
+    if (next.ByteSizeLong() != 0)
+      fail_invalid("only the first request of the stream may have more than data");
+    return true;
+  };
+}
+
+}  // namespace
+
+void handle(const CallContext& call, const v1::ReadRequest& request,
+            const Send<v1::ReadResponse>& send) {
+  v1::ReadResponse response;
+  const auto describe = [&](const Layout& layout, std::uint64_t version) {
+    response.set_dtype(static_cast<v1::DType>(layout.dtype));
+    response.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+    response.set_version(version);
+  };
+  read_values(call, selection_in(request), request.allow_torn(), describe, [&](std::string piece) {
+    response.set_data(std::move(piece));
+    send(response);
+  });
+}
+
+void handle(const CallContext& call, const v1::ExportRequest& request,
+            const Send<v1::ExportResponse>& send) {
+  v1::Manifest manifest;
+  proto::Checksum checksum;
+  v1::ExportResponse response;
+  const auto describe = [&](const EntryRecord& record) {
+    manifest.set_kind(static_cast<v1::Kind>(record.kind));
+    proto::encode(record.contents, *manifest.mutable_contents());
+  };
+  const auto send_piece = [&](const Stamp& stamp, std::string piece) {
+    // Even the manifest must not be sent from the thread that holds the locks.
+    if (!response.has_data()) {
+      manifest.mutable_stamp()->set_store_id(stamp.store_id);
+      manifest.mutable_stamp()->set_revision(stamp.revision);
+      manifest.mutable_stamp()->set_version(stamp.version);
+      response.set_manifest(manifest.SerializeAsString());
+      checksum.add(response.manifest());
+      send(response);
+    }
+    checksum.add(piece);
+    response.set_data(std::move(piece));
+    send(response);
+  };
+  const Stamp unless{request.unless().store_id(), request.unless().revision(),
+                     request.unless().version()};
+  export_values(call, request.name(), request.has_unless() ? std::optional(unless) : std::nullopt,
+                describe, send_piece);
+  response.set_checksum(checksum.value());
+  send(response);
+}
+
+void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
+            v1::WriteResponse& response) {
+  v1::WriteRequest request = first_of(receive);
+  const auto dtype = request.dtype() != v1::D_TYPE_UNSPECIFIED
+                         ? std::optional(dtype_from_number(request.dtype()))
+                         : std::nullopt;
+  response.set_version(write_values(call, selection_in(request), dtype, if_version(request),
+                                    data_of(request, receive)));
+}
+
+void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
+            v1::PublishResponse& response) {
+  v1::PublishRequest request = first_of(receive);
+  Contents contents{{}, {request.metadata().begin(), request.metadata().end()}};
+  for (const v1::Member& member : request.members())
+    contents.members.push_back(proto::decode_spec(member));
+  const MemorySpace space =
+      call.store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
+  response.set_version(publish_values(call, request.name(), std::move(contents), space,
+                                      {true, if_version(request), request.request_id()},
+                                      data_of(request, receive)));
+}
+
+void handle(const CallContext& call, const v1::LockRequest& request,
+            const Send<v1::LockResponse>& send) {
+  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  HeldLock::Request wanted{{request.read().begin(), request.read().end()},
+                           {request.write().begin(), request.write().end()},
+                           request.allow_torn(),
+                           request.repair(),
+                           request.has_wait_micros() ? Timeout(wait) : kForever};
+  hold_locks(call, std::move(wanted), [&](const std::string& token, const Versions& versions) {
+    v1::LockResponse response;
+    response.set_lock_token(token);
+    for (const auto& [name, version] : versions) (*response.mutable_versions())[name] = version;
+    send(response);
+  });
+}
+
+void handle(const CallContext& call, const v1::UnlockRequest& request,
+            v1::UnlockResponse& response) {
+  for (const auto& [name, version] : unlock(call, request.lock_token()))
+    (*response.mutable_versions())[name] = version;
+}
+
+void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitResponse& response) {
+  response.set_version(
+      await_version(call, request.name(),
+                    request.has_newer_than() ? std::optional(request.newer_than()) : std::nullopt));
+}
+
+void handle(const CallContext& call, const v1::ListLocksRequest& request,
+            v1::ListLocksResponse& response) {
+  constexpr std::size_t kMostListed = 1000;
+  const LockSurvey survey = survey_locks(call.store, request.prefix(), kMostListed);
+  for (const LockSurvey::Held& held : survey.locks) {
+    v1::HeldLock& out = *response.add_locks();
+    out.set_name(held.name);
+    out.set_key(held.key);
+    out.set_storage_count(held.storage_count);
+    out.set_write(held.run.is_writer);
+    out.set_holder(call.store.liveness()->describe(held.run.session));
+    out.set_held_seconds(static_cast<std::uint64_t>(held.run.held_for.count()));
+  }
+  response.mutable_torn()->Add(survey.torn.begin(), survey.torn.end());
+  response.set_truncated(survey.lock_count > survey.locks.size() ||
+                         survey.torn_count > survey.torn.size());
+}
+
+}  // namespace tensord::server

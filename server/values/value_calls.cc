@@ -1,0 +1,162 @@
+#include "server/values/value_calls.h"
+
+#include "core/fail.h"
+#include "ops/transfer.h"
+#include "server/values/value_stream.h"
+
+namespace tensord::server {
+namespace {
+
+Target select(DataCall& data, const Selection& selection) {
+  Target target = data.attachments.tensor(selection.address);
+  target.layout = selection.slice(std::move(target.layout));
+  return target;
+}
+
+// Waits until the tensor has left that version, or is torn. False if it loses its name first.
+bool await_change(const CallContext& call, const Binding& binding, const std::string& name,
+                  std::uint64_t version) {
+  DataCall data(call);
+  const Target target = data.attachments.tensors(binding, {name, {}}).front();
+  try {
+    if (!data.attachments.await_version(target, version, Deadline(kForever))) throw Interrupted();
+    return true;
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kNotFound && error.code() != ErrorCode::kConflict) throw;
+    return false;
+  }
+}
+
+BindingPtr await_other_state(const CallContext& call, const std::string& name, const Stamp& known) {
+  Registry& registry = call.store.registry();
+  const std::uint64_t revision = known.store_id == call.store.id() ? known.revision : 0;
+  if (BindingPtr binding = registry.open(name, 0, kForever, call.cancelled);
+      binding->record.revision != revision || (binding->record.kind == EntryKind::kTensor &&
+                                               await_change(call, *binding, name, known.version))) {
+    return binding;
+  }
+  return registry.open(name, revision, kForever, call.cancelled);
+}
+
+// A stream's pieces, as one run of exactly `total` bytes.
+class Payload {
+ public:
+  Payload(const Receive<std::string>& receive, std::uint64_t total)
+      : receive_(receive), total_(total) {}
+
+  // Fills the memory with the next bytes, which must be elements of the dtype.
+  void take(std::span<std::byte> into, const cuda::Gpu* gpu, DType dtype) {
+    while (!into.empty()) {
+      if (!has_more()) fail_invalid("the data has ", taken_, " bytes but must have ", total_);
+      const auto bytes = rest_.first(std::min(rest_.size(), into.size()));
+      check_values(dtype, bytes);
+      ops::copy_bytes(into.data(), gpu, bytes);
+      into = into.subspan(bytes.size());
+      rest_ = rest_.subspan(bytes.size());
+      taken_ += bytes.size();
+    }
+  }
+
+  void expect_end() {
+    if (has_more()) fail_invalid("the data has more than the ", total_, " bytes that it must have");
+  }
+
+ private:
+  bool has_more() {
+    while (rest_.empty() && receive_(piece_)) rest_ = std::as_bytes(std::span(piece_));
+    return !rest_.empty();
+  }
+
+  const Receive<std::string>& receive_;
+  const std::uint64_t total_;
+  std::uint64_t taken_ = 0;
+  std::string piece_;
+  std::span<const std::byte> rest_;  // Of the piece.
+};
+
+}  // namespace
+
+void read_values(const CallContext& call, const Selection& selection, bool allow_torn,
+                 const std::function<void(const Layout&, std::uint64_t)>& describe,
+                 const std::function<void(std::string)>& send) {
+  DataCall data(call);
+  const Target target = select(data, selection);
+  data.lock({{target.lock.get(), shm::Mode::kRead, allow_torn}}, selection.lock_token);
+  describe(target.layout, data.version(target));
+  stream_values(data, std::array{target.view()}, send);
+}
+
+void export_values(const CallContext& call, const std::string& name, std::optional<Stamp> unless,
+                   const std::function<void(const EntryRecord&)>& describe,
+                   const std::function<void(const Stamp&, std::string)>& send) {
+  check_name(name);
+  BindingPtr binding =
+      unless ? await_other_state(call, name, *unless) : call.store.registry().open(name);
+  DataCall data(call);
+  const std::vector<Target> members = data.attachments.tensors(*binding, {name, {}});
+  const bool is_tensor = binding->record.kind == EntryKind::kTensor;
+  Stamp stamp{call.store.id(), binding->record.revision};
+  describe(binding->record);
+  binding.reset();
+
+  std::map<std::uint32_t, Target> storages;  // By lock index, and as bytes.
+  std::vector<shm::LockRequest> requests;
+  std::vector<ops::View> views;
+  for (const Target& member : members) storages.try_emplace(member.storage.lock_index, member);
+  for (auto& [lock_index, storage] : storages) {
+    storage.layout =
+        contiguous_layout({static_cast<std::int64_t>(storage.storage.byte_size)}, DType::kUInt8);
+    requests.push_back({storage.lock.get(), shm::Mode::kRead});
+    views.push_back(storage.view());
+  }
+  data.lock(std::move(requests), "");
+  if (is_tensor) stamp.version = data.version(members.front());
+  stream_values(data, views, [&](std::string piece) { send(stamp, std::move(piece)); });
+}
+
+std::uint64_t write_values(const CallContext& call, const Selection& selection,
+                           std::optional<DType> dtype, std::optional<std::uint64_t> if_version,
+                           const Receive<std::string>& receive) {
+  DataCall data(call);
+  const Target target = select(data, selection);
+  const Layout layout = contiguous_layout(target.layout.shape, dtype.value_or(target.layout.dtype));
+  const std::span<std::byte> collected =
+      with_context("the daemon collects a write before it applies it, so write in slices",
+                   [&] { return data.attachments.buffer(nbytes(layout)); });
+  with_context([&] { return str_cat(target.lock->label(), ", ", layout.dtype, " ", layout.shape); },
+               [&] {
+                 Payload payload(receive, collected.size());
+                 payload.take(collected, nullptr, layout.dtype);
+                 payload.expect_end();
+               });
+
+  const StopGate::Pass pass = call.stop.admit_call();
+  const bool repairs = covers(target.layout, target.storage);
+  data.lock({{target.lock.get(), shm::Mode::kWrite, repairs}}, selection.lock_token);
+  return data.change(target, repairs, if_version, [&](const ops::Destination& out) {
+    ops::copy(out, ops::view_of(collected.data(), layout));
+  });
+}
+
+std::uint64_t publish_values(const CallContext& call, const std::string& name, Contents contents,
+                             const MemorySpace& space, const Registry::Conditions& conditions,
+                             const Receive<std::string>& receive) {
+  check_name(name);
+  check_keys(contents);
+  Binding staged = stage(call.store.allocator(),
+                         {EntryKind::kBundle, std::move(contents), space, Filling::any()});
+  DataCall data(call);
+  Payload payload(receive, staged.bytes);
+  for (const Member& member : staged.record.contents.members) {
+    const Target target = data.attachments.attach(staged.lease, member);
+    payload.take({target.data, member.storage.byte_size}, target.gpu, member.layout.dtype);
+  }
+  payload.expect_end();
+  data.attachments.check_intact();
+
+  const StopGate::Pass pass = call.stop.admit_call();
+  return call.store.registry().commit(
+      name, [&] { return std::move(staged); }, conditions);
+}
+
+}  // namespace tensord::server

@@ -1,0 +1,41 @@
+// What the calls that send or receive values do, whatever their messages look like.
+#pragma once
+
+#include "server/rpc/call.h"
+
+namespace tensord::server {
+
+// A tensor, or part of one.
+struct Selection {
+  std::string address;
+  std::function<Layout(Layout)> slice;
+  std::string lock_token;  // If it is empty, the call takes the lock itself.
+};
+
+// Tells one state of a name from every other, on any daemon.
+struct Stamp {
+  std::uint64_t store_id = 0;
+  std::uint64_t revision = 0;
+  std::uint64_t version = 0;  // A tensor's.
+};
+
+// Calls `describe` with the layout and the version, and then `send` as stream_values() does.
+void read_values(const CallContext& call, const Selection& selection, bool allow_torn,
+                 const std::function<void(const Layout&, std::uint64_t)>& describe,
+                 const std::function<void(std::string)>& send);
+
+// The same for a name's storages, each once and in the order of their locks. With `unless`, it
+// waits for the name to exist in another state.
+void export_values(const CallContext& call, const std::string& name, std::optional<Stamp> unless,
+                   const std::function<void(const EntryRecord&)>& describe,
+                   const std::function<void(const Stamp&, std::string)>& send);
+
+// These return the new version. `receive` gives the bytes, in pieces that are cut anywhere.
+std::uint64_t write_values(const CallContext& call, const Selection& selection,
+                           std::optional<DType> dtype, std::optional<std::uint64_t> if_version,
+                           const Receive<std::string>& receive);
+std::uint64_t publish_values(const CallContext& call, const std::string& name, Contents contents,
+                             const MemorySpace& space, const Registry::Conditions& conditions,
+                             const Receive<std::string>& receive);
+
+}  // namespace tensord::server
