@@ -1,5 +1,6 @@
 #include "server/catalog/catalog_reader.h"
 
+#include <functional>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -109,24 +110,19 @@ class Reader {
       result_.problems.push_back(quote(check.bytes(0)));
   }
 
-  // A bad page ends a scan, so a second one then comes from the other end. The first column is the
-  // key.
-  template <typename Visit>
-  void scan(const std::string& query, const Visit& visit) {
+  // Up to the first bad page. The first column is the key, which damage can repeat.
+  void scan(const char* query, const std::function<void(const Row&)>& visit) {
     std::unordered_set<std::uint64_t> seen;
-    for (const char* order : {" ORDER BY 1", " ORDER BY 1 DESC"}) {
-      try {
-        for (Row row(database_, (query + order).c_str()); row.next_row();) {
-          try {
-            if (seen.insert(row.integer(0)).second) visit(row);
-          } catch (const Error& error) {
-            result_.problems.emplace_back(error.what());
-          }
+    try {
+      for (Row row(database_, query); row.next_row();) {
+        try {
+          if (seen.insert(row.integer(0)).second) visit(row);
+        } catch (const Error& error) {
+          result_.problems.emplace_back(error.what());
         }
-        return;
-      } catch (const sqlite::Damaged& error) {
-        result_.problems.emplace_back(error.what());
       }
+    } catch (const sqlite::Damaged& error) {
+      result_.problems.emplace_back(error.what());
     }
   }
 

@@ -3,6 +3,7 @@
 #include <sqlite3.h>
 
 #include <fstream>
+#include <set>
 
 #include "tests/support/store_test.h"
 
@@ -118,7 +119,8 @@ TEST_F(Damage, AnyOnePageOfTheCatalog) {
     store.create("t" + std::to_string(i), {}, DType::kInt32, {.fill = i});
   daemon.terminate();
   const std::string whole = read_file(catalog);
-  std::size_t mostly_served = 0;
+  const std::size_t segment_count = daemon.segment_files().size();
+  std::set<std::size_t> served;
   for (std::size_t offset = 0; offset < whole.size(); offset += kPageBytes) {
     for (const auto& file : fs::directory_iterator(daemon.state_folder())) {
       if (file.path().filename().string().starts_with("catalog")) fs::remove(file);
@@ -130,14 +132,14 @@ TEST_F(Damage, AnyOnePageOfTheCatalog) {
       EXPECT_EQ("t" + std::to_string(store.open(entries.back().name).item<int>()),
                 entries.back().name);
     }
-    mostly_served += entries.size() > kNames * 3 / 4 ? 1 : 0;
+    served.insert(entries.size());
     store.status();
     daemon.kill();
-    ASSERT_TRUE(fs::exists(broken_file)) << "page at " << offset;
+    ASSERT_EQ(daemon.segment_files().size(), segment_count) << "page at " << offset;
   }
-  // All but those that every name depends on: the schema, the store's id, and the roots of two
-  // tables.
-  EXPECT_GE(mostly_served + 6, whole.size() / kPageBytes);
+  // All the names if the page holds none of them, and otherwise those that come before it.
+  EXPECT_TRUE(served.contains(kNames));
+  EXPECT_GT(served.size(), 10);
 }
 
 }  // namespace
