@@ -75,7 +75,7 @@ void Catalog::write(const Snapshot& snapshot) {
     insert(name, entry.revision, entry, serialized(entry.contents));
   for (const auto& [revision, request] : snapshot.changes)
     insert_change_.run(revision % kRememberedRequests, revision, request);
-  for (const auto& [name_hash, version] : first_versions_) insert({name_hash, version});
+  for (const Unbinding& unbinding : snapshot.unbindings) insert(unbinding);
   for (const PinRecord& pin : snapshot.pins) add_pin(pin);
   sqlite::Statement insert_stray(database_, "INSERT INTO strays VALUES (?)");
   for (const shm::SegmentId id : snapshot.strays) insert_stray.run(id);
@@ -95,32 +95,32 @@ void Catalog::insert(const Unbinding& unbinding) {
 }
 
 std::uint64_t Catalog::revision() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return revision_;
 }
 
 void Catalog::add_segment(const SegmentRecord& segment) {
   v1::GpuBuffer gpu;
   if (segment.gpu) proto::encode(*segment.gpu, gpu);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   insert_segment_.run(segment.header.id, static_cast<std::uint64_t>(segment.kind),
                       proto::encode_ticket(segment.ticket), segment.header.lock_count,
                       segment.header.data_bytes, gpu.SerializeAsString());
 }
 
 void Catalog::remove_segment(shm::SegmentId id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   delete_segment_.run(id);
 }
 
 void Catalog::add_pin(const PinRecord& pin) {
   const auto expiry = std::chrono::ceil<std::chrono::microseconds>(pin.expiry.time_since_epoch());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   insert_pin_.run(pin.id, pin.segment, static_cast<std::uint64_t>(expiry.count()));
 }
 
 void Catalog::remove_pin(std::uint64_t id) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   delete_pin_.run(id);
 }
 
@@ -128,7 +128,7 @@ std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
                               const EntryRecord* entry, RequestId request,
                               std::optional<Unbinding> unbinding) {
   const std::string contents = entry != nullptr ? serialized(entry->contents) : "";
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::uint64_t revision = revision_ + 1;
   std::optional<Unbinding> forgotten;
   if (unbinding) {
@@ -166,16 +166,17 @@ std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
 }
 
 std::uint64_t Catalog::first_version(std::string_view name) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return first_version_of(stable_hash(name));
 }
 
 // Names with one hash share a number, which makes it higher than need be and no worse.
 std::uint64_t Catalog::first_version_of(std::uint64_t name_hash) const {
-  const auto of = [this](std::uint64_t key) {
-    return first_versions_.contains(key) ? first_versions_.at(key) : 0;
-  };
-  return std::max(of(name_hash), of(kEveryName));
+  std::uint64_t version = 0;
+  for (const std::uint64_t key : {name_hash, kEveryName}) {
+    if (first_versions_.contains(key)) version = std::max(version, first_versions_.at(key));
+  }
+  return version;
 }
 
 void Catalog::remember(const Unbinding& unbinding) {
@@ -184,7 +185,7 @@ void Catalog::remember(const Unbinding& unbinding) {
 }
 
 std::optional<std::uint64_t> Catalog::revision_made_by(RequestId request) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   const auto found = revisions_.find(request);
   return found != revisions_.end() ? std::optional(found->second) : std::nullopt;
 }

@@ -2,13 +2,13 @@
 // the daemon's death. It is on the same tmpfs as the segments, so it need not outlive the machine.
 #pragma once
 
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "server/catalog/records.h"
 #include "server/catalog/sqlite.h"
+#include "server/host/mutex.h"
 
 namespace tensord::server {
 
@@ -49,18 +49,20 @@ class Catalog {
   void write(const Snapshot& snapshot);
   void insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
               const std::string& contents);
-  void remember(std::uint64_t revision, RequestId request);
+  void remember(std::uint64_t revision, RequestId request) TENSORD_REQUIRES(mutex_);
   void insert(const Unbinding& unbinding);
-  void remember(const Unbinding& unbinding);
-  std::uint64_t first_version_of(std::uint64_t name_hash) const;
+  void remember(const Unbinding& unbinding) TENSORD_REQUIRES(mutex_);
+  std::uint64_t first_version_of(std::uint64_t name_hash) const TENSORD_REQUIRES(mutex_);
 
-  std::mutex mutex_;
+  Mutex mutex_;  // It also guards the database and its statements.
   sqlite::Database database_;
   std::uint64_t store_id_;
-  std::uint64_t revision_ = 0;
-  std::vector<RequestId> requests_;  // By revision % kRememberedRequests.
-  std::unordered_map<RequestId, std::uint64_t> revisions_;
-  std::unordered_map<std::uint64_t, std::uint64_t> first_versions_;  // By the name's hash.
+  std::uint64_t revision_ TENSORD_GUARDED_BY(mutex_) = 0;
+  // By revision % kRememberedRequests.
+  std::vector<RequestId> requests_ TENSORD_GUARDED_BY(mutex_);
+  std::unordered_map<RequestId, std::uint64_t> revisions_ TENSORD_GUARDED_BY(mutex_);
+  // By the name's hash.
+  std::unordered_map<std::uint64_t, std::uint64_t> first_versions_ TENSORD_GUARDED_BY(mutex_);
 
   sqlite::Statement begin_{database_, "BEGIN"};
   sqlite::Statement commit_{database_, "COMMIT"};

@@ -32,7 +32,10 @@ void set_strays_aside(const Instance& instance, Snapshot& snapshot) {
 // Revisions and versions must go on rising, though the latest may be lost.
 void skip_lost_revisions(Snapshot& snapshot) {
   snapshot.changes.push_back({above_lost_counts(), 0});
-  snapshot.unbindings.push_back({kEveryName, above_lost_counts()});
+  std::uint64_t first_version = above_lost_counts();
+  for (const Unbinding& known : snapshot.unbindings)
+    first_version = std::max(first_version, known.first_version);
+  snapshot.unbindings = {{kEveryName, first_version}};
 }
 
 Recovery choose(const Instance& instance) {

@@ -52,18 +52,16 @@ SocketServer::SocketServer(const Instance& instance, Fd tcp_listener, ServerStat
 }
 
 void SocketServer::post(std::function<void()> task) {
-  const std::lock_guard lock(task_mutex_);
+  const MutexLock lock(task_mutex_);
   task_ = std::move(task);
   eventfd_write(posted_.get(), 1);
 }
 
-void SocketServer::run_task() {
-  std::unique_lock lock(task_mutex_);
+std::function<void()> SocketServer::take_task() {
+  const MutexLock lock(task_mutex_);
   eventfd_t count = 0;
   eventfd_read(posted_.get(), &count);
-  const std::function<void()> task = std::move(task_);
-  lock.unlock();
-  task();
+  return std::move(task_);
 }
 
 void SocketServer::stop() {
@@ -86,7 +84,7 @@ void SocketServer::run() {
     const int fd = event.data.fd;
     if (fd == stop_.get()) return;
     if (fd == posted_.get()) {
-      run_task();
+      take_task()();
     } else if (fd == rpc_listener_.get()) {
       if (Fd client = accept_from(fd)) serve_rpc_(std::move(client), false);
     } else if (fd == tcp_listener_.get()) {

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "server/host/admission.h"
+#include "server/host/mutex.h"
 #include "server/state.h"
 
 namespace tensord::server {
@@ -40,7 +41,7 @@ class SocketServer {
   Fd accept_from(int listener);
   void refuse(int listener, int client, const Error& reason);
   bool answer(int client);
-  void run_task();
+  std::function<void()> take_task();
 
   ServerState& store_;
   ServeRpc serve_rpc_;
@@ -53,8 +54,8 @@ class SocketServer {
   Fd epoll_;
   Fd stop_;
   Fd posted_;
-  std::mutex task_mutex_;
-  std::function<void()> task_;
+  Mutex task_mutex_;
+  std::function<void()> task_ TENSORD_GUARDED_BY(task_mutex_);
   Fd spare_;  // Given up to accept and close a connection when descriptors have run out.
   std::unordered_map<int, Fd> clients_;
   std::thread thread_;

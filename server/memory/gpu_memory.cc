@@ -44,6 +44,7 @@ MemorySpace GpuMemory::resolve(const std::string& device, CudaSharing sharing) c
 }
 
 void GpuMemory::adopt(const std::vector<SegmentRecord>& segments) {
+  const MutexLock lock(mutex_);
   std::unordered_map<std::string, Fd> stored = take_stored_descriptors();
   for (const SegmentRecord& segment : segments) {
     auto kept = segment.gpu ? stored.extract(stored_name(segment.header.id))
@@ -70,10 +71,10 @@ GpuBuffer GpuMemory::allocate(shm::SegmentId id, const MemorySpace& space, std::
     std::unique_ptr<cuda::Memory> memory = gpu.allocate(wanted);
     gpu.fill(memory->bytes(), bytes_of(std::byte{0}));
     if (space.sharing == CudaSharing::kVmm) store_descriptor(stored_name(id), memory->descriptor());
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return blocks_.emplace(id, Block{&gpu, std::move(memory)}).first->second.memory->buffer();
   } catch (...) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     used_bytes_[&gpu] -= wanted.bytes;
     throw;
   }
@@ -81,7 +82,7 @@ GpuBuffer GpuMemory::allocate(shm::SegmentId id, const MemorySpace& space, std::
 
 void GpuMemory::charge(const cuda::Gpu& gpu, std::uint64_t bytes) {
   const std::uint64_t limit = limit_of(gpu);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   std::uint64_t& used = used_bytes_[&gpu];
   if (const std::uint64_t free = limit - std::min(limit, used); bytes > free) {
     fail(ErrorCode::kOutOfMemory, "it needs ", format_bytes(bytes), " but ", format_bytes(free),
@@ -93,15 +94,15 @@ void GpuMemory::charge(const cuda::Gpu& gpu, std::uint64_t bytes) {
 
 void GpuMemory::free(shm::SegmentId id) {
   forget_descriptor(stored_name(id));
-  std::unique_lock lock(mutex_);
-  const auto freed = blocks_.extract(id);
+  decltype(blocks_)::node_type freed;  // Freeing is slow, so it outlasts the lock.
+  const MutexLock lock(mutex_);
+  freed = blocks_.extract(id);
   if (freed) used_bytes_[freed.mapped().gpu] -= freed.mapped().memory->buffer().bytes;
-  lock.unlock();
 }
 
 bool GpuMemory::is_lost(const SegmentRecord& segment) const {
   if (!segment.gpu) return false;
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return !blocks_.contains(segment.header.id);
 }
 
@@ -135,7 +136,7 @@ std::vector<GpuUsage> GpuMemory::usage() const {
   }
   std::vector<GpuUsage> usage;
   usage.reserve(gpus.size());
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   for (const cuda::Gpu* gpu : gpus)
     usage.push_back(
         {gpu->properties(), limit_of(*gpu), used_bytes_.contains(gpu) ? used_bytes_.at(gpu) : 0});
@@ -144,7 +145,7 @@ std::vector<GpuUsage> GpuMemory::usage() const {
 
 const GpuMemory::Block& GpuMemory::block_of(const SegmentRecord& segment) const {
   check_not_lost(segment);
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return blocks_.at(segment.header.id);
 }
 

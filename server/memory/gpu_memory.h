@@ -2,12 +2,12 @@
 #pragma once
 
 #include <map>
-#include <mutex>
 #include <optional>
 #include <unordered_map>
 
 #include "cuda/gpu.h"
 #include "server/catalog/records.h"
+#include "server/host/mutex.h"
 
 namespace tensord::server {
 
@@ -92,9 +92,9 @@ class GpuMemory {
   void charge(const cuda::Gpu& gpu, std::uint64_t bytes);
 
   const GpuOptions options_;
-  mutable std::mutex mutex_;
-  std::unordered_map<shm::SegmentId, Block> blocks_;
-  std::map<const cuda::Gpu*, std::uint64_t> used_bytes_;
+  mutable Mutex mutex_;
+  std::unordered_map<shm::SegmentId, Block> blocks_ TENSORD_GUARDED_BY(mutex_);
+  std::map<const cuda::Gpu*, std::uint64_t> used_bytes_ TENSORD_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensord::server
