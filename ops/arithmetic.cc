@@ -30,12 +30,22 @@ DType storable(const Destination& out, DType result) {
   return result;
 }
 
+// Whether the operand leaves the dtype of a tensor beside it as it is, whatever their ranks.
+bool keeps(DType dtype, const Operand& operand) {
+  const auto* const view = std::get_if<View>(&operand);
+  return view != nullptr ? view->dtype == dtype
+                         : kind_of(std::get<Scalar>(operand)) <= kind_of(dtype);
+}
+
 template <typename... Operands>
-DType promoted(const Operands&... operands) {
-  for (const View* view : {std::get_if<View>(&operands)...}) {
+DType promoted(const Operand& first, const Operands&... others) {
+  // The usual case. The general rule takes longer than the arithmetic of a small op.
+  if (const auto* view = std::get_if<View>(&first); view && (keeps(view->dtype, others) && ...))
+    return view->dtype;
+  for (const View* view : {std::get_if<View>(&first), std::get_if<View>(&others)...}) {
     if (view != nullptr && is_float8(view->dtype)) return view->dtype;  // For kernel_for to refuse.
   }
-  return result_type({&operands...});
+  return result_type({&first, &others...});
 }
 
 DType at_least_real(DType dtype) { return is_integral(dtype) ? DType::kFloat32 : dtype; }

@@ -24,6 +24,12 @@ nb::object described(Handle value, DType dtype) {
   return package_attribute("tensord._arrays", "describe")(value, to_string(dtype).data(), true);
 }
 
+// The object that Python passes for a multiplier that is left out.
+Handle default_multiplier() {
+  static const Handle one = nb::int_(1).release();
+  return one;
+}
+
 // Runs `op` with a value for each of its first parameters, and returns the same Python object. The
 // options that follow keep their defaults.
 nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> values) {
@@ -49,7 +55,9 @@ nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> 
         break;
       case kReal: next->emplace(nb::float_(to_real(value, name)), tensor); break;
       case kDim: options.dim = to_integer(value, name); break;
-      case kMultiplier: options.multiplier = to_scalar(value, name); break;
+      case kMultiplier:
+        if (!value.is(default_multiplier())) options.multiplier = to_scalar(value, name);
+        break;
       case kRounding: options.rounding = to_rounding(value); break;
       case kSeed:
         if (!value.is_none()) options.seed = to_integer(value, name);
@@ -73,7 +81,7 @@ auto annotation(const ops::Parameter& parameter) {
     case kSlices:
     case kDim: break;
     case kReal: value = nb::float_(parameter.default_real); break;
-    case kMultiplier: value = nb::int_(1); break;
+    case kMultiplier: value = nb::borrow(default_multiplier()); break;
     case kOptionalOperand:
     case kRounding:
     case kSeed: value = nb::none(); break;
