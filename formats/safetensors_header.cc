@@ -16,11 +16,6 @@ using Json = nlohmann::json;
 constexpr int kMaxDepth = 8;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
-// In the order of DType. The format has no complex128.
-constexpr std::array<std::string_view, kDTypeCount - 1> kDTypeNames = {
-    "BOOL", "U8",  "U16",  "U32", "U64", "I8",      "I16",     "I32",
-    "I64",  "F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E5M2", "C64"};
-
 // With a limit on nesting, and our errors. `on_event` sees what Json::parse's callback would.
 Json parse_json(std::string_view text, const Json::parser_callback_t& on_event = nullptr) {
   try {
@@ -41,10 +36,9 @@ bool is_string_map(const Json& value) {
 }
 
 DType parse_format_dtype(const std::string& name) {
-  const auto* const found = std::find(kDTypeNames.begin(), kDTypeNames.end(), name);
-  if (found == kDTypeNames.end())
-    fail(ErrorCode::kUnsupported, "tensord has no dtype ", quote(name));
-  return static_cast<DType>(found - kDTypeNames.begin() + 1);
+  const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors, name);
+  if (!dtype) fail(ErrorCode::kUnsupported, "tensord has no dtype ", quote(name));
+  return *dtype;
 }
 
 Shape parse_sizes(const Json& entry, const char* field) {
@@ -153,11 +147,13 @@ std::string format_safetensors_header(std::span<const NamedView> tensors,
   if (!metadata.empty()) append(kMetadataKey, metadata);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     const auto& [key, view, tied_to] = tensors[i];
-    if (view.dtype == DType::kComplex128) {
-      fail(ErrorCode::kUnsupported, quote(key), " is complex128, which safetensors cannot hold");
+    const std::string_view dtype = info_of(view.dtype).safetensors;
+    if (dtype.empty()) {
+      fail(ErrorCode::kUnsupported, quote(key), " is ", view.dtype,
+           ", which safetensors cannot hold");
     }
     if (key == kMetadataKey) fail_invalid("safetensors reserves the key ", kMetadataKey);
-    append(key, {{"dtype", kDTypeNames[static_cast<std::size_t>(view.dtype) - 1]},
+    append(key, {{"dtype", dtype},
                  {"shape", Shape(view.shape.begin(), view.shape.end())},
                  {"data_offsets",
                   {offsets[i], offsets[i] + static_cast<std::uint64_t>(numel(view.shape)) *

@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <bit>
 
 #include "core/dtypes.h"
 #include "core/fail.h"
@@ -117,11 +116,9 @@ Id type_of(DType dtype) {
 std::optional<DType> dtype_of_type(hid_t type) {
   const std::size_t size = H5Tget_size(type);
   switch (H5Tget_class(type)) {
-    case H5T_INTEGER: {
-      if (size > 8 || !std::has_single_bit(size)) break;
-      const DType narrowest = H5Tget_sign(type) == H5T_SGN_NONE ? DType::kUInt8 : DType::kInt8;
-      return static_cast<DType>(static_cast<int>(narrowest) + std::countr_zero(size));
-    }
+    case H5T_INTEGER:
+      return find_dtype(&DTypeInfo::npy,
+                        str_cat(H5Tget_sign(type) == H5T_SGN_NONE ? "u" : "i", size));
     case H5T_FLOAT:
       if (size == 2 && H5Tget_ebias(type) == 15) return DType::kFloat16;
       if (size == 2 || size == 4) return DType::kFloat32;  // Which holds a bfloat16 too.

@@ -11,11 +11,6 @@ namespace {
 
 constexpr std::uint32_t kMaxDictBytes = 1 << 20;
 
-// In the order of DType.
-constexpr std::array<std::string_view, kDTypeCount> kCodes = {"b1", "u1", "u2", "u4", "u8", "i1",
-                                                              "i2", "i4", "i8", "f2", "",   "f4",
-                                                              "f8", "",   "",   "c8", "c16"};
-
 // As much of Python's literals as the dict needs.
 class DictParser {
  public:
@@ -46,10 +41,8 @@ class DictParser {
 
     NpyHeader header{0, std::move(*shape), std::string(*descr), std::nullopt};
     const std::string_view code = descr->substr(descr->find_first_of("<>|=") == 0 ? 1 : 0);
-    if (const auto* const found = std::find(kCodes.begin(), kCodes.end(), code);
-        found != kCodes.end() && !code.empty()) {
-      header.encoding = {static_cast<DType>(found - kCodes.begin() + 1), descr->starts_with('>'),
-                         *column_major};
+    if (const std::optional<DType> dtype = find_dtype(&DTypeInfo::npy, code)) {
+      header.encoding = {*dtype, descr->starts_with('>'), *column_major};
       check_shape(header.shape, header.encoding->dtype);
     }
     return header;
@@ -125,7 +118,7 @@ NpyHeader read_npy_header(const ByteReader& read) {
 }
 
 std::string format_npy_header(DType dtype, Dims shape) {
-  const std::string_view code = kCodes.at(static_cast<std::size_t>(dtype) - 1);
+  const std::string_view code = info_of(dtype).npy;
   if (code.empty())
     fail(ErrorCode::kUnsupported, "NumPy's formats cannot hold ", dtype, "; use safetensors");
   std::string dict = str_cat("{'descr': '", element_size(dtype) == 1 ? "|" : "<", code,
