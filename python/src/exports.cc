@@ -4,6 +4,8 @@
 
 #include <map>
 
+#include "core/dtypes.h"
+
 namespace tensord::python {
 namespace {
 
@@ -12,34 +14,7 @@ using Index = std::map<const void*, Export*>;
 Index& by_address = *new Index;
 Index& private_by_shared_address = *new Index;
 
-struct Encoding {
-  const char* format;  // The buffer protocol's, or null.
-  std::uint8_t dlpack_code;
-};
-
-// In the order of DType.
-constexpr std::array<Encoding, 17> kEncodings = {{{"?", 6},
-                                                  {"B", 1},
-                                                  {"H", 1},
-                                                  {"I", 1},
-                                                  {"L", 1},
-                                                  {"b", 0},
-                                                  {"h", 0},
-                                                  {"i", 0},
-                                                  {"l", 0},
-                                                  {"e", 2},
-                                                  {nullptr, 4},
-                                                  {"f", 2},
-                                                  {"d", 2},
-                                                  {nullptr, 10},
-                                                  {nullptr, 12},
-                                                  {"Zf", 5},
-                                                  {"Zd", 5}}};
-static_assert(sizeof(long) == 8);
-
-const Encoding& encoding_of(DType dtype) {
-  return kEncodings.at(static_cast<std::size_t>(dtype) - 1);
-}
+static_assert(sizeof(long) == 8, "the buffer protocol's \"l\" stands for int64");
 
 bool is_loaded(const char* name) {
   PyObject* const module = PyDict_GetItemString(PyImport_GetModuleDict(), name);
@@ -64,8 +39,8 @@ struct BufferOwner {
 void describe_buffer(nb::handle self, Py_buffer& view, int flags) {
   const Tensor tensor = to_tensor(self, "self");
   if (tensor.device().is_cuda()) refuse_buffer("the tensor is on a GPU; call .cpu() first");
-  const char* const format = encoding_of(tensor.dtype()).format;
-  if (format == nullptr) {
+  const char* const format = info_of(tensor.dtype()).buffer.data();
+  if (*format == 0) {
     refuse_buffer("the buffer protocol has no " + std::string(to_string(tensor.dtype())));
   }
   if ((flags & PyBUF_WRITABLE) != 0 && tensor.readonly()) refuse_buffer("the tensor is read-only");
@@ -127,7 +102,7 @@ nb::object dlpack_exporter(const Tensor& self) {
   const Tensor tensor = self;
   const nb::object memory = Export::of(tensor, true);
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  const nb::dlpack::dtype dtype{encoding_of(tensor.dtype()).dlpack_code,
+  const nb::dlpack::dtype dtype{info_of(tensor.dtype()).dlpack,
                                 static_cast<std::uint8_t>(8 * element_size(tensor.dtype())), 1};
   // The offset is folded into the address, because consumers ignore DLPack's byte_offset.
   return nb::ndarray<nb::array_api>(
