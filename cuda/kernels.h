@@ -27,7 +27,7 @@ namespace tensord::cuda::kernels {
 
 using ops::Formula;
 
-// The element types, under the names of TENSORD_KERNEL_DTYPES.
+// The element types, under the names of TENSORD_DTYPES.
 using Bool = bool;
 using UInt8 = std::uint8_t;
 using UInt16 = std::uint16_t;
@@ -84,9 +84,9 @@ template <typename T>
 TENSORD_OUT_OF_LINE Stored<T> load_converted(const std::byte* address, DType dtype) {
   switch (dtype) {
 // NOLINTBEGIN(bugprone-macro-parentheses): it is a type
-#define TENSORD_CASE(Name) \
+#define TENSORD_CASE(Name, ...) \
   case DType::k##Name: return cast<T>(cast<Name>(*reinterpret_cast<const Stored<Name>*>(address)));
-    TENSORD_KERNEL_DTYPES(TENSORD_CASE)
+    TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
     // NOLINTEND(bugprone-macro-parentheses)
   }
@@ -97,9 +97,9 @@ template <typename T>
 TENSORD_OUT_OF_LINE void store_converted(Stored<T> value, std::byte* address, DType dtype) {
   switch (dtype) {
 // NOLINTBEGIN(bugprone-macro-parentheses): it is a type
-#define TENSORD_CASE(Name) \
+#define TENSORD_CASE(Name, ...) \
   case DType::k##Name: *reinterpret_cast<Name*>(address) = cast<Name>(cast<T>(value)); break;
-    TENSORD_KERNEL_DTYPES(TENSORD_CASE)
+    TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
     // NOLINTEND(bugprone-macro-parentheses)
   }

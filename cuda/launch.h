@@ -4,25 +4,13 @@
 #include "ops/accelerator.h"
 #include "ops/loop/loop_nest.h"
 
-// The kernels' names end in these, which are DType's without the "k".
-#define TENSORD_KERNEL_DTYPES(X) \
-  X(Bool)                        \
-  X(UInt8)                       \
-  X(UInt16)                      \
-  X(UInt32)                      \
-  X(UInt64)                      \
-  X(Int8)                        \
-  X(Int16)                       \
-  X(Int32)                       \
-  X(Int64)                       \
-  X(Float16)                     \
-  X(BFloat16) X(Float32) X(Float64) X(Float8E4M3FN) X(Float8E5M2) X(Complex64) X(Complex128)
-
 namespace tensord::cuda {
 
 inline constexpr unsigned kThreadsPerBlock = 256;
 inline constexpr std::size_t kPackBytes = 16;
 
+// DTYPE below is a name of DType's without the "k", as in TENSORD_DTYPES.
+//
 // "tensord_strided_DTYPE" has a thread for each element, and takes anything.
 //
 // "tensord_packed_DTYPE" has one for each 16 bytes. Its output and inputs are contiguous, aligned

@@ -12,9 +12,16 @@ namespace {
 
 using ops::Formula;
 
-#define TENSORD_NAME(Name) #Name,
-constexpr std::array<const char*, kDTypeCount> kDTypeNames = {TENSORD_KERNEL_DTYPES(TENSORD_NAME)};
-#undef TENSORD_NAME
+// What the names of a dtype's kernels end in.
+const char* kernel_suffix(DType dtype) {
+  switch (dtype) {
+#define TENSORD_CASE(Name, ...) \
+  case DType::k##Name: return #Name;
+    TENSORD_DTYPES(TENSORD_CASE)
+#undef TENSORD_CASE
+  }
+  refuse_dtype_number(static_cast<int>(dtype));
+}
 
 Element converted(const void* value, DType from, DType to) {
   Element element;
@@ -124,9 +131,9 @@ void Launcher::run(const Current& cuda, const ops::Elementwise& work,
 
 Launcher::Kernels Launcher::kernels_for(const Current& cuda, DType dtype) {
   constexpr std::string_view kFailure = "cannot load tensord's kernels";
-  const auto index = static_cast<std::size_t>(dtype) - 1;
   const std::lock_guard lock(mutex_);
-  if (kernels_[index].packed != nullptr) return kernels_[index];
+  Kernels& kernels = kernels_[dtype];
+  if (kernels.packed != nullptr) return kernels;
   if (module_ == nullptr) {
     CUmodule module = nullptr;
     check(cuda->load_module(&module, tensord_fatbin), kFailure);
@@ -134,11 +141,11 @@ Launcher::Kernels Launcher::kernels_for(const Current& cuda, DType dtype) {
   }
   const auto find = [&](const char* prefix) {
     CUfunction kernel = nullptr;
-    check(cuda->find_kernel(&kernel, module_, str_cat(prefix, kDTypeNames[index]).c_str()),
+    check(cuda->find_kernel(&kernel, module_, str_cat(prefix, kernel_suffix(dtype)).c_str()),
           kFailure);
     return kernel;
   };
-  return kernels_[index] = {find("tensord_strided_"), find("tensord_packed_")};
+  return kernels = {find("tensord_strided_"), find("tensord_packed_")};
 }
 
 }  // namespace tensord::cuda

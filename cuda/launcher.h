@@ -1,7 +1,7 @@
 // Choosing and launching the kernels for an op.
 #pragma once
 
-#include <array>
+#include <map>
 #include <mutex>
 
 #include "core/dtypes.h"
@@ -27,7 +27,7 @@ class Launcher {
 
   std::mutex mutex_;
   CUmodule module_ = nullptr;
-  std::array<Kernels, kDTypeCount> kernels_{};
+  std::map<DType, Kernels> kernels_;
 };
 
 }  // namespace tensord::cuda

@@ -1,6 +1,7 @@
 // The simulated driver runs the kernels' own source, compiled for the host, a thread at a time.
 #include "cuda/kernels.h"
 
+#include <algorithm>
 #include <map>
 
 #include "cuda/driver.h"
@@ -18,22 +19,18 @@ namespace {
 
 using namespace cuda::kernels;
 
-#define TENSORD_ENTRIES(Name)                                                                \
+#define TENSORD_ENTRIES(Name, ...)                                                           \
   {"tensord_strided_" #Name,                                                                 \
    {[](const Launch& launch, std::uint64_t i) { strided<Name>(launch, DType::k##Name, i); }, \
     false}},                                                                                 \
       {"tensord_packed_" #Name, {packed<Name>, true}},
-auto& kernels = *new std::map<std::string, CUfunc_st>{TENSORD_KERNEL_DTYPES(TENSORD_ENTRIES)};
+auto& kernels = *new std::map<std::string, CUfunc_st>{TENSORD_DTYPES(TENSORD_ENTRIES)};
 #undef TENSORD_ENTRIES
-
-#define TENSORD_WIDTH(Name) sizeof(Name),
-constexpr std::array kWidths = {TENSORD_KERNEL_DTYPES(TENSORD_WIDTH)};
-#undef TENSORD_WIDTH
 
 // Checks all that a stream can reach, and returns where the host finds its first element.
 std::byte* translated(const Launch& launch, bool is_packed, std::size_t stream,
                       const std::byte* data, DType dtype) {
-  const std::size_t width = kWidths.at(static_cast<std::size_t>(dtype) - 1);
+  const std::size_t width = std::ranges::find(kDTypes, dtype, &DTypeInfo::dtype)->size;
   const CUdeviceptr address = cuda::to_device(data);
   if (is_packed ? (address + launch.first * width) % cuda::kPackBytes != 0 : address % width != 0)
     violation("an access is misaligned");
