@@ -110,8 +110,8 @@ def test_fork_during_saves_and_loads(store, tmp_path, suffix):
         store.load(name, tmp_path / f"{name}.{suffix}")
 
     def in_child():
-        round_trip("child")
         ctypes.CDLL(None).fflush(None)  # As exit() would.
+        round_trip("child")
 
     def fork_one():
         child = fork.Process(target=in_child, daemon=True)
