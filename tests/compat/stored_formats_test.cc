@@ -107,12 +107,12 @@ TEST(CatalogFormat, Version1Opens) {
   EXPECT_EQ(snapshot.strays, std::vector<shm::SegmentId>{4});
   const server::EntryRecord& channel = snapshot.entries.at(0).second;
   EXPECT_EQ(std::pair(channel.kind, channel.contents.queue),
-            std::pair(server::EntryKind::kChannel, std::optional(Queue{2, true})));
+            std::pair(EntryKind::kChannel, std::optional(Queue{2, true})));
   const auto& [name, entry] = snapshot.entries.at(1);
   EXPECT_EQ(name, "m");
   const Member& member = entry.contents.members.at(0);
   EXPECT_EQ(std::tuple(entry.kind, entry.revision, entry.segment),
-            std::tuple(server::EntryKind::kBundle, 9, 5));
+            std::tuple(EntryKind::kBundle, 9, 5));
   EXPECT_EQ(std::tuple(member.key, member.storage, member.layout),
             std::tuple("w", Storage{1, 64, 24}, contiguous_layout({2, 3}, DType::kFloat32)));
   EXPECT_EQ(entry.contents.metadata.at("k"), "v");
