@@ -1,13 +1,12 @@
 set(environment
   PYTHONPATH=${PROJECT_BINARY_DIR}/python
-  PYTHONDONTWRITEBYTECODE=1
   CUDA_VISIBLE_DEVICES=-1
   HF_HUB_OFFLINE=1
   TENSORD_TEST_PROGRAMS=${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 
 function(tensord_add_python_test name)
-  add_test(NAME Python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(Python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
+  add_test(NAME python.${name} COMMAND ${ARGN} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(python.${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1200)
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
@@ -21,8 +20,8 @@ foreach(example feed_training hogwild parameter_server serve_model shared_datase
 endforeach()
 tensord_add_python_test(example.read_frames ${Python_EXECUTABLE} examples/python/read_frames.py $<TARGET_FILE:send_frames>)
 
-# Each compiles the project, so they run alone.
 foreach(way source git wheel)
   tensord_add_python_test(install.${way} tests/python/install_test.sh ${way})
-  set_tests_properties(Python.install.${way} PROPERTIES RUN_SERIAL ON)
 endforeach()
+# Both build in the checkout's build/wheel.
+set_tests_properties(python.install.source python.install.wheel PROPERTIES RESOURCE_LOCK build/wheel)

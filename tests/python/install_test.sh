@@ -17,7 +17,10 @@ obstacle="CUDA is unavailable"
 case $1 in
   source) "${install[@]}" "$source" ;;
   git) # Also the build that has no CUDA Toolkit.
-    "${install[@]}" -C cmake.define.TENSORD_CUDA=OFF "git+file://$source"
+    # Built as scripts/build-wheel does, so that ccache serves all of it.
+    "$("$source/scripts/python-env")/bin/pip" wheel --quiet --disable-pip-version-check --no-build-isolation \
+      --no-deps -C cmake.define.TENSORD_CUDA=OFF "git+file://$source"
+    "${install[@]}" ./*.whl
     obstacle="built without the CUDA Toolkit"
     ;;
   wheel)
