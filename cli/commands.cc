@@ -100,11 +100,11 @@ std::vector<HeldLock> locks_on(const Store& store, const std::string& address) {
 
 void warn(const std::string& warning) { print_error("warning: " + warning); }
 
-// libzip and HDF5 need a path to write to, and a death would leave that file behind. The other
+// HDF5 needs a path to write to, and a death would leave that file behind. Files of the other
 // formats have no name until they are whole, so their saves can be stopped anywhere.
 bool is_written_under_a_hidden_name(const std::string& file) {
   const std::string ending = std::filesystem::path(file).extension();
-  return std::ranges::any_of(std::array{".npz", ".h5", ".hdf5", ".hdf"}, [&](const char* known) {
+  return std::ranges::any_of(std::array{".h5", ".hdf5", ".hdf"}, [&](const char* known) {
     return strcasecmp(ending.c_str(), known) == 0;
   });
 }

@@ -266,7 +266,7 @@ TEST_P(GentleStop, AWaitForALockEndsAndChangesNothing) {
   EXPECT_THAT(t.tolist<float>(), ElementsAre(0, 0));
 
   const Child writer = holder([&] { return other.write(); });
-  Child save = start({"save", "other", folder / "out.npz"});
+  Child save = start({"save", "other", folder / "out.h5"});
   ASSERT_TRUE(eventually([&] { return is_waiting(save); }));
   expect_death(save);
   EXPECT_THAT(files(), ElementsAre());
@@ -285,16 +285,15 @@ TEST_P(GentleStop, AnIgnoredSignalStaysIgnored) {
 
 TEST_P(GentleStop, ASaveLeavesNoPartialFile) {
   store.create("t", {4 * kMiB}).fill_(1);
-  for (const std::string name : {"out.npz", "out.H5"}) {
-    stop_halfway(
-        {"save", "t", folder / name},
-        [&] {
-          for (const std::string& file : files()) std::filesystem::remove(folder / file);
-        },
-        [&] { return !files().empty() && !std::filesystem::exists(folder / name); });
-    ASSERT_THAT(files(), ElementsAre(name));
-    EXPECT_EQ(json({"load", "copy", folder / name})["nbytes"], 16 * kMiB);
-  }
+  const std::string path = folder / "out.H5";
+  stop_halfway(
+      {"save", "t", path},
+      [&] {
+        for (const std::string& file : files()) std::filesystem::remove(folder / file);
+      },
+      [&] { return !files().empty() && !std::filesystem::exists(path); });
+  ASSERT_THAT(files(), ElementsAre("out.H5"));
+  EXPECT_EQ(json({"load", "copy", path})["nbytes"], 16 * kMiB);
 }
 
 TEST_P(GentleStop, ThePythonHelperEndsFirst) {
