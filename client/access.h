@@ -18,16 +18,19 @@ struct Access {
       fail_invalid("the tensor is undefined: it was never assigned, or was moved from");
     return tensor.impl_;
   }
-  static Tensor tensor(TensorImpl impl);
+  static Tensor tensor(TensorImpl impl, std::shared_ptr<shm::GuardState> within = nullptr);
+  static const auto& within(const Tensor& tensor) { return tensor.within_; }
+  static const auto& within(const Operand& operand) { return operand.within_; }
   static const auto& value(const Operand& operand) { return operand.value_; }
   static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
   static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
   static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }
   static StagedBundle staged(std::unique_ptr<Staging> staging);
 
-  // Takes the locks, and begins writing under those that are for it. Writing with allow_torn is a
-  // repair, of which there can be one.
+  // Takes the locks, and begins writing under those that are for it.
   static Guard guard(std::span<shm::LockRequest> requests, Timeout timeout);
+  static Guard guard(std::span<const shm::LockRequest> requests,
+                     std::shared_ptr<shm::GuardState> state, std::unique_ptr<GuardedWork> gpu_work);
 };
 
 }  // namespace tensord::internal

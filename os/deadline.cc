@@ -2,6 +2,7 @@
 
 #include <tensord/interrupt.h>
 
+#include <exception>
 #include <utility>
 
 namespace tensord {
@@ -19,8 +20,13 @@ bool is_interrupted() noexcept {
   // Set aside meanwhile, since it may use the library itself.
   Interrupter* const current = std::exchange(interrupter, nullptr);
   const bool stop = current != nullptr && current->should_stop();
+  if (stop) current->has_stopped_ = true;
   interrupter = current;
   return stop;
+}
+
+bool is_unwinding_interruption() noexcept {
+  return interrupter != nullptr && interrupter->has_stopped_ && std::uncaught_exceptions() > 0;
 }
 
 }  // namespace tensord

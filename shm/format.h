@@ -31,10 +31,10 @@ struct Header {
   std::array<std::uint32_t, 5> reserved{};
 };
 
-// One session's read lock on a run of consecutive slots.
+// One session's read lock on a run of consecutive locks, or on some of those from its start on.
 struct ReaderRecord {
   std::atomic<SessionId> owner;  // 0 if the record is free.
-  // A packed ReadRange. In an owned record, 0 stands for any slot: it is so for one instruction
+  // A packed ReadRange. In an owned record, 0 stands for every lock: it is so for one instruction
   // after the claim, which lets that one atomic operation also announce the reader.
   std::atomic<std::uint64_t> range;
 };
@@ -47,6 +47,10 @@ inline constexpr std::uint32_t kMaxLocks = (1U << kLockIndexBits) - 1;
 inline constexpr std::uint32_t kSecondsMask = (1U << (64 - 2 * kLockIndexBits)) - 1;
 
 struct ReadRange {
+  // As a count: the record covers those locks whose cells name it in `scattered_readers`. To a
+  // release that lacks that field it covers all from `first` on, which errs safely.
+  static constexpr std::uint32_t kScattered = kMaxLocks;
+
   std::uint32_t first = 0;
   std::uint32_t count = 0;
   std::uint32_t since = 0;  // Seconds of the real-time clock, modulo 2^24. Only for messages.
@@ -60,30 +64,58 @@ struct ReadRange {
     return first | std::uint64_t{count} << kLockIndexBits |
            std::uint64_t{since} << (2 * kLockIndexBits);
   }
-  constexpr bool contains(std::uint32_t slot) const noexcept { return slot - first < count; }
+  constexpr bool contains(std::uint32_t index) const noexcept { return index - first < count; }
 };
 
-// The writer word is `session << kOwnerShift | flags`. An owner without kWriting is *pending*: it
-// keeps everyone else out but has not touched the data.
 inline constexpr int kOwnerShift = 4;
 inline constexpr std::uint64_t kWriting = 1;
 inline constexpr std::uint64_t kTorn = 2;
+inline constexpr std::uint64_t kMended = 4;  // The owner's release will clear kTorn.
 
-// The lock and version of one storage. Exclusion rests on `writer`, `reader_groups` and the reader
-// records alone: any value in the fields after them costs time at worst.
+// Who has a storage's write lock, and whether the data is whole: `session << kOwnerShift | flags`.
+// An owner without kWriting is *pending*: it keeps everyone else out but has not touched the data.
+struct WriterWord {
+  std::uint64_t bits = 0;
+
+  constexpr SessionId owner() const noexcept { return bits >> kOwnerShift; }
+  constexpr bool is_writing() const noexcept { return (bits & kWriting) != 0; }
+  constexpr bool is_torn() const noexcept { return (bits & kTorn) != 0; }
+
+  // The word that follows this one.
+  constexpr std::uint64_t taken_by(SessionId session) const noexcept {
+    return session << kOwnerShift | (bits & kTorn);
+  }
+  constexpr std::uint64_t released() const noexcept {
+    return (bits & kMended) != 0 ? 0 : bits & kTorn;
+  }
+  constexpr std::uint64_t after_death() const noexcept {
+    return is_writing() || is_torn() ? kTorn : 0;
+  }
+};
+
+// The lock and version of one storage. Exclusion rests on `writer`, the two masks of readers and
+// the reader records alone: any value in the other fields of the lock costs time at worst.
 struct alignas(64) LockCell {
-  std::atomic<std::uint64_t> writer;
+  WriterWord word(std::memory_order order = std::memory_order_seq_cst) const noexcept {
+    return {writer.load(order)};
+  }
+
+  std::atomic<std::uint64_t> writer;  // A WriterWord.
   std::atomic<std::uint64_t> version;
-  // Bit g is set if group g of the reader records may cover this slot. Readers set bits, and only
+  // Bit g is set if group g of the reader records may cover this lock. Readers set bits, and only
   // the owner of the writer word clears them.
   std::atomic<std::uint64_t> reader_groups;
   std::atomic<std::uint32_t> signal;   // A futex for releases. Odd if someone may be asleep.
-  std::atomic<std::uint32_t> seat;     // A futex: the ticket of the first in line, or 0.
-  std::atomic<std::uint32_t> tickets;  // The last ticket drawn.
+  std::atomic<std::uint32_t> seat;     // A futex: the number of the first in line, or 0.
+  std::atomic<std::uint32_t> tickets;  // The last number drawn.
   std::atomic<std::uint32_t> since;    // When the writer came, as in ReadRange.
   // For a tensor in a slab, whose Header::retired cannot speak for it: 1 once its name has been
   // rebound or deleted. The daemon writes it.
   std::atomic<std::uint32_t> retired;
+  std::atomic<std::uint32_t> heartbeat;  // When the first in line last looked, in milliseconds.
+  // Bit g is set if the first record of group g covers this lock, should its range be kScattered.
+  // Only that record's owner changes the bit.
+  std::atomic<std::uint64_t> scattered_readers;
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

@@ -46,8 +46,7 @@ void check_rows(const ChannelImpl& channel, std::int64_t rows) {
 // A process that died in an op on the slot has torn what is about to be overwritten anyway.
 void mend_fields(const ChannelImpl& channel, std::uint32_t slot) {
   for (const Tensor& field : channel.fields_of(slot)) {
-    const shm::Lockable& lock = *impl_of(field).lock;
-    if (lock.segment->cell(lock.index).writer.load(std::memory_order_relaxed) != 0) [[unlikely]]
+    if (impl_of(field).lock->storage_lock().cell().word().bits != 0) [[unlikely]]
       field.clear_torn();
   }
 }
@@ -153,6 +152,16 @@ std::uint64_t Slot::commit() {
       held().ring.publish(index_, rows_ ? static_cast<std::uint64_t>(*rows_) : shm::Ring::kAllRows);
   channel_.reset();
   return sequence;
+}
+
+Message::~Message() {
+  if (channel_ && is_unwinding_interruption()) [[unlikely]]
+    requeue();
+}
+
+void Message::requeue() noexcept {
+  if (channel_ && generation_ == fork_generation()) channel_->ring.requeue(index_);
+  channel_.reset();
 }
 
 const std::string& Channel::name() const noexcept { return impl_->name; }

@@ -2,41 +2,31 @@
 
 #include <algorithm>
 
-#include "shm/lock/storage_lock.h"
+namespace tensord {
 
-namespace tensord::client {
-
-void finish_writes(const shm::Segment& segment) {
+void client::finish_writes(const shm::Segment& segment) {
   if (const cuda::Gpu* const gpu = gpu_of(segment)) gpu->wait_for(cuda::named_stream());
 }
 
-GuardedWork::GuardedWork(std::span<const shm::LockRequest> requests) {
+internal::GuardedWork::GuardedWork(std::span<const shm::LockRequest> requests) {
   for (const shm::LockRequest& request : requests) {
-    const shm::Segment& segment = *request.target->segment;
-    const cuda::Gpu* const gpu = gpu_of(segment);
-    if (gpu == nullptr) continue;
-    auto part =
-        std::find_if(parts_.begin(), parts_.end(), [gpu](const Part& p) { return p.gpu == gpu; });
-    if (part == parts_.end()) {
-      gpu->begin();
-      part = parts_.insert(part, {gpu, {}});
-    }
-    if (request.mode == shm::Mode::kWrite)
-      part->written.push_back(&segment.cell(request.target->index));
+    const cuda::Gpu* const gpu = client::gpu_of(*request.target->segment);
+    if (gpu == nullptr || std::find(gpus_.begin(), gpus_.end(), gpu) != gpus_.end()) continue;
+    gpu->begin();
+    gpus_.push_back(gpu);
   }
 }
 
-bool GuardedWork::finish() const noexcept {
+bool internal::GuardedWork::finish() const noexcept {
   bool finished = true;
-  for (const Part& part : parts_) {
+  for (const cuda::Gpu* const gpu : gpus_) {
     try {
-      part.gpu->wait_for(stream_);
+      gpu->wait_for(stream_);
     } catch (const std::exception&) {
-      for (shm::LockCell* const slot : part.written) shm::mark_torn(*slot);
       finished = false;
     }
   }
   return finished;
 }
 
-}  // namespace tensord::client
+}  // namespace tensord

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cuda/gpu.h"
-#include "shm/lock/lock_set.h"
+#include "shm/lock/lockable.h"
 
 namespace tensord::client {
 
@@ -32,24 +32,22 @@ inline const cuda::Gpu* gpu_of(const shm::Segment& segment) noexcept {
 // Call before others learn of the segment: they must see what this thread has written to it.
 void finish_writes(const shm::Segment& segment);
 
+}  // namespace tensord::client
+
+namespace tensord::internal {
+
 // The GPU work that may be issued under one guard.
 class GuardedWork {
  public:
   // Call before locking. Throws if a GPU cannot be used now.
   explicit GuardedWork(std::span<const shm::LockRequest> requests);
 
-  // Call before unlocking. If the work has failed, it tears what was locked for writing, and
-  // returns false.
+  // Call before unlocking. False if the work has failed.
   bool finish() const noexcept;
 
  private:
-  struct Part {
-    const cuda::Gpu* gpu;
-    std::vector<shm::LockCell*> written;
-  };
-
   cuda::NamedStream stream_ = cuda::named_stream();
-  std::vector<Part> parts_;
+  std::vector<const cuda::Gpu*> gpus_;
 };
 
-}  // namespace tensord::client
+}  // namespace tensord::internal

@@ -1,140 +1,189 @@
-// Guards, and the locks and versions of tensors and bundles.
+// Guards, and the locks and versions of tensors.
+#include <tensord/pending_lock.h>
 #include <tensord/settings.h>
 
+#include <algorithm>
 #include <exception>
-#include <new>
 
 #include "client/tensor/tensor_impl.h"
-#include "shm/lock/storage_lock.h"
+#include "shm/lock/guard_state.h"
+#include "shm/lock/lock_wait.h"
 
 namespace tensord {
 
 using internal::Access;
+using internal::GuardedWork;
 using internal::impl_of;
+using internal::read_request;
+using internal::write_request;
 
 namespace {
-
-shm::StorageLock slot_of(const shm::Lockable& target) { return {*target.segment, target.index}; }
 
 Guard lock_one(shm::LockRequest request, Timeout timeout) {
   return Access::guard(std::span(&request, 1), timeout);
 }
 
-}  // namespace
-
-struct Guard::State {
-  shm::LockSet locks;
-  shm::LockCell* repairing = nullptr;  // Mapped for as long as the locks are held.
-  int exceptions = 0;                  // In flight when the repair began.
-  std::unique_ptr<client::GuardedWork> gpu_work;
-};
-
-Guard::Guard() noexcept {
-  static_assert(sizeof(State) <= sizeof state_ && alignof(State) <= alignof(void*));
-  new (state_.data()) State;
+std::vector<shm::LockRequest> requests_for(const std::vector<Tensor>& read,
+                                           const std::vector<Tensor>& write, bool allow_torn) {
+  std::vector<shm::LockRequest> requests;
+  requests.reserve(read.size() + write.size());
+  for (const Tensor& tensor : read) requests.push_back(read_request(tensor, allow_torn));
+  for (const Tensor& tensor : write) requests.push_back(write_request(tensor, allow_torn));
+  return requests;
 }
 
-Guard::Guard(Guard&& other) noexcept { new (state_.data()) State(std::move(other.state())); }
+// Null unless one of the tensors is on a GPU.
+std::unique_ptr<GuardedWork> begin_gpu_work(std::span<const shm::LockRequest> requests) {
+  for (const shm::LockRequest& request : requests) {
+    if (request.target->segment->external() != nullptr) [[unlikely]]
+      return std::make_unique<GuardedWork>(requests);
+  }
+  return nullptr;
+}
+
+bool is_repair(const shm::LockRequest& request) noexcept {
+  return request.allow_torn && request.mode == shm::Mode::kWrite;
+}
+
+}  // namespace
+
+Guard::Guard() noexcept = default;
+Guard::Guard(Guard&& other) noexcept = default;
 
 Guard& Guard::operator=(Guard&& other) noexcept {
-  if (this != &other) {
-    release();
-    state() = std::move(other.state());
-  }
+  if (this == &other) return *this;
+  release();
+  state_ = std::move(other.state_);
+  gpu_work_ = std::move(other.gpu_work_);
+  exceptions_ = other.exceptions_;
   return *this;
 }
 
 Guard::~Guard() {
+  if (state_ && is_unwinding_interruption()) [[unlikely]]
+    tear();
   release();
-  state().~State();
-}
-
-Guard::State& Guard::state() noexcept {
-  return *std::launder(reinterpret_cast<State*>(state_.data()));
 }
 
 void Guard::release() noexcept {
-  State& held = state();
-  if (held.gpu_work) [[unlikely]] {
-    if (held.locks.is_held() && !held.gpu_work->finish()) held.repairing = nullptr;
-    held.gpu_work.reset();
-  }
-  if (held.repairing != nullptr) [[unlikely]] {
-    if (held.locks.is_held() && std::uncaught_exceptions() <= held.exceptions)
-      shm::clear_torn(*held.repairing);
-    held.repairing = nullptr;
-  }
-  held.locks.release();
+  const bool has_failed = exceptions_ >= 0 && std::uncaught_exceptions() > exceptions_;
+  close(has_failed ? shm::Ending::kAbandoned : shm::Ending::kComplete);
 }
 
-void Guard::abandon() noexcept {
-  state().repairing = nullptr;
-  release();
+void Guard::abandon() noexcept { close(shm::Ending::kAbandoned); }
+void Guard::tear() noexcept { close(shm::Ending::kInterrupted); }
+
+void Guard::close(shm::Ending ending) noexcept {
+  if (!state_) return;
+  if (gpu_work_) [[unlikely]] {
+    if (state_->is_open() && !gpu_work_->finish()) ending = shm::Ending::kInterrupted;
+    gpu_work_.reset();
+  }
+  shm::close_guard(std::move(state_), ending);
 }
 
-Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
+Guard Access::guard(std::span<const shm::LockRequest> requests,
+                    std::shared_ptr<shm::GuardState> state, std::unique_ptr<GuardedWork> gpu_work) {
   Guard guard;
-  Guard::State& state = guard.state();
-  const auto is_on_gpu = [](const shm::LockRequest& r) {
-    return r.target->segment->external() != nullptr;
-  };
-  std::unique_ptr<client::GuardedWork> gpu_work;
-  if (std::any_of(requests.begin(), requests.end(), is_on_gpu)) [[unlikely]]
-    gpu_work = std::make_unique<client::GuardedWork>(requests);
-  state.locks.take(requests, timeout);
-  state.gpu_work = std::move(gpu_work);
-  for (const shm::LockRequest& request : requests) {
-    if (request.mode != shm::Mode::kWrite) continue;
-    shm::begin_writing(*request.target);
-    if (!request.allow_torn) continue;
-    state.repairing = &request.target->segment->cell(request.target->index);
-    state.exceptions = std::uncaught_exceptions();
-  }
+  guard.state_ = std::move(state);
+  guard.gpu_work_ = std::move(gpu_work);
+  if (std::any_of(requests.begin(), requests.end(), is_repair)) [[unlikely]]
+    guard.exceptions_ = std::uncaught_exceptions();
   return guard;
 }
 
-shm::LockRequest internal::TensorImpl::write_request(bool allow_torn) const {
-  if (readonly()) [[unlikely]] {
-    fail(ErrorCode::kPermissionDenied, lock->label(),
+Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
+  std::unique_ptr<GuardedWork> gpu_work = begin_gpu_work(requests);
+  return guard(requests, shm::open_guard(requests, timeout), std::move(gpu_work));
+}
+
+struct PendingLock::Impl {
+  Impl(std::vector<Tensor> to_read, std::vector<Tensor> to_write, const LockOptions& options)
+      : read(std::move(to_read)),
+        write(std::move(to_write)),
+        requests(requests_for(read, write, options.allow_torn)),
+        gpu_work(begin_gpu_work(requests)),
+        wait(requests, options.timeout) {
+    shm::LockSet::sort(requests);
+  }
+
+  std::vector<Tensor> read;
+  std::vector<Tensor> write;
+  std::vector<shm::LockRequest> requests;
+  std::unique_ptr<GuardedWork> gpu_work;
+  shm::LockWait wait;
+  std::shared_ptr<shm::GuardState> state = std::make_shared<shm::GuardState>();
+  bool has_tried = false;
+};
+
+PendingLock::PendingLock(std::vector<Tensor> read, std::vector<Tensor> write,
+                         const LockOptions& options)
+    : impl_(std::make_unique<Impl>(std::move(read), std::move(write), options)) {}
+
+PendingLock::PendingLock(PendingLock&& other) noexcept = default;
+PendingLock& PendingLock::operator=(PendingLock&& other) noexcept = default;
+PendingLock::~PendingLock() = default;
+
+std::optional<Guard> PendingLock::poll() {
+  if (!impl_) fail_invalid("poll: this wait has ended");
+  shm::LockSet& locks = impl_->state->locks;
+  const bool is_taken = std::exchange(impl_->has_tried, true)
+                            ? impl_->wait.poll(locks)
+                            : locks.try_take(impl_->requests, nullptr) == nullptr;
+  if (!is_taken) return std::nullopt;
+  const std::unique_ptr<Impl> ended = std::move(impl_);
+  shm::open_guard(ended->state);
+  return Access::guard(ended->requests, ended->state, std::move(ended->gpu_work));
+}
+
+shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) {
+  const TensorImpl& impl = impl_of(tensor);
+  if (impl.readonly()) [[unlikely]] {
+    fail(ErrorCode::kPermissionDenied, impl.lock->label(),
          " was opened read-only; open it with readonly set to false");
   }
-  return {lock.get(), shm::Mode::kWrite, allow_torn};
+  return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor)};
 }
 
-Guard Tensor::read(Timeout timeout) const {
-  return lock_one(impl_of(*this).read_request(), timeout);
-}
+Guard Tensor::read(Timeout timeout) const { return lock_one(read_request(*this), timeout); }
+Guard Tensor::write(Timeout timeout) const { return lock_one(write_request(*this), timeout); }
 
 Guard Tensor::read(const ReadOptions& options) const {
-  return lock_one(impl_of(*this).read_request(options.allow_torn), options.timeout);
-}
-
-Guard Tensor::write(Timeout timeout) const {
-  return lock_one(impl_of(*this).write_request(), timeout);
+  return lock_one(read_request(*this, options.allow_torn), options.timeout);
 }
 
 Guard Tensor::write(const WriteOptions& options) const {
-  return lock_one(impl_of(*this).write_request(options.repair), options.timeout);
+  return lock_one(write_request(*this, options.repair), options.timeout);
 }
 
-std::uint64_t Tensor::version() const { return slot_of(*impl_of(*this).lock).version(); }
+Tensor Tensor::under(const Guard& guard) const {
+  if (guard.state_) guard.state_->share();
+  Tensor handle;
+  handle.impl_ = impl_;
+  handle.within_ = guard.state_;
+  return handle;
+}
+
+std::uint64_t Tensor::version() const { return impl_of(*this).lock->storage_lock().version(); }
 
 std::uint64_t Tensor::wait(std::uint64_t newer_than, Timeout timeout) const {
   return shm::wait_for_version(*impl_of(*this).lock, newer_than, timeout);
 }
 
-bool Tensor::torn() const { return slot_of(*impl_of(*this).lock).is_torn(); }
+bool Tensor::stale() const {
+  const shm::Lockable& lock = *impl_of(*this).lock;
+  return lock.segment->retired() || lock.storage_lock().cell().retired.load() != 0;
+}
+
+bool Tensor::torn() const { return impl_of(*this).lock->storage_lock().is_torn(); }
 
 void Tensor::clear_torn() const {
-  const shm::LockRequest request = impl_of(*this).write_request(true);
+  const shm::LockRequest request = write_request(*this, true);
   if (torn()) lock_one(request, kForever).release();
 }
 
 Guard lock(const std::vector<Tensor>& read, const std::vector<Tensor>& write, Timeout timeout) {
-  std::vector<shm::LockRequest> requests;
-  requests.reserve(read.size() + write.size());
-  for (const Tensor& tensor : read) requests.push_back(impl_of(tensor).read_request());
-  for (const Tensor& tensor : write) requests.push_back(impl_of(tensor).write_request());
+  std::vector<shm::LockRequest> requests = requests_for(read, write, false);
   return Access::guard(requests, timeout);
 }
 

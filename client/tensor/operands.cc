@@ -4,7 +4,8 @@
 
 namespace tensord {
 
-Operand::Operand(const Tensor& tensor) : value_(internal::Access::pointer(tensor)) {}
+Operand::Operand(const Tensor& tensor)
+    : value_(internal::Access::pointer(tensor)), within_(internal::Access::within(tensor)) {}
 
 void ArrayView::check_count(std::size_t count) const {
   check_shape(shape, dtype);
@@ -30,8 +31,9 @@ void check_array(const ArrayView& array, const Strides& strides) {
 
 }  // namespace
 
-Operands::Operands(const TensorImpl& destination, bool allow_torn) : destination_(&destination) {
-  requests_[request_count_++] = destination.write_request(allow_torn);
+Operands::Operands(const Tensor& destination, bool allow_torn)
+    : destination_(&impl_of(destination)) {
+  requests_[request_count_++] = write_request(destination, allow_torn);
 }
 
 ops::Operand Operands::add(const Operand& operand) {
@@ -39,7 +41,8 @@ ops::Operand Operands::add(const Operand& operand) {
   if (const auto* scalar = std::get_if<Scalar>(&value)) return *scalar;
   if (const auto* tensor = std::get_if<TensorPtr>(&value)) {
     const TensorImpl& impl = **tensor;
-    requests_.at(request_count_++) = impl.read_request();
+    requests_.at(request_count_++) = {impl.lock.get(), shm::Mode::kRead, false,
+                                      &Access::within(operand)};
     // Overlap is found by address, so a read-only mapping of the same bytes must not hide it.
     const bool same_segment =
         destination_ != nullptr && destination_->segment().id() == impl.segment().id();

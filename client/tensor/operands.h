@@ -12,7 +12,7 @@ class Operands {
  public:
   // With a destination, its write lock is collected too.
   Operands() = default;
-  Operands(const TensorImpl& destination, bool allow_torn);
+  Operands(const Tensor& destination, bool allow_torn);
 
   ops::Operand add(const Operand& operand);
   ops::View add_array(const Operand& operand, std::string_view role);  // Refuses a scalar.

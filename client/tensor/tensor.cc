@@ -109,13 +109,13 @@ void Tensor::check_one_element() const {
 
 Scalar Tensor::item() const {
   check_one_element();
-  const Guard guard = read();
+  const shm::LockSet lock = internal::lock_for_reading(*this);
   return ops::read_scalar(impl_->view());
 }
 
 void Tensor::copy_out(void* to, DType dtype) const {
   const Layout layout = contiguous_layout(shape(), dtype);
-  const Guard guard = read();
+  const shm::LockSet lock = internal::lock_for_reading(*this);
   ops::copy({ops::view_of(static_cast<std::byte*>(to), layout)}, impl_->view());
 }
 

@@ -22,7 +22,7 @@ Tensor converted(const Tensor& source, std::string_view verb, const Device& devi
   const TensorImpl& impl = impl_of(source);
   return operation(verb, impl, [&] {
     Tensor result = uninitialized(impl, impl.layout.shape, dtype, device);
-    const Guard guard = source.read();
+    const shm::LockSet lock = internal::lock_for_reading(source);
     ops::copy({impl_of(result).view()}, impl.view());
     return result;
   });
@@ -99,7 +99,10 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
     }
     shape[d] = total;
     Tensor result = uninitialized(impl_of(tensors[0]), shape, dtype, parts[0].device());
-    const Guard guard = lock(parts, {});
+    std::vector<shm::LockRequest> requests;
+    requests.reserve(parts.size());
+    for (const Tensor& part : parts) requests.push_back(internal::read_request(part));
+    const shm::LockSet locks(requests, kForever);
     for (std::int64_t start = 0; const Tensor& part : parts) {
       ops::copy({impl_of(result.narrow(dim, start, part.size(dim))).view()}, impl_of(part).view());
       start += part.size(dim);

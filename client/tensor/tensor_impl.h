@@ -33,21 +33,30 @@ struct TensorImpl {
 
   const cuda::Gpu* gpu() const noexcept { return client::gpu_of(segment()); }
   ops::View view() const { return view_in(segment(), storage, layout); }
-
-  // Throws PermissionDenied if the tensor is read-only.
-  shm::LockRequest write_request(bool allow_torn = false) const;
-  shm::LockRequest read_request(bool allow_torn = false) const {
-    return {lock.get(), shm::Mode::kRead, allow_torn};
-  }
 };
 
-inline Tensor Access::tensor(TensorImpl impl) {
+inline Tensor Access::tensor(TensorImpl impl, std::shared_ptr<shm::GuardState> within) {
   Tensor tensor;
   tensor.impl_ = std::make_shared<const TensorImpl>(std::move(impl));
+  tensor.within_ = std::move(within);
   return tensor;
 }
 
 inline const TensorImpl& impl_of(const Tensor& tensor) { return *Access::pointer(tensor); }
+
+// The tensor must outlive the request.
+inline shm::LockRequest read_request(const Tensor& tensor, bool allow_torn = false) {
+  return {impl_of(tensor).lock.get(), shm::Mode::kRead, allow_torn, &Access::within(tensor)};
+}
+
+// Likewise. Throws PermissionDenied if the tensor is read-only.
+shm::LockRequest write_request(const Tensor& tensor, bool allow_torn = false);
+
+// The read lock, for the length of one op.
+inline shm::LockSet lock_for_reading(const Tensor& tensor) {
+  shm::LockRequest request = read_request(tensor);
+  return {std::span(&request, 1), kForever};
+}
 
 Tensor make_tensor(std::shared_ptr<StoreImpl> store, std::shared_ptr<const shm::Segment> segment,
                    std::string name, Member member);

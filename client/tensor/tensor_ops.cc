@@ -6,6 +6,7 @@
 #include "client/tensor/operands.h"
 #include "ops/loop/thread_pool.h"
 #include "os/random.h"
+#include "shm/lock/write_scope.h"
 
 namespace tensord {
 
@@ -49,10 +50,10 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
   const TensorImpl& impl = internal::impl_of(tensor);
   internal::operation(verb, impl, [&] {
     const bool repairs = kEffect == Effect::kOverwrite && covers(impl.layout, impl.storage);
-    Operands operands(impl, repairs);
+    Operands operands(tensor, repairs);
     [&](const auto&... prepared) {
-      const shm::LockSet locks = operands.lock();
-      shm::change(*impl.lock, repairs, [&](const auto& begin) {
+      shm::LockSet locks = operands.lock();
+      shm::WriteScope(locks).run([&](const auto& begin) {
         kernel({impl.view(), begin}, prepared...);
       });
     }(prepare(operands, arguments)...);

@@ -17,7 +17,8 @@ Tensor derive(const Tensor& tensor, std::string_view verb, const Change& change)
   return operation(verb, impl, [&] {
     Layout layout = change(impl.layout);
     check_layout(layout, impl.storage.byte_size);
-    return internal::Access::tensor({impl.store, impl.lock, impl.storage, std::move(layout)});
+    return internal::Access::tensor({impl.store, impl.lock, impl.storage, std::move(layout)},
+                                    internal::Access::within(tensor));
   });
 }
 

@@ -82,17 +82,24 @@ class TENSORD_API Slot : public SlotView {
   using SlotView::SlotView;
 };
 
-// A received message. Releasing or destroying it consumes it. If its process dies first, it goes to
-// another receiver.
+// A received message. Releasing or destroying it consumes it. If its process dies first, or an
+// Interrupter's exception destroys it, it goes to another receiver.
 class TENSORD_API Message : public SlotView {
  public:
+  Message(Message&& other) noexcept = default;
+  Message& operator=(Message&& other) noexcept = default;
+  ~Message();
+
   // From 0, in the order of the commits.
   std::uint64_t sequence() const noexcept { return sequence_; }
 
-  // Whether an earlier receiver died with it.
+  // Whether an earlier receiver died with it, or gave it back.
   bool redelivered() const noexcept { return redelivered_; }
 
   void release() noexcept { let_go(); }
+
+  // Gives it back, for the next receiver.
+  void requeue() noexcept;
 
  private:
   friend class Channel;

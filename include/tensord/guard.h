@@ -3,13 +3,17 @@
 #include <tensord/export.h>
 #include <tensord/timeout.h>
 
-#include <array>
-#include <cstddef>
+#include <memory>
 
 namespace tensord {
 namespace internal {
 struct Access;
+class GuardedWork;
 }  // namespace internal
+namespace shm {
+struct GuardState;
+enum class Ending : unsigned char;
+}  // namespace shm
 
 struct ReadOptions {
   Timeout timeout = kForever;
@@ -18,17 +22,22 @@ struct ReadOptions {
 
 struct WriteOptions {
   Timeout timeout = kForever;
-  // Lock a torn tensor too. It stops being torn when the guard is released, unless an exception is
-  // what releases it.
+  // Lock a torn tensor too. It stops being torn at the outermost release, unless an exception is
+  // what releases this guard.
   bool repair = false;
 };
 
 // Holds one lock or several until it is destroyed or released. Releasing a write lock makes a new
 // version. On a GPU, a release first waits for the work that was issued there: see StreamScope.
 //
-// The locks belong to the thread that took them, which may take them again: ops work under a guard,
-// but on another thread they would wait for it. The guard keeps its tensors' memory alive, and may
-// be destroyed on any thread. In a forked child it holds nothing.
+// An exception that leaves the guard's scope undoes nothing: what was written so far becomes the
+// new version. If that would be wrong, catch it and call tear(). The guard does so by itself when
+// the thread's Interrupter has caused the exception.
+//
+// The thread that took a guard is inside it, and may take its locks again: ops work there. On
+// another thread they wait for it, except through Tensor::under() or a LockContext. The guard keeps
+// its tensors' memory alive, and may be destroyed on any thread. In a forked child it holds
+// nothing.
 class TENSORD_API Guard {
  public:
   Guard() noexcept;  // Holds nothing.
@@ -41,12 +50,18 @@ class TENSORD_API Guard {
   // Releases as an exception would: a tensor that was locked for repair stays torn.
   void abandon() noexcept;
 
+  // Releases as the process's death would: what was locked for writing is torn.
+  void tear() noexcept;
+
  private:
   friend struct internal::Access;
-  struct State;
-  State& state() noexcept;
+  friend class LockContext;
+  friend class Tensor;
+  void close(shm::Ending ending) noexcept;
 
-  alignas(void*) std::array<std::byte, 96> state_;  // In place, so that locking does not allocate.
+  std::shared_ptr<shm::GuardState> state_;
+  std::unique_ptr<internal::GuardedWork> gpu_work_;
+  int exceptions_ = -1;  // For a repair, how many were in flight when it began.
 };
 
 }  // namespace tensord

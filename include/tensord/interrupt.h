@@ -5,7 +5,9 @@
 namespace tensord {
 
 // While one exists, it can cut short every wait of the thread that made it: for a lock, a version,
-// a name or the daemon. The call then throws Timeout, and holds nothing.
+// a name or the daemon. The call then throws Timeout, and holds nothing. If that exception
+// destroys a Guard or a Message while this object lives, the write is torn and the message goes
+// back, as they would at the process's death.
 class TENSORD_API Interrupter {
  public:
   Interrupter() noexcept;
@@ -18,7 +20,11 @@ class TENSORD_API Interrupter {
   virtual bool should_stop() noexcept = 0;
 
  private:
+  friend bool is_interrupted() noexcept;
+  friend bool is_unwinding_interruption() noexcept;
+
   Interrupter* outer_;
+  bool has_stopped_ = false;
 };
 
 }  // namespace tensord

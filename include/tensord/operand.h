@@ -15,6 +15,9 @@ namespace tensord {
 
 class Tensor;
 
+namespace shm {
+struct GuardState;
+}  // namespace shm
 namespace internal {
 struct Access;
 struct TensorImpl;
@@ -71,6 +74,7 @@ class TENSORD_API Operand {
  private:
   friend struct internal::Access;
   std::variant<Scalar, std::shared_ptr<const internal::TensorImpl>, ArrayView> value_;
+  std::shared_ptr<shm::GuardState> within_;  // As the tensor's.
 };
 
 }  // namespace tensord

@@ -16,7 +16,7 @@ TENSORD_API std::string_view version() noexcept;
 TENSORD_API int get_num_threads() noexcept;
 TENSORD_API void set_num_threads(int count);
 
-// How long a thread that holds a lock waits for one that comes earlier in the global order, before
+// How long code that holds a lock waits for one that comes earlier in the global order, before
 // it suspects a deadlock and throws Timeout. 10 seconds by default.
 TENSORD_API void set_nested_lock_timeout(Timeout timeout) noexcept;
 

@@ -112,14 +112,21 @@ class TENSORD_API Tensor {
   [[nodiscard]] Guard write(Timeout timeout = kForever) const;
   [[nodiscard]] Guard write(const WriteOptions& options) const;
 
+  // A handle that is inside the guard, as are its views, on any thread and for as long as the guard
+  // lasts. Ops through it still happen one at a time.
+  Tensor under(const Guard& guard) const;
+
   // How many write locks on the storage have been released. It starts at 0.
   std::uint64_t version() const;
 
   // Sleeps until the version is above `newer_than`, and returns it.
   std::uint64_t wait(std::uint64_t newer_than, Timeout timeout = kForever) const;
 
-  // Whether a process died while writing. Overwriting the whole storage with copy_, fill_ or zero_
-  // mends that, as does a write lock for repair. clear_torn() accepts the data as it is.
+  // Whether its name has been deleted, or given to another tensor. It makes no call to the daemon.
+  bool stale() const;
+
+  // Whether a writer died or was interrupted. Overwriting the whole storage with copy_, fill_ or
+  // zero_ mends that, as does a write lock for repair. clear_torn() accepts the data as it is.
   bool torn() const;
   void clear_torn() const;
 
@@ -213,6 +220,7 @@ class TENSORD_API Tensor {
   void copy_out(void* to, DType dtype) const;
 
   std::shared_ptr<const internal::TensorImpl> impl_;
+  std::shared_ptr<shm::GuardState> within_;  // See under().
 };
 
 // Takes several locks at once, in an order that cannot deadlock. A tensor may be in both lists.

@@ -9,6 +9,8 @@
 #include <tensord/cuda.h>
 #include <tensord/error.h>
 #include <tensord/interrupt.h>
+#include <tensord/lock_context.h>
+#include <tensord/pending_lock.h>
 #include <tensord/settings.h>
 #include <tensord/store.h>
 #include <tensord/tensor.h>

@@ -125,11 +125,10 @@ void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyR
   for (const Target& operand : operands.tensors())
     requests.push_back({operand.lock.get(), shm::Mode::kRead});
   data.lock(std::move(requests), request.lock_token());
-  response.set_version(
-      data.change(target, repairs, if_version(request), [&](const ops::Destination& out) {
-        if (!only_clears || target.storage_lock().is_marked_torn())
-          op.kernel(out, operands.with(options));
-      }));
+  response.set_version(data.change(target, if_version(request), [&](const ops::Destination& out) {
+    if (!only_clears || target.storage_lock().is_marked_torn())
+      op.kernel(out, operands.with(options));
+  }));
 }
 
 }  // namespace tensord::server

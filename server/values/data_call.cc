@@ -18,21 +18,18 @@ void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& t
   if (!token.empty()) {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
-    const shm::LockRequest& first = requests.front();
-    const HeldLock::Slot* const slot = held_->find(first.target->key());
-    if (slot == nullptr)
-      fail_invalid("the lock token does not cover ", first.target->label(),
+    const shm::Lockable& first = *requests.front().target;
+    const std::optional<shm::Mode> held = held_->mode_of(first);
+    if (!held)
+      fail_invalid("the lock token does not cover ", first.label(),
                    ", or that name has been rebound since");
-    if (first.mode == shm::Mode::kWrite && slot->mode == shm::Mode::kRead)
-      fail(ErrorCode::kPermissionDenied, "the lock token holds ", first.target->label(),
+    if (*held < requests.front().mode)
+      fail(ErrorCode::kPermissionDenied, "the lock token holds ", first.label(),
            " only for reading");
-    std::erase_if(requests, [this](const shm::LockRequest& request) {
-      return held_->find(request.target->key()) != nullptr;
-    });
+    for (shm::LockRequest& request : requests) request.within = &held_->guard();
     timeout = Deadline(timeout).remaining(kNestedWait);
   }
-  requests_ = std::move(requests);
-  locks_.take(requests_, timeout);
+  locks_.take(requests, timeout);
   attachments.check_intact();
 }
 
@@ -42,21 +39,14 @@ void DataCall::unlock() noexcept {
 }
 
 bool DataCall::is_in_the_way() const {
-  return (held_ && held_->is_awaited()) ||
-         std::any_of(requests_.begin(), requests_.end(), [](const shm::LockRequest& request) {
-           return request.target->segment->cell(request.target->index).writer.load() >>
-                      shm::kOwnerShift !=
-                  0;
-         });
+  return (held_ && held_->is_awaited()) || locks_.is_awaited();
 }
 
 std::uint64_t DataCall::version(const Target& target) const {
-  const HeldLock::Slot* const slot = held_ ? held_->find(target.lock->key()) : nullptr;
-  return target.storage_lock().version() + (slot != nullptr && slot->was_changed ? 1 : 0);
+  return target.storage_lock().version() + (held_ && held_->was_changed(*target.lock) ? 1 : 0);
 }
 
-std::uint64_t DataCall::change(const Target& target, bool repairs,
-                               std::optional<std::uint64_t> if_version,
+std::uint64_t DataCall::change(const Target& target, std::optional<std::uint64_t> if_version,
                                const std::function<void(const ops::Destination&)>& body) {
   attachments.check_current(target);
   std::uint64_t result = version(target);
@@ -64,11 +54,11 @@ std::uint64_t DataCall::change(const Target& target, bool repairs,
     fail(ErrorCode::kConflict, target.lock->label(), " is at version ", result, " but version ",
          *if_version, " was expected");
   if (is_interrupted()) throw Interrupted();
-  shm::change(*target.lock, repairs, [&](const auto& begin) {
+  shm::WriteScope(locks_).run([&](const auto& begin) {
     const auto begin_once = [&] {
       begin();
       result = target.storage_lock().version() + 1;
-      if (held_) held_->find(target.lock->key())->was_changed = true;
+      if (held_) held_->note_change(*target.lock);
     };
     with_context([&] { return target.lock->label(); }, [&] { body({target.view(), begin_once}); });
     crash_point("values are written");

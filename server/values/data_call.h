@@ -29,7 +29,7 @@ class DataCall : Interrupter {
   std::uint64_t version(const Target& target) const;
 
   // Runs `body` on the target if that is at the version, and returns the new one.
-  std::uint64_t change(const Target& target, bool repairs, std::optional<std::uint64_t> if_version,
+  std::uint64_t change(const Target& target, std::optional<std::uint64_t> if_version,
                        const std::function<void(const ops::Destination&)>& body);
 
  private:
@@ -38,7 +38,6 @@ class DataCall : Interrupter {
   const CallContext& call_;
   std::shared_ptr<HeldLock> held_;
   HeldLock::Turn turn_;
-  std::vector<shm::LockRequest> requests_;  // Those that the token does not cover.
   shm::LockSet locks_;
 };
 

@@ -15,28 +15,24 @@ namespace {
 }  // namespace
 
 HeldLock::HeldLock(ServerState& store, const shm::Principal& holder, const Request& request)
-    : attachments_(store, store.new_session(holder)),
-      repairs_(request.repair),
-      liveness_(*store.liveness()) {
+    : attachments_(store, store.new_session(holder)), liveness_(*store.liveness()) {
+  std::vector<Target> targets;
   std::vector<shm::LockRequest> requests;
   const auto add = [&](const std::vector<std::string>& addresses, shm::Mode mode, bool allow_torn) {
     for (const std::string& address : std::set(addresses.begin(), addresses.end())) {
       for (Target& target : attachments_.tensors(address)) {
-        if (target.lock->name == address) named_[address] = targets_.size();
+        if (target.lock->name == address) named_.emplace(address, target);
         requests.push_back({target.lock.get(), mode, allow_torn});
-        slots_[target.lock->key()].mode = mode;
-        targets_.emplace_back(std::move(target), mode);
+        targets.push_back(std::move(target));
       }
     }
   };
   add(request.read, shm::Mode::kRead, request.allow_torn);
   add(request.write, shm::Mode::kWrite, request.repair);
-  locks_.take(requests, request.timeout);
+  guard_->locks.take(requests, request.timeout);
   attachments_.check_intact();
   if (is_interrupted()) throw Interrupted();  // Nobody would get the token, so nothing must tear.
-  for (const auto& [target, mode] : targets_) {
-    if (mode == shm::Mode::kWrite) shm::begin_writing(*target.lock);
-  }
+  guard_->open();
 }
 
 HeldLock::Turn HeldLock::take_turn() {
@@ -50,27 +46,22 @@ HeldLock::Turn HeldLock::take_turn() {
   return turn;
 }
 
-HeldLock::Slot* HeldLock::find(shm::LockKey key) {
-  const auto found = slots_.find(key);
-  return found != slots_.end() ? &found->second : nullptr;
+std::optional<shm::Mode> HeldLock::mode_of(const shm::Lockable& lock) const {
+  const shm::LockSet::Run* const run = guard_->locks.find(lock.key());
+  return run != nullptr ? std::optional(run->mode) : std::nullopt;
 }
 
 Versions HeldLock::versions() const {
   Versions versions;
-  for (const auto& [name, index] : named_)
-    versions[name] = targets_[index].first.storage_lock().version();
+  for (const auto& [name, target] : named_) versions[name] = target.storage_lock().version();
   return versions;
 }
 
 Versions HeldLock::release() {
   Versions next = versions();
-  for (const auto& [name, index] : named_)
-    next[name] += slots_.at(targets_[index].first.lock->key()).mode == shm::Mode::kWrite ? 1 : 0;
-  for (const auto& [target, mode] : targets_) {
-    if (repairs_ && mode == shm::Mode::kWrite)
-      shm::clear_torn(target.lock->segment->cell(target.lock->index));
-  }
-  locks_.release();
+  for (const auto& [name, target] : named_)
+    next[name] += mode_of(*target.lock) == shm::Mode::kWrite ? 1 : 0;
+  guard_->close(shm::Ending::kComplete);
   {
     const std::lock_guard lock(mutex_);
     released_ = true;
@@ -90,11 +81,8 @@ void HeldLock::revoke() noexcept {
   ++waiting_;
   const Turn turn(turn_);
   if (released_) return;
-  for (const auto& [target, mode] : targets_) {
-    if (mode == shm::Mode::kWrite) shm::mark_torn(target.lock->segment->cell(target.lock->index));
-  }
   liveness_.count_recovery();
-  locks_.release();
+  guard_->close(shm::Ending::kInterrupted);
 }
 
 std::string HeldLocks::add(std::shared_ptr<HeldLock> lock) {

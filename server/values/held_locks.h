@@ -4,16 +4,17 @@
 #include <condition_variable>
 #include <map>
 #include <mutex>
+#include <set>
 #include <unordered_map>
 
 #include "server/values/attachments.h"
+#include "shm/lock/guard_state.h"
 
 namespace tensord::server {
 
 using Versions = std::map<std::string, std::uint64_t>;
 
-// One stream's locks, in a session of their own. Thread-safe. The thread that makes one must take
-// no other lock until it has ended.
+// One stream's locks, in a session of their own. Thread-safe.
 class HeldLock {
  public:
   struct Request {
@@ -22,11 +23,6 @@ class HeldLock {
     bool allow_torn = false;
     bool repair = false;
     Timeout timeout = kForever;
-  };
-
-  struct Slot {
-    shm::Mode mode = shm::Mode::kRead;
-    bool was_changed = false;  // By a call with the token.
   };
 
   // One call's exclusive use of the locks, which delays their release.
@@ -38,8 +34,11 @@ class HeldLock {
   Turn take_turn();
   bool is_awaited() const noexcept { return waiting_ > 0; }
 
-  // These need the turn. find() is null for a storage that is not held.
-  Slot* find(shm::LockKey key);
+  // These need the turn.
+  const std::shared_ptr<shm::GuardState>& guard() const noexcept { return guard_; }
+  std::optional<shm::Mode> mode_of(const shm::Lockable& lock) const;  // Nothing if it is not held.
+  bool was_changed(const shm::Lockable& lock) const { return changed_.contains(lock.key()); }
+  void note_change(const shm::Lockable& lock) { changed_.insert(lock.key()); }
   Versions versions() const;
   Versions release();
 
@@ -52,14 +51,12 @@ class HeldLock {
 
  private:
   Attachments attachments_;
-  std::vector<std::pair<Target, shm::Mode>> targets_;
-  std::map<std::string, std::size_t> named_;  // The tensors in the request, as indices of those.
-  bool repairs_;
+  std::map<std::string, Target> named_;  // The tensors that the request names one by one.
   shm::Liveness& liveness_;
 
   std::timed_mutex turn_;
-  std::map<shm::LockKey, Slot> slots_;
-  shm::LockSet locks_;
+  std::shared_ptr<shm::GuardState> guard_ = std::make_shared<shm::GuardState>();
+  std::set<shm::LockKey> changed_;  // By calls with the token.
   std::atomic<int> waiting_{0};
   std::atomic<bool> revoked_{false};
 

@@ -133,7 +133,7 @@ std::uint64_t write_values(const CallContext& call, const Selection& selection,
   const StopGate::Pass pass = call.stop.admit_call();
   const bool repairs = covers(target.layout, target.storage);
   data.lock({{target.lock.get(), shm::Mode::kWrite, repairs}}, selection.lock_token);
-  return data.change(target, repairs, if_version, [&](const ops::Destination& out) {
+  return data.change(target, if_version, [&](const ops::Destination& out) {
     ops::copy(out, ops::view_of(collected.data(), layout));
   });
 }

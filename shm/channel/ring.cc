@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "os/futex.h"
-#include "shm/lock/wait_line.h"
+#include "shm/lock/storage_lock.h"
 
 // Atomics are sequentially consistent unless marked.
 
@@ -96,6 +96,16 @@ void Ring::free(std::uint32_t slot) noexcept {
   words_[slot].store(0, std::memory_order_release);
   notify(header_.for_senders);
   if (header_.closed.load() != 0) notify(header_.for_receivers);
+}
+
+void Ring::requeue(std::uint32_t slot) noexcept {
+  words_[slot].store(redelivery(slot), std::memory_order_release);
+  notify(header_.for_receivers);
+  if (queue_.drops_oldest) notify(header_.for_senders);
+}
+
+std::uint64_t Ring::redelivery(std::uint32_t slot) const noexcept {
+  return make_word(SlotState::kReady, sequences_[slot].load()) | kRedelivered;
 }
 
 void Ring::close() noexcept {
@@ -232,10 +242,7 @@ void Ring::reap_if_due() noexcept {
     // The number is read after the proof of death, since the owner may have moved on to another
     // message in this slot before it died. A dead session takes nothing again, so a slower
     // recoverer fails here.
-    const std::uint64_t restored =
-        state == SlotState::kHeld
-            ? make_word(SlotState::kReady, sequences_[slot].load()) | kRedelivered
-            : 0;
+    const std::uint64_t restored = state == SlotState::kHeld ? redelivery(slot) : 0;
     if (!words_[slot].compare_exchange_strong(word, restored)) continue;
     notify(header_.for_senders);
     notify(header_.for_receivers);

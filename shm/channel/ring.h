@@ -46,14 +46,15 @@ class Ring {
   Claim claim_empty(Timeout timeout);
   std::uint64_t publish(std::uint32_t slot, std::uint64_t rows) noexcept;
 
-  // For a receiver, who then calls free(). After close(), it waits for the slots that are being
-  // filled, and for those that other processes hold, which come back if they die.
+  // For a receiver, who then calls free() or requeue(). After close(), it waits for the slots that
+  // are being filled, and for those that other processes hold, which come back if they die.
   Claim claim_oldest(Timeout timeout);
   std::uint64_t rows(std::uint32_t slot) const noexcept {
     return ~rows_[slot].load(std::memory_order_relaxed);
   }
 
   void free(std::uint32_t slot) noexcept;
+  void requeue(std::uint32_t slot) noexcept;  // What the holder's death would do.
   void close() noexcept;
 
   // For people. It first takes back the slots of the dead.
@@ -73,6 +74,7 @@ class Ring {
   Claim try_oldest(SessionId self) noexcept;
   Claim drop_oldest(SessionId self) noexcept;
   Candidate oldest_ready() const noexcept;
+  std::uint64_t redelivery(std::uint32_t slot) const noexcept;
   bool is_drained(SessionId self) const noexcept;
   template <auto kAttempt>
   Claim wait(std::atomic<std::uint32_t>& signal, SessionId self, Timeout timeout) noexcept;

@@ -3,47 +3,62 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "shm/lock/storage_lock.h"
+#include "shm/lock/reader_record.h"
 
 namespace tensord::shm {
 
-Census take_census(int fd, const Header& header, const Liveness& liveness) {
-  std::vector<ReaderRecord> readers(kReaderRecords);
-  std::vector<LockCell> slots(header.lock_count);
-  read_at(fd, std::as_writable_bytes(std::span(readers)), kReadersOffset);
-  read_at(fd, std::as_writable_bytes(std::span(slots)), kLocksOffset);
+Census take_census(std::span<const ReaderRecord> records, std::span<const LockCell> cells,
+                   std::uint32_t first, const Liveness& liveness) {
   std::unordered_map<SessionId, bool> probed = {{0, false}};
   const auto is_alive = [&](SessionId session) {
     const auto [known, is_new] = probed.try_emplace(session);
     if (is_new) known->second = liveness.is_alive(session);
     return known->second;
   };
-
   Census census;
-  for (const ReaderRecord& record : readers) {
-    const ReadRange range = ReadRange::unpack(record.range);
-    if (range.count > 0 && is_alive(record.owner))
-      census.runs.push_back(
-          {record.owner, false, range.first, range.count, seconds_since(range.since)});
-  }
-  const std::vector<Census::Run> reads = census.runs;
-  for (std::uint32_t index = 0; index < slots.size(); ++index) {
-    const std::uint64_t word = slots[index].writer;
-    const SessionId owner = word >> kOwnerShift;
-    const bool is_writing = (word & kWriting) != 0;
-    if ((word & kTorn) != 0 || (is_writing && !is_alive(owner))) census.torn.push_back(index);
-    // A pending writer that still waits for readers holds nothing yet.
-    const auto is_read = [index](const Census::Run& run) { return index - run.first < run.count; };
-    if (!is_alive(owner) || (!is_writing && std::any_of(reads.begin(), reads.end(), is_read)))
-      continue;
-    Census::Run* const last = census.runs.size() > reads.size() ? &census.runs.back() : nullptr;
-    if (last != nullptr && last->session == owner && last->first + last->count == index) {
+  std::size_t finished = 0;  // Runs before this one are not to be extended.
+  const auto add = [&](SessionId session, bool is_writer, std::uint32_t index,
+                       std::uint32_t since) {
+    Census::Run* const last = census.runs.size() > finished ? &census.runs.back() : nullptr;
+    if (last != nullptr && last->session == session && last->first + last->count == index) {
       ++last->count;
     } else {
-      census.runs.push_back({owner, true, index, 1, seconds_since(slots[index].since)});
+      census.runs.push_back({session, is_writer, index, 1, seconds_since(since)});
     }
+  };
+
+  const auto end = static_cast<std::uint32_t>(first + cells.size());
+  std::vector<bool> is_read(cells.size());
+  for (RecordIndex record = 0; record < records.size(); ++record) {
+    const SessionId reader = records[record].owner;
+    if (!is_alive(reader)) continue;
+    const ReadRange range = ReadRange::unpack(records[record].range);
+    for (std::uint32_t index = std::max(first, range.first);
+         index < std::min(end, range.first + range.count); ++index) {
+      if (!covers(range, record, cells[index - first], index)) continue;
+      is_read[index - first] = true;
+      add(reader, false, index, range.since);
+    }
+    finished = census.runs.size();
+  }
+  for (std::uint32_t index = first; index < end; ++index) {
+    const LockCell& cell = cells[index - first];
+    const WriterWord word = cell.word();
+    const bool has_writer = is_alive(word.owner());
+    if (word.is_torn() || (word.is_writing() && !has_writer)) census.torn.push_back(index);
+    // A pending writer that has found readers holds nothing.
+    if (has_writer && (word.is_writing() || !is_read[index - first]))
+      add(word.owner(), true, index, cell.since);
   }
   return census;
+}
+
+Census take_census(int fd, const Header& header, const Liveness& liveness) {
+  std::vector<ReaderRecord> records(kReaderRecords);
+  std::vector<LockCell> cells(header.lock_count);
+  read_at(fd, std::as_writable_bytes(std::span(records)), kReadersOffset);
+  read_at(fd, std::as_writable_bytes(std::span(cells)), kLocksOffset);
+  return take_census(records, cells, 0, liveness);
 }
 
 }  // namespace tensord::shm

@@ -3,137 +3,284 @@
 #include <algorithm>
 
 #include "core/fail.h"
-#include "shm/lock/storage_lock.h"
+#include "shm/lock/guard_state.h"
+#include "shm/lock/lock_wait.h"
 
 namespace tensord::shm {
 namespace {
 
-constinit std::atomic<Timeout> nested_lock_timeout{Timeout(std::chrono::seconds(10))};
+using Run = LockSet::Run;
 
-std::string describe_holders(const Lockable& target) {
-  constexpr std::size_t kMostNamed = 3;
-  const std::vector<Holder> holders = StorageLock(*target.segment, target.index).holders();
-  if (holders.empty()) return "its holder has just left";
-  std::string text =
-      holders[0].is_writer ? "it is held for writing by " : "it is held for reading by ";
-  for (std::size_t i = 0; i < std::min(holders.size(), kMostNamed); ++i) {
-    text += str_cat(i > 0 ? ", " : "", target.segment->liveness().describe(holders[i].session),
-                    " for ", holders[i].held_for.count(), " s");
-  }
-  if (holders.size() > kMostNamed) text += str_cat(" and ", holders.size() - kMostNamed, " more");
-  return text;
-}
+// A call that reads more runs than this in one segment puts them all under one ScatteredRecord.
+constexpr std::ptrdiff_t kMostRecords = 32;
 
 [[noreturn, gnu::noinline]] void fail_torn(const Lockable& target) {
   fail(ErrorCode::kTorn, target.label(),
-       " is torn: a process died while writing it; overwrite all of it with copy_, fill_ or zero_, "
-       "repair it under a write lock, or call clear_torn");
+       " is torn: its writer died or was interrupted; overwrite all of it with copy_, fill_ or "
+       "zero_, repair it under a write lock, or call clear_torn");
 }
 
-// Adds the target's slot to the end of `hold`.
-bool extend(Hold& hold, const Lockable& target, LazyDeadline& deadline) noexcept {
-  StorageLock lock(*target.segment, target.index);
-  const bool locked = hold.mode() == Mode::kWrite ? lock.lock_write(hold.session(), deadline)
-                                                  : lock.lock_read(hold.record(), deadline);
-  if (locked) hold.extend();
-  return locked;
+const LockRequest& request_for(std::span<const LockRequest> sorted, const Run& run,
+                               std::uint32_t i) {
+  const LockKey key{run.first.first, run.first.second + i};
+  return *std::partition_point(sorted.begin(), sorted.end(),
+                               [key](const LockRequest& r) { return r.target->key() < key; });
 }
 
-[[noreturn, gnu::noinline]] void fail_timeout(const Lockable& target, Timeout waited) {
-  fail(ErrorCode::kTimeout,
-       is_interrupted() ? "interrupted" : "timed out after " + format_duration(waited.duration()),
-       " waiting for the lock on ", target.label(), ": ", describe_holders(target));
-}
-
-std::string label_of_held(LockKey key) {
-  std::optional<LockKey> unused;
-  const auto leave = [](Hold* hold) { hold->leave(); };
-  const std::unique_ptr<Hold, decltype(leave)> hold(Hold::reenter(key, unused));
-  return hold ? hold->target().label() : "another tensor";
-}
-
-// extend() against the order, while the thread holds `later`.
-[[gnu::noinline]] void extend_out_of_order(Hold& hold, const Lockable& target, LockKey later,
-                                           Timeout timeout, LazyDeadline& deadline) {
-  const Timeout bound = nested_lock_timeout.load();
-  if (deadline.get().remaining() <= bound.duration()) {
-    if (!extend(hold, target, deadline)) fail_timeout(target, timeout);
+// Gives up the first `count` locks of a hold, and its record.
+void unlock(Run& hold, std::uint32_t count) noexcept {
+  if (hold.mode == Mode::kWrite) {
+    while (count > 0) hold.lock(--count).unlock_write();
     return;
   }
-  LazyDeadline bounded(bound);
-  if (extend(hold, target, bounded)) return;
-  if (is_interrupted()) fail_timeout(target, timeout);
-  fail(ErrorCode::kTimeout, "waited ", format_duration(bound.duration()), " for the lock on ",
-       target.label(), " while holding the lock on ", label_of_held(later),
-       ", which may be a deadlock: ", describe_holders(target),
-       "; take both at once with tensord.lock");
+  if (hold.scattered) [[unlikely]] {
+    for (std::uint32_t i = 0; i < hold.count; ++i) hold.scattered->remove(hold.first.second + i);
+    hold.scattered.reset();
+  } else {
+    release_record(*hold.segment, hold.record);
+  }
+  for (std::uint32_t i = 0; i < hold.count; ++i) hold.lock(i).notify_writers();
 }
 
-// Of the requests for one storage, the strongest comes first and takes the lock.
-[[gnu::noinline]] void sort_for_taking(std::span<LockRequest> requests) {
-  std::sort(requests.begin(), requests.end(), [](const LockRequest& a, const LockRequest& b) {
-    return std::pair(a.target->key(), b.mode) < std::pair(b.target->key(), a.mode);
-  });
+// Takes a hold's locks, and returns how many it could. Short of all, it keeps none.
+std::uint32_t try_lock(Run& hold, LockWait* wait) {
+  const SessionId self = hold.segment->liveness().self();
+  if (hold.scattered) [[unlikely]] {
+    hold.record = hold.scattered->index();
+    for (std::uint32_t i = 0; i < hold.count; ++i) hold.scattered->add(hold.first.second + i);
+  } else if (hold.mode == Mode::kRead) {
+    hold.record = claim_record(*hold.segment, self, hold.first.second, hold.count);
+  }
+  for (std::uint32_t i = 0; i < hold.count; ++i) {
+    const StorageLock lock = hold.lock(i);
+    const bool may_try =
+        WaitLine::is_open(lock.cell()) ||
+        (wait != nullptr && wait->may_pass({hold.first.first, hold.first.second + i}, lock));
+    if (may_try &&
+        (hold.mode == Mode::kWrite ? lock.try_write(self) : lock.confirm_read(hold.record)))
+      continue;
+    unlock(hold, i);
+    return i;
+  }
+  hold.users = 1;
+  return hold.count;
+}
+
+// Makes `run` a user of the guard's hold on its lock, if there is one.
+bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_reads = false) {
+  Run* const found = guard && guard->is_open() ? guard->locks.find(run.first) : nullptr;
+  if (found == nullptr) return false;
+  Run& hold = found->entered != nullptr ? *found->entered : *found;
+  if (only_reads && hold.mode != Mode::kRead) return false;
+  guard->share();
+  const std::atomic_ref users(hold.users);
+  std::uint32_t seen = users.load();
+  do {
+    if (seen == 0) return false;  // Another thread has just released it.
+  } while (!users.compare_exchange_weak(seen, seen + 1));
+  run.entered = &hold;
+  run.lender = found->entered != nullptr ? found->lender : guard;
+  run.checks_torn = only_reads;  // Inside a guard, that was its business.
+  return true;
+}
+
+[[gnu::noinline]] void enter_enclosing(Run& run, const LockRequest& request,
+                                       std::span<const std::shared_ptr<GuardState>> context,
+                                       bool shares_reads) {
+  if (request.within != nullptr && try_enter(run, *request.within)) return;
+  for (auto guard = context.rbegin(); guard != context.rend(); ++guard) {
+    if (try_enter(run, *guard)) return;
+  }
+  if (!shares_reads || run.mode != Mode::kRead) return;
+  for (const std::shared_ptr<GuardState>& guard : guards_of_thread()) {
+    if (try_enter(run, guard, true)) return;
+  }
+}
+
+void leave(Run& hold, bool is_shared) noexcept {
+  if (is_shared && std::atomic_ref(hold.users).fetch_sub(1) != 1) return;
+  unlock(hold, hold.count);
+  hold.kept.reset();
+}
+
+bool continues(const Run& last, const Run& next) noexcept {
+  return last.end() == next.first && last.segment == next.segment && last.mode == next.mode &&
+         last.allow_torn == next.allow_torn && last.entered == next.entered;
 }
 
 }  // namespace
 
-void set_nested_lock_timeout(Timeout timeout) noexcept { nested_lock_timeout.store(timeout); }
+LockSet::LockSet(std::span<LockRequest> requests, Timeout timeout) {
+  take(requests, timeout);
+  set_in_op(true);
+}
 
-[[gnu::flatten]] void LockSet::take(std::span<LockRequest> requests, Timeout timeout) {
-  if (requests.size() > 1) sort_for_taking(requests);
-  LazyDeadline deadline(timeout);
-  Hold* run = nullptr;  // The hold that we began last.
-  for (const LockRequest& request : requests) {
-    const Lockable& target = *request.target;
-    const bool just_taken = run != nullptr && target.key() < run->end();
-    if (!just_taken) {
-      std::optional<LockKey> later;
-      if (Hold* const held = Hold::reenter(target.key(), later)) {
-        add(held);
-        if (held->mode() == Mode::kRead && request.mode == Mode::kWrite) {
-          fail_invalid("this thread holds ", target.label(),
-                       " for reading and cannot upgrade; take the write lock first");
-        }
-        continue;
-      }
-      if (run == nullptr || run->end() != target.key() || run->mode() != request.mode) {
-        run = Hold::begin(target, request.mode);
-        add(run);
-      }
-      if (later) {
-        extend_out_of_order(*run, target, *later, timeout, deadline);
-      } else if (!extend(*run, target, deadline)) {
-        fail_timeout(target, timeout);
-      }
-    }
-    if (!request.allow_torn && StorageLock(*target.segment, target.index).is_marked_torn()) {
-      fail_torn(target);
-    }
+// Of the requests for one storage the strongest comes first, and takes the lock for all of them.
+void LockSet::sort(std::span<LockRequest> requests) {
+  std::sort(requests.begin(), requests.end(), [](const LockRequest& a, const LockRequest& b) {
+    return std::pair(a.target->key(), b.mode) < std::pair(b.target->key(), a.mode);
+  });
+  for (std::size_t i = requests.size(); i-- > 1;) {
+    LockRequest& before = requests[i - 1];
+    if (before.target->key() != requests[i].target->key()) continue;
+    before.allow_torn = before.allow_torn && requests[i].allow_torn;
+    if (before.within == nullptr || !*before.within) before.within = requests[i].within;
   }
 }
 
-void LockSet::add(Hold* hold) {
+void LockSet::take(std::span<LockRequest> requests, Timeout timeout) {
+  if (requests.size() > 1) sort(requests);
+  if (const LockRequest* const blocker = try_take(requests, nullptr)) [[unlikely]]
+    LockWait::block(*this, requests, *blocker, timeout);
+}
+
+const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWait* wait) {
+  runs_.clear();
+  taken_ = 0;
+  generation_ = fork_generation();
+  is_held_ = true;
   try {
-    (count_ < few_.size() ? few_[count_] : rest_.emplace_back()) = hold;
+    plan(sorted, wait != nullptr && wait->is_blocking());
+    for (Run& run : runs_) {
+      const std::uint32_t locked = run.entered == nullptr ? try_lock(run, wait) : run.count;
+      if (locked < run.count) {
+        release();
+        return &request_for(sorted, run, locked);
+      }
+      ++taken_;
+      for (std::uint32_t i = 0; run.checks_torn && !run.allow_torn && i < run.count; ++i) {
+        if (run.lock(i).is_marked_torn()) fail_torn(*request_for(sorted, run, i).target);
+      }
+    }
   } catch (...) {
-    hold->leave();
+    release();
     throw;
   }
-  ++count_;
+  return nullptr;
 }
 
-[[gnu::flatten]] void LockSet::release() noexcept {
-  while (count_ > 0) (--count_ < few_.size() ? few_[count_] : rest_[count_ - few_.size()])->leave();
-  rest_.clear();
+// Cuts the requests into runs, and enters the holds that are there already.
+void LockSet::plan(std::span<const LockRequest> sorted, bool shares_reads) {
+  const std::span<const std::shared_ptr<GuardState>> context = guards_of_context();
+  const bool is_inside = shares_reads || std::any_of(context.begin(), context.end(),
+                                                     [](const auto& g) { return g->is_open(); });
+  for (const LockRequest& request : sorted) {
+    const Lockable& target = *request.target;
+    if (!runs_.empty() && target.key() < runs_.back().end()) continue;
+    Run& run = runs_.emplace_back();
+    run.first = target.key();
+    run.mode = request.mode;
+    run.allow_torn = request.allow_torn;
+    run.segment = target.segment.get();
+    run.target = &target;
+    if (is_inside || (request.within != nullptr && *request.within)) {
+      enter_enclosing(run, request, context, shares_reads);
+      if (run.entered != nullptr && run.entered->mode < run.mode) {
+        fail_invalid("this code holds ", target.label(),
+                     " for reading and cannot upgrade; take the write lock first");
+      }
+    }
+    if (runs_.size() > 1 && continues(runs_[runs_.size() - 2], run)) {
+      if (run.entered != nullptr) leave(*run.entered, true);  // The run before is a user too.
+      runs_.pop_back();
+      ++runs_.back().count;
+    }
+  }
+  if (std::ssize(runs_) > kMostRecords) [[unlikely]]
+    scatter_reads();
 }
 
-void begin_writing(const Lockable& target) noexcept {
-  StorageLock(*target.segment, target.index).begin_writing();
+[[gnu::noinline]] void LockSet::scatter_reads() {
+  const auto needs_record = [](const Run& run) {
+    return run.mode == Mode::kRead && run.entered == nullptr;
+  };
+  for (auto first = runs_.begin(); first != runs_.end();) {
+    const SegmentId id = first->first.first;
+    const auto end =
+        std::find_if(first, runs_.end(), [id](const Run& run) { return run.first.first != id; });
+    std::shared_ptr<ScatteredRecord> record;
+    if (std::count_if(first, end, needs_record) > kMostRecords) {
+      record = ScatteredRecord::try_claim(first->target->segment, first->segment->liveness().self(),
+                                          first->first.second);
+    }
+    for (; first != end; ++first) {
+      if (needs_record(*first)) first->scattered = record;
+    }
+  }
+}
+
+// An op takes its turns in the order of the locks, and only when it has them all.
+void LockSet::set_in_op(bool value) noexcept {
+  const Run* previous = nullptr;
+  for (const Run& run : runs_) {
+    if (run.entered == nullptr || run.entered->mode == Mode::kRead || run.entered == previous)
+      continue;
+    const std::atomic_ref is_in_op(run.entered->is_in_op);
+    if (!value) {
+      is_in_op.store(0, std::memory_order_release);
+      is_in_op.notify_one();
+    }
+    while (value && is_in_op.exchange(1) != 0) {
+      if (previous == nullptr) is_interrupted();  // An Interrupter learns that we sleep.
+      is_in_op.wait(1);
+    }
+    previous = run.entered;
+  }
+  is_op_ = value && previous != nullptr;
+}
+
+void LockSet::keep_mapped() {
+  for (Run& run : runs_) run.kept = run.target->shared_from_this();
+}
+
+void LockSet::release(bool is_shared) noexcept {
+  if (!std::exchange(is_held_, false)) return;
+  if (is_inherited()) [[unlikely]] {
+    for (Run& run : runs_) run.kept.reset();
+    return;
+  }
+  if (is_op_) set_in_op(false);
+  for (std::size_t i = runs_.size(); i-- > 0;) {
+    Run& run = runs_[i];
+    if (run.entered != nullptr) {
+      leave(*run.entered, true);
+      run.kept.reset();
+    } else if (i < taken_) {
+      leave(run, is_shared);
+    } else {
+      run.scattered.reset();
+    }
+  }
+}
+
+bool LockSet::is_awaited() const noexcept {
+  for (const Run& run : runs_) {
+    for (std::uint32_t i = 0; is_held_ && run.entered == nullptr && i < run.count; ++i) {
+      if (WaitLine::has_waiter(run.lock(i)) ||
+          (run.mode == Mode::kRead && run.lock(i).is_held_against(Mode::kRead)))
+        return true;
+    }
+  }
+  return false;
+}
+
+LockSet::Run* LockSet::find(LockKey key) noexcept {
+  const auto run = std::partition_point(runs_.begin(), runs_.end(),
+                                        [key](const Run& each) { return each.end() <= key; });
+  return run != runs_.end() && run->first <= key ? &*run : nullptr;
+}
+
+std::string label_in(const std::shared_ptr<GuardState>& guard, LockKey key) {
+  Run run;
+  run.first = key;
+  if (!try_enter(run, guard)) return "another tensor";
+  const auto leave_hold = [](Run* hold) { leave(*hold, true); };
+  const std::unique_ptr<Run, decltype(leave_hold)> hold(run.entered);
+  return hold->kept->label();
 }
 
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout) {
-  StorageLock lock(*target.segment, target.index);
+  const StorageLock lock = target.storage_lock();
   const Deadline deadline(timeout);
   while (lock.wait(newer_than, deadline)) {
     const std::uint64_t version = lock.version();

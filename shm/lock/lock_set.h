@@ -1,85 +1,98 @@
-// Taking one lock or several, as a thread: ordered, re-entrant, and with errors that explain.
+// Taking one lock or several: all or none, in one order, and re-entering those that an enclosing
+// guard has.
 #pragma once
 
 #include <tensord/timeout.h>
 
-#include <array>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "shm/lock/hold.h"
-#include "shm/lock/storage_lock.h"
+#include "shm/lock/lockable.h"
 
 namespace tensord::shm {
 
-struct LockRequest {
-  const Lockable* target = nullptr;
-  Mode mode = Mode::kRead;
-  bool allow_torn = false;
-};
+class LockWait;
 
-// How long a thread waits for a lock that comes before one that it holds. Two threads that nest
-// locks in opposite orders would otherwise wait for ever.
-void set_nested_lock_timeout(Timeout timeout) noexcept;
-
-// Locks held together. Write locks start out pending: see begin_writing().
+// Locks held together. Write locks start out pending: see write_scope.h. In a forked child an
+// inherited set is inert: it holds nothing, and releasing it unlocks nothing.
 class LockSet {
  public:
+  // Consecutive locks that were asked for alike. A run either has them in shared memory, and is
+  // then a *hold*, or has entered the hold of an enclosing guard. A hold lasts until its own set
+  // and all that have entered it have left.
+  struct Run {
+    LockKey end() const noexcept { return {first.first, first.second + count}; }
+    StorageLock lock(std::uint32_t i) const noexcept { return {*segment, first.second + i}; }
+
+    // These do not change while the set is held, so any thread may read them.
+    LockKey first;
+    std::uint32_t count = 1;
+    Mode mode = Mode::kRead;
+    bool allow_torn = false;
+    bool checks_torn = true;
+    const Segment* segment = nullptr;
+    const Lockable* target = nullptr;    // Of the first lock.
+    Run* entered = nullptr;              // Null for a hold.
+    std::shared_ptr<GuardState> lender;  // Whose memory `entered` is in.
+
+    // For a hold. Both are atomic once other threads can find it.
+    std::uint32_t users = 0;
+    std::uint32_t is_in_op = 0;
+
+    RecordIndex record = 0;
+    std::shared_ptr<ScatteredRecord> scattered;
+    std::shared_ptr<const Lockable> kept;  // `target`, after keep_mapped().
+  };
+
   LockSet() = default;
 
-  // Takes all the locks or none. Sorts `requests`, which may name a storage more than once.
-  LockSet(std::span<LockRequest> requests, Timeout timeout) : LockSet() { take(requests, timeout); }
+  // For one op, whose caller keeps the targets alive. Other threads may be inside the same guard,
+  // so it also waits until their ops on these storages have ended.
+  LockSet(std::span<LockRequest> requests, Timeout timeout);
 
-  LockSet(LockSet&& other) noexcept
-      : count_(std::exchange(other.count_, 0)), few_(other.few_), rest_(std::move(other.rest_)) {}
-  LockSet& operator=(LockSet other) noexcept {
-    std::swap(count_, other.count_);
-    std::swap(few_, other.few_);
-    std::swap(rest_, other.rest_);
-    return *this;
-  }
-  ~LockSet() {
-    if (count_ > 0) release();
-  }
+  LockSet(const LockSet&) = delete;
+  LockSet& operator=(const LockSet&) = delete;
+  ~LockSet() { release(); }
 
-  // The same for an empty set. If it throws, the set holds what it had taken until it is released.
+  // Puts requests in the order for try_take(). They may name a storage more than once.
+  static void sort(std::span<LockRequest> requests);
+
+  // For an empty set. Sorts `requests`. Throws Timeout or Torn, and then holds nothing.
   void take(std::span<LockRequest> requests, Timeout timeout);
 
-  void release() noexcept;
+  // One attempt, which never sleeps. Returns null, or the request whose lock could not be had.
+  const LockRequest* try_take(std::span<const LockRequest> sorted, LockWait* wait);
 
-  // False once released, and in a forked child.
-  bool is_held() const noexcept { return count_ > 0 && !few_[0]->is_inherited(); }
+  // Lets the set outlive the caller's references to its targets.
+  void keep_mapped();
+
+  // `is_shared` says that another set may have entered this one's holds, or be about to.
+  void release(bool is_shared = false) noexcept;
+
+  // Whether someone waits for one of its own holds.
+  bool is_awaited() const noexcept;
+
+  bool is_inherited() const noexcept { return generation_ != fork_generation(); }
+
+  // In order. After a release they still say what was held, but their pointers dangle.
+  std::span<Run> runs() noexcept { return runs_; }
+  Run* find(LockKey key) noexcept;
 
  private:
-  void add(Hold* hold);
+  void plan(std::span<const LockRequest> sorted, bool shares_reads);
+  void scatter_reads();
+  void set_in_op(bool value) noexcept;
 
-  std::size_t count_ = 0;
-  std::array<Hold*, 3> few_{};  // Apart, so that an op allocates nothing.
-  std::vector<Hold*> rest_;
+  std::vector<Run> runs_;
+  std::size_t taken_ = 0;  // The holds among this many runs have their locks.
+  std::uint32_t generation_ = 0;
+  bool is_held_ = false;
+  bool is_op_ = false;
 };
 
-// Call with the write lock held, before the first byte changes. Until then, the holder's death
-// does not tear the storage and its release is not a new version.
-void begin_writing(const Lockable& target) noexcept;
-
-// Runs a change, with the write lock held. `body` gets a function to call before it changes the
-// first byte, so one that fails earlier makes no new version, and one that fails later tears.
-template <typename Body>
-void change(const Lockable& target, bool repairs, const Body& body) {
-  LockCell& slot = target.segment->cell(target.index);
-  bool began = false;
-  try {
-    body([&target, &began] {
-      begin_writing(target);
-      began = true;
-    });
-  } catch (...) {
-    if (began) mark_torn(slot);
-    throw;
-  }
-  if (repairs) clear_torn(slot);
-}
+// What messages call the guard's hold on that lock.
+std::string label_in(const std::shared_ptr<GuardState>& guard, LockKey key);
 
 // Waits for a version above `newer_than`, and returns it. Throws Torn or Timeout.
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout);

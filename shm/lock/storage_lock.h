@@ -1,97 +1,79 @@
-// The lock protocol on one slot: what happens in shared memory. Threads, re-entry and several
-// locks at once are lock_set.h's business.
+// The lock protocol on one cell: what happens in shared memory. Nothing here waits for a lock.
+// Several locks at once are lock_set.h's business, and waiting is lock_wait.h's.
 //
 // A process may die between any two instructions here. Whatever it holds names its session, and is
 // freed by one CAS from the value that a survivor probed, so recovery has no steps to die between.
+//
+// tests/shm/models/lock.pml is a model of this file and reader_record.h.
 #pragma once
 
-#include <tensord/timeout.h>
-
-#include <optional>
-#include <vector>
-
 #include "os/deadline.h"
-#include "shm/segment.h"
+#include "shm/lock/reader_record.h"
 
 namespace tensord::shm {
 
-// A Timeout that starts when it is first needed, so that an uncontended lock reads no clock.
-class LazyDeadline {
- public:
-  explicit LazyDeadline(Timeout timeout) noexcept : timeout_(timeout) {}
+enum class Mode : std::uint8_t { kRead, kWrite };
 
-  const Deadline& get() noexcept { return deadline_ ? *deadline_ : deadline_.emplace(timeout_); }
+// How often a waiter checks that the holder lives, which bounds the time to recover a lock.
+inline constexpr std::chrono::milliseconds kProbeInterval{2};
 
- private:
-  Timeout timeout_;
-  std::optional<Deadline> deadline_;
-};
+// A few microseconds: longer than most critical sections, shorter than a sleep and a wake.
+inline constexpr int kLockSpins = 100;
 
-struct Holder {
-  SessionId session = 0;
-  bool is_writer = false;
-  std::chrono::seconds held_for{};
-};
-
-// The age of a lock, from the `since` of its record or slot.
-std::chrono::seconds seconds_since(std::uint32_t since) noexcept;
-
-// A free record of the segment, now ours, for lock_read() on the slot `first`. Throws if the table
-// is full.
-ReaderRecord& claim_reader_record(const Segment& segment, SessionId self, std::uint32_t first);
-
-// Gives up the record and every slot that it covers.
-void release_reader_record(const Segment& segment, ReaderRecord& record) noexcept;
-
-// For the slot's writer.
-void mark_torn(LockCell& slot) noexcept;
-void clear_torn(LockCell& slot) noexcept;
-
-// A reference to one slot of a segment that outlives it.
+// A reference to one lock of a segment that outlives it.
 class StorageLock {
  public:
   StorageLock(const Segment& segment, std::uint32_t index) noexcept
-      : segment_(segment), slot_(segment.cell(index)), index_(index) {}
+      : segment_(segment), cell_(segment.cell(index)), index_(index) {}
 
-  // Becomes the pending writer, with no reader left. False, holding nothing, on timeout.
-  bool lock_write(SessionId self, LazyDeadline& deadline) noexcept;
+  LockCell& cell() const noexcept { return cell_; }
+  std::uint64_t version() const noexcept { return cell_.version.load(); }
 
-  // For the writer. From here on, its death tears the storage and its release is a new version.
-  void begin_writing() noexcept;
+  // --- For writers.
 
-  // For the writer.
-  void unlock_write() noexcept;
+  // Becomes the pending writer, with no reader left. If it returns false it holds nothing.
+  bool try_write(SessionId self) const noexcept;
 
-  // Extends our record, which was claimed for this slot or ends just before it. False on timeout.
-  bool lock_read(ReaderRecord& record, LazyDeadline& deadline) noexcept;
+  // From here on, the writer's death tears the storage and its release is a new version.
+  void begin_writing() const noexcept;
+
+  // The last of these three counts. A tear shows at once, and a mend at the release.
+  void tear() const noexcept;
+  void mend() const noexcept;
+  void cancel_mend() const noexcept;
+
+  void unlock_write() const noexcept;
+
+  // --- For readers, while their record covers this lock and when it has ceased to.
+
+  // Whether no writer was there first.
+  bool confirm_read(RecordIndex record) const noexcept;
+  void notify_writers() const noexcept;
+
+  // --- For anyone.
+
+  // Whether a holder, alive or not, keeps out a request for that mode just now.
+  bool is_held_against(Mode mode) const noexcept;
+
+  // Frees the dead among those holders. Returns whether there was a dead writer.
+  bool reap_dead(Mode mode) const noexcept;
 
   // The flag alone, which is the whole truth for someone who holds the lock.
-  bool is_marked_torn() const noexcept { return (slot_.writer.load() & kTorn) != 0; }
+  bool is_marked_torn() const noexcept { return cell_.word().is_torn(); }
 
   // Also notices a writer that has died since anyone last looked.
-  bool is_torn() noexcept;
-
-  std::uint64_t version() const noexcept { return slot_.version.load(); }
+  bool is_torn() const noexcept;
 
   // Waits until the version exceeds `newer_than` or the storage is torn. False on timeout.
-  bool wait(std::uint64_t newer_than, const Deadline& deadline) noexcept;
-
-  // The living holders, for people: it may be out of date on return.
-  std::vector<Holder> holders() const;
+  bool wait(std::uint64_t newer_than, const Deadline& deadline) const noexcept;
 
  private:
-  bool try_own_word(SessionId self) noexcept;
-  bool try_read(ReaderRecord& record, ReadRange before) noexcept;
-  bool confirm_read(const ReaderRecord& record) noexcept;
-  void retract_read(ReaderRecord& record, ReadRange before) noexcept;
-  template <typename Attempt>
-  bool contend(const Deadline& deadline, const Attempt& attempt) noexcept;
-  bool drain_readers(const Deadline& deadline) noexcept;
-  bool has_readers(bool reap_dead) noexcept;
-  void reap_dead_writer() noexcept;
+  bool outlast_readers() const noexcept;
+  bool has_readers(std::uint64_t groups, bool reaps) const noexcept;
+  bool reap_dead_writer() const noexcept;
 
   const Segment& segment_;
-  LockCell& slot_;
+  LockCell& cell_;
   std::uint32_t index_;
 };
 

@@ -1,14 +1,15 @@
 // Fairness among those who wait for one lock.
 //
 // A queue in shared memory would need repair after every waiter's death. Instead each waiter draws
-// a ticket, and the oldest puts it on the slot's *seat*. Newcomers may overtake it, which keeps a
-// busy lock fast, until it runs out of patience and marks the seat urgent. The seat is only advice:
-// it grants nothing, so anyone may clear one whose holder seems gone, and a waiter who was wrongly
-// unseated simply sits down again.
+// a number, and the oldest puts it on the cell's *seat*. Newcomers may overtake it, which keeps a
+// busy lock fast, until it has waited for a millisecond and marks the seat urgent.
+//
+// The seat is only advice: it grants nothing. Its waiter shows a heartbeat, and anyone may take a
+// seat that has none. So a waiter that is dead, stopped or inside a signal handler is passed, and
+// one that was only slow sits down again.
 #pragma once
 
-#include "os/deadline.h"
-#include "shm/format.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 
@@ -16,35 +17,37 @@ namespace tensord::shm {
 class WaitLine {
  public:
   // Whether a newcomer may try the lock without joining the line.
-  static bool is_open(const LockCell& slot) noexcept {
-    return (slot.seat.load(std::memory_order_relaxed) & kUrgent) == 0;
+  static bool is_open(const LockCell& cell) noexcept {
+    return (cell.seat.load(std::memory_order_relaxed) & kUrgent) == 0;
   }
 
-  explicit WaitLine(LockCell& slot) noexcept;
+  // Whether somebody is on the seat, and still looks at the lock.
+  static bool has_waiter(const StorageLock& lock) noexcept;
+
+  WaitLine(StorageLock lock, Mode mode) noexcept;
   WaitLine(const WaitLine&) = delete;
   WaitLine& operator=(const WaitLine&) = delete;
   ~WaitLine();
 
-  // Takes the seat unless an older waiter has it. Returns whether we may try the lock now.
+  // Takes the seat unless an older waiter has it. Returns whether we may try the lock now. Call it
+  // every few milliseconds.
   bool advance() noexcept;
 
-  // Sleeps until the writer leaves (if seated) or the seat changes hands (if not), or briefly.
+  // Sleeps until the holders leave (if seated) or the seat changes hands (if not), or briefly.
   void sleep(const Deadline& deadline) noexcept;
 
  private:
   static constexpr std::uint32_t kUrgent = 1;
   static constexpr std::uint32_t kTaken = 2;
-  static constexpr std::uint32_t kTicketStep = 4;
+  static constexpr std::uint32_t kNumberStep = 4;
 
-  bool is_ours(std::uint32_t seat) const noexcept { return (seat & ~kUrgent) == ticket_; }
+  bool is_ours(std::uint32_t seat) const noexcept { return (seat & ~kUrgent) == number_; }
 
-  LockCell& slot_;
-  std::uint32_t ticket_;
-  Clock::time_point joined_ = Clock::now();
+  StorageLock lock_;
+  Mode mode_;
+  std::uint32_t number_;
+  Deadline urgent_at_;
   std::uint32_t seen_ = 0;  // The seat as advance() left it.
 };
-
-// How often a waiter checks that the holder lives, which bounds the time to recover a lock.
-inline constexpr std::chrono::milliseconds kProbeInterval{2};
 
 }  // namespace tensord::shm

@@ -60,6 +60,7 @@ TEST_F(Crashes, ARepairThatThrowsOrDiesLeavesTheTensorTorn) {
   tear(x);
   EXPECT_ERROR(kInvalidArgument, "out of range", [&] {
     const Guard guard = x.write({.repair = true});
+    x.zero_();  // A whole overwrite, which by itself would mend it.
     x[0].fill_(1);
     x[5];
   }());
@@ -116,6 +117,24 @@ TEST_F(Crashes, ADeadOrStoppedWaiterBlocksNobody) {
     guard.release();
     EXPECT_EQ(x.item<int>(), 0);
   }
+}
+
+TEST_F(Crashes, AStoppedWriterThatWaitedForAReaderHoldsNothing) {
+  const Tensor a = store.create("a", {});
+  const Tensor b = store.create("b", {});
+  Child reader = holder([&] { return b.read(); });
+  Child writer([&] { (void)lock({}, {a, b}); });
+  // It is stopped in a sleep, not in one of its attempts, of which it makes none while b is held.
+  ASSERT_TRUE(
+      eventually([&] { return process_status(writer.pid(), "voluntary_ctxt_switches") > 20; }));
+  writer.stop();
+  a.add_(1);
+  EXPECT_EQ(b.item<int>(), 0);
+  EXPECT_EQ(store.locks().held.size(), 1);
+  reader.kill();
+  b.add_(1);
+  writer.resume();
+  EXPECT_EQ(writer.wait(), 0);
 }
 
 TEST_F(Crashes, RandomKillsNeverHideAHalfWrite) {

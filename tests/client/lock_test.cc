@@ -12,9 +12,16 @@ using Locks = StoreTest;
 
 // Whether another thread could take the lock now.
 bool can(const std::function<Guard()>& take) {
-  return !std::async(std::launch::async, [&] {
-            return bool(throws(take, ErrorCode::kTimeout, ""));
-          }).get();
+  const auto attempt = [&] {
+    try {
+      take().release();
+      return true;
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kTimeout) throw;
+      return false;
+    }
+  };
+  return std::async(std::launch::async, attempt).get();
 }
 bool can_read(const Tensor& tensor) {
   return can([&] { return tensor.read(kNoWait); });
@@ -79,7 +86,7 @@ TEST_F(Locks, AnImpatientWaiterGoesBeforeANewcomer) {
   };
   Guard guard = log.write();
   Child first([&] { append(1); });
-  // Asleep again and again: it has run out of patience.
+  // Asleep again and again: it has marked its seat urgent.
   ASSERT_TRUE(
       eventually([&] { return process_status(first.pid(), "voluntary_ctxt_switches") > 20; }));
   guard.release();
@@ -197,6 +204,88 @@ TEST_F(Locks, AnExceptionIsAnOrdinaryRelease) {
   }());
   EXPECT_FALSE(x.torn());
   EXPECT_EQ(x.version(), 1);
+}
+
+TEST_F(Locks, AnInterruptionTearsAWriteAndGivesAMessageBack) {
+  struct Always : Interrupter {
+    bool should_stop() noexcept override { return true; }
+  };
+  const Tensor x = store.create("x", {2});
+  const Tensor y = store.create("y", {2});
+  const Channel jobs = store.channel("jobs", {1}, DType::kFloat32);
+  jobs.send().commit();
+  const Always interrupter;
+  EXPECT_ERROR(kTimeout, "still at version 0", [&] {
+    const Message message = jobs.receive();
+    const Guard guard = lock({y}, {x});
+    y.wait(0);
+  }());
+  EXPECT_TRUE(x.torn());
+  EXPECT_FALSE(y.torn());
+  EXPECT_TRUE(jobs.receive().redelivered());
+  EXPECT_EQ(jobs.status().pending, 0);
+  { const Guard finished = y.write(); }
+  EXPECT_FALSE(y.torn());
+}
+
+TEST_F(Locks, AHandleUnderAGuardWorksOnAnyThreadWhileTheGuardLasts) {
+  const Tensor x = store.create("x", {2, 512}, DType::kInt64);
+  Guard guard = x.write();
+  const Tensor held = x.under(guard);
+  {
+    const auto add = [&] {
+      for (int i = 0; i < 2000; ++i) held[0].add_(1), held[1].copy_(held[0]);
+    };
+    const std::jthread one(add);
+    const std::jthread other(add);
+  }
+  EXPECT_THAT(x.tolist<int>(), testing::Each(4000));
+  EXPECT_TRUE(can_write(held));
+  EXPECT_FALSE(can_read(x));
+  guard.release();
+  EXPECT_EQ(x.version(), 1);
+  guard = x.write();
+  EXPECT_FALSE(can_read(held));
+}
+
+TEST_F(Locks, TasksOfOneThreadExcludeEachOther) {
+  const Tensor x = store.create("x", {});
+  const auto run_in = [](LockContext& task, const auto& body) {
+    const LockContextScope scope(task);
+    return body();
+  };
+  LockContext first;
+  LockContext earlier_child = first;
+  Guard guard = run_in(first, [&] { return x.write(); });
+  LockContext child = first;
+  run_in(child, [&] { return x.add_(1); });
+  EXPECT_ERROR(kInvalidArgument, "another task", run_in(earlier_child, [&] { return x.add_(1); }));
+
+  PendingLock pending({}, {x});
+  for (int i = 0; i < 3; ++i) EXPECT_FALSE(run_in(earlier_child, [&] { return pending.poll(); }));
+  guard.release();
+  const std::optional<Guard> next = run_in(earlier_child, [&] { return pending.poll(); });
+  ASSERT_TRUE(next);
+  EXPECT_ERROR(kTimeout, "for writing", run_in(child, [&] { return x.read(kNoWait); }));
+}
+
+TEST_F(Locks, ATensorIsStaleOnceItsNameHasMovedOn) {
+  for (const std::int64_t size : {std::int64_t{1}, kMiB}) {
+    const Tensor neighbour = store.create("neighbour" + std::to_string(size), {size});
+    const Tensor first = store.create("x", {size});
+    EXPECT_FALSE(first.stale());
+    const Tensor second = store.put("x", first, {.overwrite = true});
+    EXPECT_TRUE(first[0].stale());
+    EXPECT_FALSE(second.stale());
+    store.remove("x");
+    EXPECT_TRUE(second.stale());
+    EXPECT_FALSE(neighbour.stale());
+  }
+  store.stage("b", {{"w", {1}}}).commit();
+  const Tensor member = store.open("b:w");
+  EXPECT_FALSE(member.stale() || member.clone().stale());
+  store.stage("b", {{"w", {1}}}).commit();
+  EXPECT_TRUE(member.stale());
 }
 
 TEST_F(Locks, WaitReturnsTheNewVersion) {

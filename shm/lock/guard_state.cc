@@ -1,0 +1,131 @@
+#include "shm/lock/guard_state.h"
+
+#include <pthread.h>
+#include <tensord/lock_context.h>
+
+#include <algorithm>
+
+namespace tensord {
+namespace shm {
+namespace {
+
+bool is_closed(const std::shared_ptr<GuardState>& guard) noexcept { return !guard->is_open(); }
+
+}  // namespace
+
+// What one thread knows of guards.
+struct ThreadGuards {
+  // It is made again if need be, so the destructors of thread-local and static objects can lock.
+  static ThreadGuards& get() {
+    auto* thread = static_cast<ThreadGuards*>(pthread_getspecific(key));
+    if (thread == nullptr) [[unlikely]]
+      pthread_setspecific(key, thread = new ThreadGuards);
+    return *thread;
+  }
+
+  Guards& context() noexcept { return scope != nullptr ? scope->context_.guards_ : own; }
+
+  void add(const std::shared_ptr<GuardState>& guard) {
+    if (scope == nullptr && !own.empty() && own.back() == guard) return;  // It was the spare.
+    std::erase_if(context(), is_closed);
+    context().push_back(guard);
+    if (scope == nullptr) return;
+    guard->share();
+    while (!of_tasks.empty() && is_closed(of_tasks.back())) of_tasks.pop_back();
+    if (of_tasks.size() == of_tasks.capacity()) std::erase_if(of_tasks, is_closed);
+    of_tasks.push_back(guard);
+  }
+
+  static const pthread_key_t key;
+
+  LockContextScope* scope = nullptr;
+  Guards own;
+  Guards of_tasks;  // Those taken under a LockContextScope.
+  // The last of `own` once it is closed, if nobody else has seen it. Using it again saves an
+  // allocation and four atomic operations, which would double the cost of a lock.
+  std::shared_ptr<GuardState> spare;
+};
+
+const pthread_key_t ThreadGuards::key = []() noexcept {
+  pthread_key_t made{};
+  pthread_key_create(&made, [](void* thread) { delete static_cast<ThreadGuards*>(thread); });
+  return made;
+}();
+
+void GuardState::open() {
+  locks.keep_mapped();
+  write_.begin();
+  open_in_.store(fork_generation(), std::memory_order_release);
+}
+
+void GuardState::close(Ending ending, bool is_shared) noexcept {
+  open_in_.store(0, std::memory_order_relaxed);
+  write_.end(ending);
+  locks.release(is_shared);
+}
+
+[[gnu::flatten]] std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests,
+                                                        Timeout timeout) {
+  ThreadGuards& thread = ThreadGuards::get();
+  std::shared_ptr<GuardState> guard = thread.scope == nullptr && thread.spare
+                                          ? std::move(thread.spare)
+                                          : std::make_shared<GuardState>();
+  guard->locks.take(requests, timeout);
+  thread.add(guard);
+  guard->open();
+  return guard;
+}
+
+void open_guard(const std::shared_ptr<GuardState>& guard) {
+  ThreadGuards::get().add(guard);
+  guard->open();
+}
+
+[[gnu::flatten]] void close_guard(std::shared_ptr<GuardState> guard, Ending ending) noexcept {
+  auto* const thread = static_cast<ThreadGuards*>(pthread_getspecific(ThreadGuards::key));
+  const bool is_private = !guard->is_shared() && thread != nullptr && !thread->own.empty() &&
+                          thread->own.back() == guard;
+  guard->close(ending, !is_private);
+  if (is_private) thread->spare = std::move(guard);
+}
+
+std::span<const std::shared_ptr<GuardState>> guards_of_context() {
+  return ThreadGuards::get().context();
+}
+
+Guards guards_of_thread() {
+  const ThreadGuards& thread = ThreadGuards::get();
+  Guards guards = thread.own;
+  guards.insert(guards.end(), thread.of_tasks.begin(), thread.of_tasks.end());
+  std::erase_if(guards, is_closed);
+  return guards;
+}
+
+bool thread_runs_tasks() noexcept {
+  LockContextScope* const scope = ThreadGuards::get().scope;
+  return scope != nullptr && scope->thread_runs_tasks();
+}
+
+}  // namespace shm
+
+LockContext::LockContext(const LockContext& other) {
+  std::remove_copy_if(other.guards_.begin(), other.guards_.end(), std::back_inserter(guards_),
+                      shm::is_closed);
+}
+
+bool LockContext::is_inside(const Guard& guard) const noexcept {
+  return std::find(guards_.begin(), guards_.end(), guard.state_) != guards_.end();
+}
+
+bool LockContext::is_inside_any() const noexcept {
+  return !std::all_of(guards_.begin(), guards_.end(), shm::is_closed);
+}
+
+LockContextScope::LockContextScope(LockContext& context)
+    : context_(context),
+      thread_(shm::ThreadGuards::get()),
+      outer_(std::exchange(thread_.scope, this)) {}
+
+LockContextScope::~LockContextScope() { thread_.scope = outer_; }
+
+}  // namespace tensord
