@@ -1,8 +1,5 @@
 #include "python/src/bridge.h"
 
-#include <cxxabi.h>
-#include <unistd.h>
-
 #include <cmath>
 
 namespace tensord::python {
@@ -189,36 +186,6 @@ nb::tuple to_tuple(const std::vector<std::int64_t>& values) {
   nb::list items;
   for (const std::int64_t value : values) items.append(value);
   return nb::tuple(items);
-}
-
-bool Waiter::should_stop() noexcept {
-  const auto now = std::chrono::steady_clock::now();
-  if (next_check_ && now >= *next_check_ && !raised_) {
-    take_gil();
-    raised_ = PyErr_CheckSignals() != 0;
-  }
-  if (!next_check_ || now >= *next_check_) next_check_ = now + std::chrono::milliseconds(50);
-  release_gil();
-  return raised_;
-}
-
-void Waiter::release_gil() noexcept {
-  if (saved_ == nullptr) saved_ = PyEval_SaveThread();
-}
-
-void Waiter::take_gil() noexcept {
-  if (saved_ == nullptr) return;
-  try {
-    PyEval_RestoreThread(std::exchange(saved_, nullptr));
-  } catch (const abi::__forced_unwind&) {
-    // The interpreter is exiting, and ends a daemon thread by unwinding it, which would abort.
-    while (true) pause();
-  }
-}
-
-void Waiter::finish() {
-  take_gil();
-  if (raised_) throw nb::python_error();
 }
 
 }  // namespace tensord::python

@@ -1,17 +1,16 @@
-// What every binding needs: Python's values as the library's, errors, and waiting without the GIL.
+// What every binding needs: Python's values as the library's, and errors.
 #pragma once
 
 #include <nanobind/nanobind.h>
 #include <tensord/tensord.h>
 
-#include <chrono>
 #include <optional>
 #include <string>
 #include <vector>
 
-namespace tensord::python {
+#include "python/src/call.h"
 
-namespace nb = nanobind;
+namespace tensord::python {
 
 // Arguments arrive as plain objects and are converted here, so that a wrong one raises our errors.
 inline auto any(const char* name) { return nb::arg(name).none(); }
@@ -86,52 +85,6 @@ nb::tuple to_tuple(const std::vector<std::int64_t>& values);
 
 // A function or class of one of the package's Python modules.
 nb::object package_attribute(const char* module, const char* name);
-
-// Gives up the GIL if the library is about to sleep, and lets signal handlers run meanwhile.
-class Waiter final : public Interrupter {
- public:
-  ~Waiter() override { take_gil(); }
-
-  bool should_stop() noexcept override;
-  void release_gil() noexcept;
-
-  // Raises what a signal handler raised, if one did.
-  void finish();
-
- private:
-  void take_gil() noexcept;
-
-  PyThreadState* saved_ = nullptr;
-  bool raised_ = false;
-  std::optional<std::chrono::steady_clock::time_point> next_check_;
-};
-
-// Handing the GIL over can cost milliseconds, so short work keeps it unless it has to wait.
-enum class Work { kShort, kLong };
-
-inline Work work_on(const Tensor& tensor) {
-  return tensor.numel() <= 16384 ? Work::kShort : Work::kLong;
-}
-
-// Calls the library. `body` must not touch Python objects, nor handles that Python can reassign.
-template <typename Body>
-auto call(Work work, const Body& body) {
-  if constexpr (std::is_void_v<decltype(body())>) {
-    call(work, [&] { return body(), true; });
-  } else {
-    Waiter waiter;
-    if (work == Work::kLong) waiter.release_gil();
-    std::optional<decltype(body())> result;
-    try {
-      result.emplace(body());
-    } catch (const std::exception&) {
-      waiter.finish();
-      throw;
-    }
-    waiter.finish();
-    return std::move(*result);
-  }
-}
 
 using TensorClass = nb::class_<Tensor>;
 

@@ -37,9 +37,57 @@ struct Sending : Held<Slot> {
   std::optional<std::uint64_t> sequence{};
 };
 
+// For a destructor: whether an interruption is unwinding the stack, or the interpreter is ending.
+bool is_being_stopped() noexcept {
+  PyObject* const in_flight = PyErr_Occurred();
+  return in_flight != nullptr ? is_interruption(in_flight) : PyEval_GetFrame() == nullptr;
+}
+
+const PyFrameObject* running_generator() noexcept {
+  PyFrameObject* const frame = PyEval_GetFrame();
+  if (frame == nullptr) return nullptr;
+  PyCodeObject* const code = PyFrame_GetCode(frame);
+  const bool is_generator = (code->co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)) != 0;
+  Py_DECREF(code);
+  return is_generator ? frame : nullptr;
+}
+
 struct Receiving : Held<Message> {
-  std::uint64_t sequence = 0;
-  bool redelivered = false;
+  Receiving(nb::handle from, Message message)
+      : Held{nb::borrow(from), std::move(message)},
+        sequence(view->sequence()),
+        redelivered(view->redelivered()) {}
+
+  ~Receiving() { end(view && is_being_stopped()); }
+
+  void end(bool is_interrupted) noexcept {
+    if (view && is_interrupted) view->requeue();
+    view.reset();
+  }
+
+  std::uint64_t sequence;
+  bool redelivered;
+};
+
+// A `for` loop over a channel. A generator cannot tell `break` from Ctrl-C in the loop's body,
+// since either closes it. This is destroyed while the exception is still in flight.
+struct Messages {
+  explicit Messages(nb::object from) : ring(std::move(from)) {}
+  ~Messages() {
+    // A generator in between is closed first, and what ended the outer loop is then hidden.
+    const bool is_hidden =
+        generator != nullptr && PyErr_Occurred() == nullptr && PyEval_GetFrame() != generator;
+    end_last(is_hidden || is_being_stopped());
+  }
+
+  void end_last(bool is_interrupted) noexcept {
+    if (last.is_valid()) nb::inst_ptr<Receiving>(last)->end(is_interrupted);
+    last.reset();
+  }
+
+  nb::object ring;
+  nb::object last;
+  const PyFrameObject* generator = nullptr;  // Where the loop runs, if in one. Only to compare.
 };
 
 Sending send(nb::pointer_and_handle<Ring> ring, Handle timeout, Handle rows) {
@@ -48,12 +96,31 @@ Sending send(nb::pointer_and_handle<Ring> ring, Handle timeout, Handle rows) {
   return {{nb::borrow(ring.h), call(Work::kShort, [&] { return ring.p->channel.send(options); })}};
 }
 
-Receiving receive(nb::pointer_and_handle<Ring> ring, Handle timeout) {
-  Message message = call(
-      Work::kShort, [&, limit = to_timeout(timeout)] { return ring.p->channel.receive(limit); });
-  const std::uint64_t sequence = message.sequence();
-  const bool redelivered = message.redelivered();
-  return {{nb::borrow(ring.h), std::move(message)}, sequence, redelivered};
+// A signal from the time of the wait raises here, so that no message is consumed unseen.
+nb::object hand_out(Handle ring, Message message) {
+  if (PyErr_CheckSignals() != 0) {
+    message.requeue();
+    throw nb::python_error();
+  }
+  nb::object item = nb::inst_alloc(nb::type<Receiving>());
+  new (nb::inst_ptr<Receiving>(item)) Receiving(ring, std::move(message));
+  nb::inst_mark_ready(item);
+  return item;
+}
+
+nb::object receive(nb::pointer_and_handle<Ring> ring, Handle timeout) {
+  return hand_out(ring.h, call(Work::kShort, [&, limit = to_timeout(timeout)] {
+                    return ring.p->channel.receive(limit);
+                  }));
+}
+
+nb::object next_message(Messages& loop) {
+  loop.end_last(false);
+  loop.generator = running_generator();
+  const Channel& channel = nb::inst_ptr<Ring>(loop.ring)->channel;
+  std::optional<Message> message = call(Work::kShort, [&] { return channel.next(); });
+  if (!message) throw nb::stop_iteration();
+  return loop.last = hand_out(loop.ring, std::move(*message));
 }
 
 std::uint64_t commit(Sending& self) {
@@ -156,21 +223,29 @@ void bind_slots(nb::module_& module) {
 
   nb::class_<Receiving> message(
       module, "Message", nb::is_final(),
-      "A message from Channel.receive(). Leaving its `with` block consumes it.\n\n"
+      "A message from Channel.receive(). Leaving its `with` block consumes it, unless an\n"
+      "interruption such as Ctrl-C is what leaves it: then it goes to the next receiver.\n\n"
       "With one field it stands for that tensor; otherwise index it by key. Its views are valid\n"
       "only in the block.");
   bind_view(message);
   message
       .def(
           "__exit__",
-          [](Receiving& self, Handle /*kind*/, Handle /*error*/, Handle /*trace*/) {
-            self.view.reset();
+          [](Receiving& self, Handle kind, Handle /*error*/, Handle /*trace*/) {
+            self.end(is_interruption(kind.ptr()));
           },
           value, value, value)
       .def(
-          "release", [](Receiving& self) { self.view.reset(); }, "Consumes it now.")
+          "release", [](Receiving& self) { self.end(false); }, "Consumes it now.")
+      .def(
+          "requeue", [](Receiving& self) { self.end(true); },
+          "Gives it back, for the next receiver.")
       .def_ro("sequence", &Receiving::sequence, "From 0, in the order of the commits.")
-      .def_ro("redelivered", &Receiving::redelivered, "Whether an earlier receiver died with it.");
+      .def_ro("redelivered", &Receiving::redelivered,
+              "Whether an earlier receiver died with it, or gave it back.");
+  nb::class_<Messages>(module, "Messages")
+      .def("__iter__", [](Handle self) { return nb::borrow(self); })
+      .def("__next__", next_message);
 }
 
 }  // namespace
@@ -200,6 +275,8 @@ void bind_channels(nb::module_& module, nb::class_<Store>& connection) {
            })
       .def("send", send, value, value)
       .def("receive", receive, value)
+      .def("messages",
+           [](nb::pointer_and_handle<Ring> self) { return new Messages(nb::borrow(self.h)); })
       .def("close_send", [](const Ring& self) { self.channel.close_send(); })
       .def(
           "reference",

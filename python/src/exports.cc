@@ -134,7 +134,7 @@ nb::object Export::find_or_make(const Tensor& storage, std::shared_ptr<void> pri
 }
 
 nb::object Export::of(const Tensor& tensor, bool writable) {
-  const Tensor storage = tensor.storage();
+  const Tensor storage = tensor.storage().under({});  // Other tasks will share the Export.
   if (!writable || !needs_private_mapping(storage)) return find_or_make(storage, nullptr);
   if (nb::object found = find(storage, true)) return found;
   return find_or_make(storage, call(Work::kLong, [&] { return storage.map_copy_on_write(); }));

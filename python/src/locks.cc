@@ -1,7 +1,9 @@
 // Locks as context managers, and versions.
+#include <nanobind/stl/vector.h>
+
 #include <algorithm>
 #include <array>
-#include <thread>
+#include <limits>
 
 #include "python/src/bridge.h"
 
@@ -11,7 +13,6 @@ namespace {
 struct One {
   nb::object tensor;
   bool writes;
-  bool accepts_torn;
 };
 
 struct Several {
@@ -19,72 +20,114 @@ struct Several {
   std::vector<Tensor> write;
 };
 
-// Locks when it is entered. It can be entered again, nested and by several threads.
+bool any_on_gpu(const std::vector<Tensor>& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(),
+                     [](const Tensor& t) { return t.device().is_cuda(); });
+}
+
+double to_seconds(Timeout timeout) {
+  return timeout.is_forever() ? std::numeric_limits<double>::infinity()
+                              : std::chrono::duration<double>(timeout.duration()).count();
+}
+
+// Locks when it is entered. It can be entered again, nested and by several threads or tasks.
 class Lock {
  public:
-  Lock(std::variant<One, Several> target, Timeout timeout, bool is_on_gpu)
-      : target_(std::move(target)), timeout_(timeout), is_on_gpu_(is_on_gpu) {}
+  Lock(One one, const LockOptions& options)
+      : target_(std::move(one)), options_(options), is_on_gpu_(tensor().device().is_cuda()) {}
 
-  nb::object enter() {
-    Entry entry;
-    const One* const one = std::get_if<One>(&target_);
-    const Tensor tensor = one != nullptr ? *nb::inst_ptr<Tensor>(one->tensor) : Tensor();
-    call(Work::kShort, [&] {
-      entry.guard = one != nullptr ? take(*one, tensor) : take(std::get<Several>(target_));
-    });
-    if (latest_) earlier_.push_back(std::move(*latest_));
-    latest_ = std::move(entry);
-    return one != nullptr ? one->tensor : nb::none();
+  Lock(Several several, const LockOptions& options)
+      : options_(options), is_on_gpu_(any_on_gpu(several.read) || any_on_gpu(several.write)) {
+    target_ = std::move(several);
   }
 
-  void exit(bool failed) {
-    if (!latest_) raise("InvalidArgument", "the lock is not held");
-    // If none is this thread's, a generator has finished on another thread than it began on.
-    for (auto other = earlier_.rbegin(); other != earlier_.rend() && !latest_->is_ours(); ++other) {
-      if (other->is_ours()) std::swap(*other, *latest_);
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+
+  // A block that was never left has not finished its write.
+  ~Lock() {
+    for (; count_ > 0; --count_) guard(count_ - 1).tear();
+  }
+
+  const LockOptions& options() const noexcept { return options_; }
+
+  Several tensors() const {
+    const One* const one = std::get_if<One>(&target_);
+    if (one == nullptr) return std::get<Several>(target_);
+    return one->writes ? Several{{}, {tensor()}} : Several{{tensor()}, {}};
+  }
+
+  nb::object enter() {
+    LockContext context = current_context();
+    Guard taken = call(context, Work::kShort, [this] { return take(); });
+    return adopt(std::move(taken), std::move(context));
+  }
+
+  // Begins a block with a guard that has joined `context`, and returns what it yields.
+  nb::object adopt(Guard taken, LockContext context) {
+    try {
+      set_current_context(std::move(context));
+      nb::object held = target_.index() == 0 ? nb::cast(tensor().under(taken)) : nb::none();
+      // A signal from the time of the wait must not interrupt the block, and tear for nothing.
+      if (PyErr_CheckSignals() != 0) throw nb::python_error();
+      (count_ == 0 ? first_ : more_.emplace_back()) = std::move(taken);
+      ++count_;
+      return held;
+    } catch (...) {
+      taken.abandon();
+      throw;
     }
-    if (is_on_gpu_) [[unlikely]] {
-      // The release waits for the GPU, and other threads may use this object meanwhile.
-      Guard guard = std::move(latest_->guard);
-      pop();
-      return call(Work::kLong, [&] { failed ? guard.abandon() : guard.release(); });
-    }
-    if (!failed) latest_->guard.release();
-    pop();
+  }
+
+  void exit(PyObject* exception_type) {
+    Guard left = remove_guard();
+    const auto end = exception_type == Py_None         ? &Guard::release
+                     : is_interruption(exception_type) ? &Guard::tear
+                                                       : &Guard::abandon;
+    if (is_on_gpu_) [[unlikely]]
+      return call(Work::kLong, [&] { (left.*end)(); });  // It waits for the GPU.
+    (left.*end)();
   }
 
  private:
-  // Only leaving the block normally completes a repair.
-  struct Entry {
-    Entry() = default;
-    Entry(Entry&&) = default;
-    Entry& operator=(Entry&&) = default;
-    ~Entry() { guard.abandon(); }
+  const Tensor& tensor() const { return *nb::inst_ptr<Tensor>(std::get<One>(target_).tensor); }
+  Guard& guard(std::size_t index) { return index == 0 ? first_ : more_[index - 1]; }
 
-    bool is_ours() const { return thread == std::this_thread::get_id(); }
-
-    std::thread::id thread = std::this_thread::get_id();
-    Guard guard;
-  };
-
-  void pop() {
-    latest_.reset();
-    if (earlier_.empty()) return;
-    latest_ = std::move(earlier_.back());
-    earlier_.pop_back();
+  // It begins with the GIL.
+  Guard take() const {
+    const One* const one = std::get_if<One>(&target_);
+    if (one == nullptr) {
+      const auto& [read, write] = std::get<Several>(target_);
+      return lock(read, write, options_.timeout);
+    }
+    // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it can be resized while we wait
+    const Tensor own = tensor();
+    return one->writes ? own.write({options_.timeout, options_.allow_torn})
+                       : own.read({options_.timeout, options_.allow_torn});
   }
 
-  Guard take(const One& one, const Tensor& tensor) const {
-    return one.writes ? tensor.write({timeout_, one.accepts_torn})
-                      : tensor.read({timeout_, one.accepts_torn});
+  // The latest that the caller is inside. If there is none, the block is being left in another
+  // context than it began in, and any will do: they all have the same locks.
+  Guard remove_guard() {
+    if (count_ == 0) raise("InvalidArgument", "the lock is not held");
+    std::size_t index = count_ - 1;
+    if (count_ > 1) {
+      const LockContext context = current_context();
+      while (index > 0 && !context.is_inside(guard(index))) --index;
+      if (!context.is_inside(guard(index))) index = count_ - 1;
+    }
+    Guard removed = std::move(guard(index));
+    for (; index + 1 < count_; ++index) guard(index) = std::move(guard(index + 1));
+    if (--count_ > 0) more_.pop_back();
+    return removed;
   }
-  Guard take(const Several& several) const { return lock(several.read, several.write, timeout_); }
 
   std::variant<One, Several> target_;
-  Timeout timeout_;
+  LockOptions options_;
   bool is_on_gpu_;
-  std::optional<Entry> latest_;  // Apart, so that the usual case allocates nothing.
-  std::vector<Entry> earlier_;
+  std::size_t count_ = 0;
+  Guard first_;  // Apart, so that the usual case allocates nothing.
+  std::vector<Guard> more_;
 };
 
 // The Python type is written against CPython directly. As a nanobind class, its bookkeeping and
@@ -98,12 +141,29 @@ PyTypeObject* lock_type = nullptr;
 
 Lock& lock_in(PyObject* object) { return reinterpret_cast<LockObject*>(object)->lock; }
 
-nb::object new_lock(std::variant<One, Several> target, Timeout timeout, bool is_on_gpu) {
+template <typename Target>
+nb::object new_lock(Target target, const LockOptions& options) {
   PyObject* const object = PyObject_New(PyObject, lock_type);
   if (object == nullptr) throw nb::python_error();
-  new (&lock_in(object)) Lock(std::move(target), timeout, is_on_gpu);
+  new (&lock_in(object)) Lock(std::move(target), options);
   return nb::steal(object);
 }
+
+// One `async with` on its way in. tensord._locks drives it.
+struct Attempt {
+  // None, or a tuple of what the block gets.
+  nb::object poll() {
+    if (!pending) raise("InvalidArgument", "the attempt is closed");
+    LockContext context = current_context();
+    std::optional<Guard> taken = call(context, Work::kShort, [this] { return pending->poll(); });
+    if (!taken) return nb::none();
+    return nb::make_tuple(lock_in(lock.ptr()).adopt(std::move(*taken), std::move(context)));
+  }
+
+  nb::object lock;
+  std::optional<PendingLock> pending;
+  bool is_nested;
+};
 
 void delete_lock(PyObject* object) noexcept {
   lock_in(object).~Lock();
@@ -117,8 +177,37 @@ PyObject* enter_lock(PyObject* self, PyObject* /*unused*/) noexcept {
 
 PyObject* exit_lock(PyObject* self, PyObject* const* arguments, Py_ssize_t count) noexcept {
   return from_cpython([&] {
-    lock_in(self).exit(count > 0 && arguments[0] != Py_None);
+    lock_in(self).exit(count > 0 ? arguments[0] : Py_None);
     return nb::none();
+  });
+}
+
+PyObject* enter_lock_async(PyObject* self, PyObject* /*unused*/) noexcept {
+  return from_cpython(
+      [self] { return package_attribute("tensord._locks", "enter")(nb::handle(self)); });
+}
+
+PyObject* exit_lock_async(PyObject* self, PyObject* const* arguments, Py_ssize_t count) noexcept {
+  return from_cpython([&] {
+    lock_in(self).exit(count > 0 ? arguments[0] : Py_None);
+    return package_attribute("tensord._locks", "hand_over")(nb::handle(self));
+  });
+}
+
+PyObject* new_attempt(PyObject* self, PyObject* /*unused*/) noexcept {
+  return from_cpython([self] {
+    const Lock& lock = lock_in(self);
+    Several all = lock.tensors();
+    const bool is_nested = current_context().is_inside_any();
+    PendingLock pending(std::move(all.read), std::move(all.write), lock.options());
+    return nb::cast(Attempt{nb::borrow(self), std::move(pending), is_nested});
+  });
+}
+
+PyObject* tensors_of_lock(PyObject* self, PyObject* /*unused*/) noexcept {
+  return from_cpython([self] {
+    const Several all = lock_in(self).tensors();
+    return nb::make_tuple(all.read, all.write);
   });
 }
 
@@ -126,12 +215,16 @@ nb::object make_lock_type() {
   const auto as_method = [](auto function) {
     return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
   };
-  static std::array<PyMethodDef, 3> methods = {
+  static std::array<PyMethodDef, 7> methods = {
       {{"__enter__", enter_lock, METH_NOARGS, nullptr},
        {"__exit__", as_method(exit_lock), METH_FASTCALL, nullptr},
+       {"__aenter__", enter_lock_async, METH_NOARGS, nullptr},
+       {"__aexit__", as_method(exit_lock_async), METH_FASTCALL, nullptr},
+       {"_attempt", new_attempt, METH_NOARGS, nullptr},
+       {"_tensors", tensors_of_lock, METH_NOARGS, nullptr},
        {}}};
   std::array<PyType_Slot, 4> slots = {
-      {{Py_tp_doc, const_cast<char*>("Holds its locks inside a `with` block.")},
+      {{Py_tp_doc, const_cast<char*>("Holds its locks inside a `with` or `async with` block.")},
        {Py_tp_dealloc, reinterpret_cast<void*>(delete_lock)},
        {Py_tp_methods, methods.data()},
        {}}};
@@ -151,38 +244,49 @@ struct OpenScope {
   std::optional<StreamScope> scope;
 };
 
-bool any_on_gpu(const std::vector<Tensor>& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](const Tensor& t) { return t.device().is_cuda(); });
-}
-
 template <bool kWrites>
 nb::object lock_one(nb::pointer_and_handle<Tensor> self, nb::handle timeout,
                     nb::handle accepts_torn) {
   if (kWrites && self.p->readonly()) self.p->write().release();  // Raises here, not at the `with`.
-  return new_lock(One{nb::borrow(self.h), kWrites, to_flag(accepts_torn)}, to_timeout(timeout),
-                  self.p->device().is_cuda());
+  return new_lock(One{nb::borrow(self.h), kWrites}, {to_timeout(timeout), to_flag(accepts_torn)});
+}
+
+std::uint64_t to_version(const Tensor& tensor, nb::handle newer_than) {
+  if (newer_than.is_none()) return tensor.version();
+  const std::int64_t version = to_integer(newer_than, "newer_than");
+  if (version < 0) raise("InvalidArgument", "newer_than is negative, but versions start at 0");
+  return static_cast<std::uint64_t>(version);
 }
 
 }  // namespace
 
 void bind_locks(nb::module_& module, TensorClass& tensor) {
   module.attr("Lock") = make_lock_type();
+  nb::class_<Attempt>(module, "Attempt")
+      .def("poll", &Attempt::poll)
+      .def("close", [](Attempt& self) { self.pending.reset(); })
+      .def_ro("is_nested", &Attempt::is_nested)
+      .def_prop_ro("timeout", [](const Attempt& self) {
+        return to_seconds(lock_in(self.lock.ptr()).options().timeout);
+      });
   nb::class_<OpenScope>(module, "StreamScope")
       .def(nb::init<std::uintptr_t>())
       .def("close", [](OpenScope& self) { self.scope.reset(); });
   const auto timeout = any("timeout") = nb::none();
   tensor
       .def("write", lock_one<true>, timeout, nb::kw_only(), any("repair") = false,
-           "The exclusive lock, for `with`, which yields this tensor. Leaving makes a new "
-           "version.\n\n"
-           "With `repair` it also locks a torn tensor, which leaving without an exception mends.")
+           "The exclusive lock, for `with` or `async with`. Leaving makes a new version, and an\n"
+           "interruption such as Ctrl-C or cancellation leaves the tensor torn.\n\n"
+           "It yields a handle whose ops are inside the lock from any thread or task. With\n"
+           "`repair` it also locks a torn tensor, which leaving without an exception mends.")
       .def("read", lock_one<false>, timeout, nb::kw_only(), any("allow_torn") = false,
-           "The shared lock, for `with`, which yields this tensor.")
+           "The shared lock, for `with` or `async with`. It yields a handle, as write() does.")
+      .def_prop_ro("stale", &Tensor::stale,
+                   "Whether its name has been deleted, or given to another tensor.")
       .def_prop_ro("version", &Tensor::version,
                    "How many write locks on the storage have been released.")
       .def_prop_ro("torn", &Tensor::torn,
-                   "Whether a process died while writing, and nobody has mended it.")
+                   "Whether a writer died or was interrupted, and nobody has mended it.")
       .def(
           "clear_torn",
           [](const Tensor& self) { call(Work::kShort, [held = self] { held.clear_torn(); }); },
@@ -190,31 +294,33 @@ void bind_locks(nb::module_& module, TensorClass& tensor) {
       .def(
           "wait",
           [](const Tensor& self, nb::handle newer_than, nb::handle seconds) {
-            const auto seen = newer_than.is_none() ? static_cast<std::int64_t>(self.version())
-                                                   : to_integer(newer_than, "newer_than");
-            if (seen < 0)
-              raise("InvalidArgument", "newer_than is negative, but versions start at 0");
-            return call(Work::kShort, [seen, held = self, limit = to_timeout(seconds)] {
-              return held.wait(static_cast<std::uint64_t>(seen), limit);
-            });
+            return call(Work::kShort,
+                        [seen = to_version(self, newer_than), held = self,
+                         limit = to_timeout(seconds)] { return held.wait(seen, limit); });
           },
           any("newer_than") = nb::none(), timeout,
           "Sleeps until the version is above `newer_than`, by default the present one, and returns "
-          "it.");
+          "it.")
+      .def(
+          "wait_async",
+          [](nb::pointer_and_handle<Tensor> self, nb::handle newer_than, nb::handle seconds) {
+            return package_attribute("tensord._locks", "wait")(
+                self.h, to_version(*self.p, newer_than), to_seconds(to_timeout(seconds)));
+          },
+          any("newer_than") = nb::none(), timeout, "wait(), for `await`.");
 
   module.def(
       "lock",
       [](nb::handle read, nb::handle write, nb::handle seconds) {
-        Several several{to_tensors(read, "read"), to_tensors(write, "write")};
-        const bool is_on_gpu = any_on_gpu(several.read) || any_on_gpu(several.write);
-        return new_lock(std::move(several), to_timeout(seconds), is_on_gpu);
+        return new_lock(Several{to_tensors(read, "read"), to_tensors(write, "write")},
+                        {to_timeout(seconds)});
       },
       any("read") = nb::tuple(), any("write") = nb::tuple(), timeout,
-      "Several locks at once, for `with`, in an order that cannot deadlock.");
+      "Several locks at once, for `with` or `async with`, in an order that cannot deadlock.");
   module.def(
       "set_nested_lock_timeout",
       [](nb::handle seconds) { set_nested_lock_timeout(to_timeout(seconds)); }, any("seconds"),
-      "How long a thread that holds a lock waits for an earlier one before it suspects a "
+      "How long code that holds a lock waits for an earlier one before it suspects a "
       "deadlock.");
 }
 

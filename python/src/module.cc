@@ -10,6 +10,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param): na
   using namespace tensord::python;
   nb::set_leak_warnings(false);  // Tensors may well be alive at exit.
   register_error_translator();
+  create_context_variable();
 
   TensorClass tensor(
       module, "Tensor", nb::type_slots(tensor_buffer_slots()), nb::is_weak_referenceable(),

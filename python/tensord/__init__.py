@@ -9,7 +9,7 @@
 Importing this package imports neither PyTorch nor gRPC.
 """
 
-from tensord import _native, _tensor, distributed  # noqa: F401  (_tensor completes the class Tensor)
+from tensord import _locks, _native, _tensor, distributed  # noqa: F401  (these complete _native)
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel, ChannelStatus
 from tensord._cuda import stream

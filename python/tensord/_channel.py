@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tensord import _native, _pickling
 from tensord._dtypes import DType
-from tensord._errors import Closed, WrongType
+from tensord._errors import WrongType
 from tensord._native import Message, Slot, Tensor
 
 
@@ -87,14 +87,8 @@ class Channel:
         self._ring.close_send()
 
     def __iter__(self) -> Iterator[Message]:
-        """Each message is released when the loop moves on or ends."""
-        while True:
-            try:
-                message = self._ring.receive(None)
-            except Closed:
-                return
-            with message:
-                yield message
+        """Each message is consumed when the loop moves on or ends, but not by an interruption."""
+        return self._ring.messages()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _claim, (self._ring.connection.socket, self._ring.reference(_pickling.lifetime()))

@@ -37,7 +37,7 @@ build_extension() {
     xargs -P "$(nproc)" -I {} g++ -std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -fno-strict-aliasing \
       -Inative -Inative/include -I"$headers" -c {} -o {}.o || return
   # shellcheck disable=SC2016  # The loader expands it.
-  g++ -shared native/python/src/*.o native/nanobind/*.o lib/libtensord.so.* -Wl,-rpath,'$ORIGIN/../../lib' -o "$extension"
+  g++ -shared -Wl,--wrap=__gxx_personality_v0 native/python/src/*.o native/nanobind/*.o lib/libtensord.so.* -Wl,-rpath,'$ORIGIN/../../lib' -o "$extension"
 }
 
 check_python() {

@@ -15,7 +15,7 @@ def test_blocks_nest_and_count_versions(store):
     with a.write() as yielded, a.read(), tensord.lock(read=[b], write=[a]):
         yielded.add_(b).numpy()[0] = 5
     a.numpy()[1] += 1
-    assert (yielded is a, a.tolist(), a.version, b.version) == (True, [5, 2], 1, 0)
+    assert (yielded.shares_storage(a), a.tolist(), a.version, b.version) == (True, [5, 2], 1, 0)
     with a.read(), pytest.raises(tensord.InvalidArgument, match="upgrade"):
         a.zero_()
 
@@ -64,6 +64,7 @@ def test_only_a_repair_that_ends_normally_mends(store):
     with tensor.read(allow_torn=True):
         assert tensor.tolist() == [0, 0]
     with contextlib.suppress(KeyError), tensor.write(repair=True):
+        tensor.zero_()
         raise KeyError
     tensor.write(repair=True).__enter__()  # Dropped without leaving.
     assert tensor.torn
