@@ -1,7 +1,23 @@
 add_executable(chaos main.cc workers.cc)
 target_link_libraries(chaos PRIVATE tensord_test_processes)
-set(chaos_seconds 50)
+target_compile_definitions(chaos PRIVATE TENSORD_CHAOS_WORKERS="${CMAKE_CURRENT_SOURCE_DIR}/workers.py")
+
 if(TENSORD_SANITIZE)
-  set(chaos_seconds 15)
+  add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds 15)
+  return()
 endif()
-add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds ${chaos_seconds})
+add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds 50 --python "$<$<BOOL:${TENSORD_BUILD_PYTHON}>:${Python_EXECUTABLE}>")
+set_tests_properties(Chaos PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;PYTHONDONTWRITEBYTECODE=1")
+
+# Each passes if the chaos test makes one of these complaints. It takes a second or two.
+function(tensord_plant name complaints)
+  add_test(NAME Chaos.Finds.${name} COMMAND chaos --kills 1000000 --seconds 50)
+  set_tests_properties(Chaos.Finds.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${complaints}"
+    ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:planted_faults>;TENSORD_TEST_PLANT=${name}")
+endfunction()
+
+add_library(planted_faults MODULE planted_faults.cc)
+add_dependencies(chaos planted_faults)
+tensord_plant(TheLivingLookDead "got in|lost its lock|not reported|message (changed|came|was)")
+tensord_plant(MappedMemoryLooksUnused "changed|not whole|not zeros|freed|before its data")
+tensord_plant(AStopLooksOrdinary "a torn tensor was not reported")

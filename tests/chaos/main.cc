@@ -1,13 +1,19 @@
 // The chaos test: workers of every kind run against a model, while they and the daemon are killed,
-// stopped and resumed. The seed fixes every choice, though not the timing.
+// told to stop, frozen and resumed. The seed fixes every choice, though not the timing.
 //
-//   chaos [--seed N] [--kills N] [--seconds N]      It ends at whichever limit comes first.
+//   chaos [--seed N] [--kills N] [--seconds N] [--python PROGRAM]
+//
+// It ends at whichever limit comes first. With a Python that can import tensord, workers.py joins
+// in.
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <cstddef>
 #include <iostream>
+#include <map>
 #include <numeric>
 #include <random>
 #include <sstream>
@@ -24,11 +30,17 @@ using Clock = std::chrono::steady_clock;
 using test::Child;
 using test::require;
 
-constexpr auto kPatience = 60s;  // Only a hang takes this long.
+constexpr auto kHangTime = 60s;  // Only a hang takes this long.
 
-Model& new_model() {
-  void* const memory = mmap(nullptr, sizeof(Model), PROT_READ | PROT_WRITE,
-                            MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+// The descriptor is inherited, for the Python workers.
+int new_model_file() {
+  const int file = memfd_create("model", 0);
+  require(file >= 0 && ftruncate(file, sizeof(Model)) == 0, "cannot create the model");
+  return file;
+}
+
+Model& map_model(int file) {
+  void* const memory = mmap(nullptr, sizeof(Model), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   require(memory != MAP_FAILED, "cannot map the model");
   return *static_cast<Model*>(memory);
 }
@@ -36,11 +48,14 @@ Model& new_model() {
 // It keeps no tensor or connection itself, since the workers would inherit them.
 class Supervisor {
  public:
-  explicit Supervisor(std::uint64_t seed) : random_(seed) {
+  Supervisor(std::uint64_t seed, std::string python)
+      : random_(seed),
+        python_(std::move(python)),
+        places_(python_.empty() ? kFirstPython : kRoles.size()) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);  // For the children of killed workers.
     baseline_descriptors_ = descriptors();
     run_to_end([this](const Store& store) { set_up(store, model_); });
-    for (std::size_t place = 0; place < kRoles.size(); ++place) start(place);
+    for (std::size_t place = 0; place < places_; ++place) start(place);
   }
 
   // After a failure, the workers would otherwise complain of each other's deaths, and bury it.
@@ -54,11 +69,10 @@ class Supervisor {
   void round(bool spare_daemon) {
     for (int fault = 0; fault < 20; ++fault) {
       std::this_thread::sleep_for(pick(4000) * 1us);
-      const std::size_t place = pick(kRoles.size());
+      const std::size_t place = pick(places_);
       const std::size_t choice = pick(spare_daemon ? 88 : 100);
       if (choice < 70) {
-        kill_worker(place);
-        start(place);
+        end_life(place);
       } else if (choice < 88) {
         ::kill(workers_[place]->pid(), choice < 79 ? SIGSTOP : SIGCONT);
       } else if (!daemon_is_up_) {
@@ -68,13 +82,13 @@ class Supervisor {
       } else {
         stop_daemon(choice < 99 ? SIGKILL : SIGTERM);
       }
-      stops_ += (choice >= 70 && choice < 79) ? 1 : 0;
+      freezes_ += (choice >= 70 && choice < 79) ? 1 : 0;
     }
     calm();
   }
 
   void finish() {
-    for (std::size_t place = 0; place < kRoles.size(); ++place) kill_worker(place);
+    for (std::size_t place = 0; place < places_; ++place) kill_worker(place);
     for (std::optional<Child>& worker : workers_) worker.reset();
     await("a forked client hangs", [this] { return reap_orphans() == 0; });
     run_to_end([this](const Store& store) { check_outcome(store, model_); });
@@ -87,7 +101,7 @@ class Supervisor {
     require(model_.repairs > 0 && model_.redeliveries > 0,
             "no kill hit a writer or a receiver: run for longer");
     std::cout << client_kills_ << " kills of clients, " << daemon_kills_ << " of the daemon, "
-              << stops_ << " stops of clients; "
+              << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
               << " steps, " << model_.repairs << " torn tensors repaired, " << model_.redeliveries
               << " messages redelivered. Nothing was broken or leaked.\n";
@@ -106,7 +120,10 @@ class Supervisor {
   void start(std::size_t place) {
     const std::uint64_t seed = random_();
     lives_[place] = ++model_.lives;
+    model_.next_life[place] = lives_[place];
     workers_[place].emplace([&] {
+      for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+      if (kRoles[place] == Role::kPython) run_python(place, seed);
       std::optional<Store> store;
       while (!store) {
         try {
@@ -117,6 +134,48 @@ class Supervisor {
       }
       work(*store, model_, place, lives_[place], seed);
     });
+  }
+
+  [[noreturn]] void run_python(std::size_t place, std::uint64_t seed) const {
+    std::vector<std::string> command = {python_, TENSORD_CHAOS_WORKERS, daemon_.socket()};
+    for (const auto& [name, value] :
+         std::map<std::string, std::uint64_t>{{"file", model_file_},
+                                              {"role", place - kFirstPython},
+                                              {"place", place},
+                                              {"places", kRoles.size()},
+                                              {"seed", seed},
+                                              {"counters", offsetof(Model, counters)},
+                                              {"counter_bytes", sizeof(Model::Counter)},
+                                              {"steps", offsetof(Model, steps)},
+                                              {"next_life", offsetof(Model, next_life)},
+                                              {"life", offsetof(Model, life)},
+                                              {"doomed", offsetof(Model, doomed)},
+                                              {"history", offsetof(Model, history)}})
+      command.push_back(name + "=" + std::to_string(value));
+    test::exec(command);
+  }
+
+  void end_life(std::size_t place) {
+    const bool is_python = kRoles[place] == Role::kPython;
+    if (is_python ? pick(40) == 0 : pick(3) != 0) {
+      kill_worker(place);
+      return start(place);
+    }
+    if (is_python && model_.life[place] != lives_[place]) return;
+    const int signal = pick(2) == 0 ? SIGINT : SIGTERM;
+    model_.doomed.at(lives_[place]) = true;
+    if (is_python) model_.next_life[place] = lives_[place] = ++model_.lives;
+    ::kill(workers_[place]->pid(), signal);
+    workers_[place]->resume();
+    ++gentle_stops_;
+    if (is_python) return;
+    // It may not have come as far as catching the signal.
+    Child stopping = std::move(*workers_[place]);
+    workers_[place].reset();
+    await("a worker does not stop", [&] { return stopping.has_ended(); });
+    const int status = stopping.wait();
+    require(status == 0 || status == -signal, "a worker failed");
+    start(place);
   }
 
   void kill_worker(std::size_t place) {
@@ -148,18 +207,18 @@ class Supervisor {
     if (!daemon_is_up_) start_daemon();
     ::kill(daemon_.process().pid(), SIGCONT);
     std::array<std::uint64_t, kRoles.size()> before{};
-    for (std::size_t place = 0; place < kRoles.size(); ++place) {
+    for (std::size_t place = 0; place < places_; ++place) {
       workers_[place]->resume();
       before[place] = model_.steps[place];
     }
-    for (std::size_t place = 0; place < kRoles.size(); ++place)
+    for (std::size_t place = 0; place < places_; ++place)
       await("worker " + std::to_string(place) + " hangs",
             [&] { return model_.steps[place] > before[place]; });
     reap_orphans();
   }
 
   void await(const std::string& complaint, const std::function<bool()>& condition) {
-    for (const auto limit = Clock::now() + kPatience; !condition();
+    for (const auto limit = Clock::now() + kHangTime; !condition();
          std::this_thread::sleep_for(200us)) {
       for (const std::optional<Child>& worker : workers_)
         require(!worker || !worker->has_ended(), "a worker failed");
@@ -191,7 +250,10 @@ class Supervisor {
   }
 
   std::mt19937_64 random_;
-  Model& model_ = new_model();
+  std::string python_;
+  std::size_t places_;
+  int model_file_ = new_model_file();
+  Model& model_ = map_model(model_file_);
   test::Daemon daemon_{{"--memory-limit", "8GiB"}};
   bool daemon_is_up_ = true;
   std::ptrdiff_t baseline_descriptors_ = 0;
@@ -199,7 +261,8 @@ class Supervisor {
   std::array<Life, kRoles.size()> lives_{};
   std::uint64_t client_kills_ = 0;
   std::uint64_t daemon_kills_ = 0;
-  std::uint64_t stops_ = 0;
+  std::uint64_t gentle_stops_ = 0;
+  std::uint64_t freezes_ = 0;
 };
 
 }  // namespace
@@ -207,21 +270,22 @@ class Supervisor {
 
 int main(int argc, char** argv) {
   using namespace tensord::chaos;
-  std::uint64_t seed = std::random_device()();
-  std::uint64_t kills = 10'000;
-  std::uint64_t seconds = 3600;
+  std::map<std::string, std::string> flags = {{"--seed", std::to_string(std::random_device()())},
+                                              {"--kills", "10000"},
+                                              {"--seconds", "3600"},
+                                              {"--python", ""}};
   for (int i = 1; i < argc; i += 2) {
-    const std::string flag = argv[i];
-    if (i + 1 == argc || (flag != "--seed" && flag != "--kills" && flag != "--seconds")) {
-      std::cerr << "usage: chaos [--seed N] [--kills N] [--seconds N]\n";
+    if (i + 1 == argc || !flags.contains(argv[i])) {
+      std::cerr << "usage: chaos [--seed N] [--kills N] [--seconds N] [--python PROGRAM]\n";
       return 2;
     }
-    (flag == "--seed" ? seed : flag == "--kills" ? kills : seconds) = std::stoull(argv[i + 1]);
+    flags[argv[i]] = argv[i + 1];
   }
-  std::cout << "seed " << seed << std::endl;
+  std::cout << "seed " << flags["--seed"] << std::endl;
   try {
-    Supervisor supervisor(seed);
-    const auto end = Clock::now() + std::chrono::seconds(seconds);
+    Supervisor supervisor(std::stoull(flags["--seed"]), flags["--python"]);
+    const std::uint64_t kills = std::stoull(flags["--kills"]);
+    const auto end = Clock::now() + std::chrono::seconds(std::stoull(flags["--seconds"]));
     while (supervisor.kills() < kills && Clock::now() < end) supervisor.round(false);
     // A restart would hide what the daemon leaks.
     for (int round = 0; round < 20; ++round) supervisor.round(true);

@@ -9,17 +9,30 @@
 
 namespace tensord::chaos {
 
-enum class Role { kWriter, kReader, kForker, kPublisher, kSubscriber, kOwner, kSender, kReceiver };
+enum class Role {
+  kWriter,
+  kReader,
+  kForker,
+  kPublisher,
+  kSubscriber,
+  kOwner,
+  kSender,
+  kReceiver,
+  kPython,  // workers.py has a role for each such place.
+};
 
 inline constexpr std::array kRoles = {
-    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader, Role::kForker,
-    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,  Role::kSender,
-    Role::kSender,    Role::kReceiver,  Role::kReceiver};
+    Role::kWriter,   Role::kWriter,    Role::kReader,    Role::kReader,
+    Role::kForker,   Role::kPublisher, Role::kPublisher, Role::kSubscriber,
+    Role::kOwner,    Role::kSender,    Role::kSender,    Role::kReceiver,
+    Role::kReceiver, Role::kPython,    Role::kPython,    Role::kPython};
+inline constexpr std::size_t kFirstPython = 13;
 
 // Each has one value all over, which every write raises.
 inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
 
-// Every process that takes locks has its own, from 1.
+// Every process that takes locks has its own, from 1. A Python worker is slow to start, so it
+// outlives a gentle stop, and goes on in a new life.
 using Life = std::uint32_t;
 
 struct Model {
@@ -50,7 +63,13 @@ struct Model {
   std::atomic<std::uint64_t> repairs;
   std::atomic<std::uint64_t> redeliveries;
 
-  // Set before the kill. Only such a process may lose a lock, and a stopped one never does.
+  // For a Python worker: the life that it is to take up after its next stop, and the one that it
+  // has. It is sent no signal until they are the same.
+  std::array<std::atomic<Life>, kRoles.size()> next_life;
+  std::array<std::atomic<Life>, kRoles.size()> life;
+
+  // Set before the kill or the gentle stop.
+  // Only such a life may lose a lock, and one under SIGSTOP never does.
   std::atomic<Life> lives;
   std::array<std::atomic<bool>, 1 << 24> doomed;
 

@@ -3,6 +3,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <random>
 #include <thread>
@@ -12,10 +14,20 @@
 namespace tensord::chaos {
 namespace {
 
-using namespace std::chrono_literals;
+using namespace std::literals;
 using test::require;
 
 constexpr std::int64_t kLarge = 300'000;  // A segment of its own, that can be recycled.
+
+// Enough members that reading every second one takes a scattered record.
+constexpr int kFillers = 80;
+
+volatile std::sig_atomic_t is_told_to_stop = 0;
+
+// How a C++ program stops gently: its handler sets a flag, and its next wait throws.
+struct OnSignal : Interrupter {
+  bool should_stop() noexcept override { return is_told_to_stop != 0; }
+};
 
 template <typename T>
 void raise_to(std::atomic<T>& cell, T value) {
@@ -54,23 +66,32 @@ class Worker {
       case Role::kOwner: return change_own_name();
       case Role::kSender: return send();
       case Role::kReceiver: return consume(channel().receive());
+      case Role::kPython: break;
     }
   }
 
+  // Alone, with its neighbour, or with many others, and through any mix of mappings.
   void read(std::size_t index) {
-    Model::Counter& counter = model_.counters[index];
-    const Tensor& tensor = open(index);
-    // Sometimes with its neighbour, which in the bundle makes one record of two locks.
+    std::vector<std::size_t> indices = {index};
+    if (pick(2) == 0) indices.push_back(index ^ 1);
+    std::vector<Tensor> tensors;
+    for (int filler = 1, end = pick(8) == 0 ? kFillers : 0; filler < end; filler += 2)
+      tensors.push_back(state()[std::to_string(filler)]);
+    for (const std::size_t each : indices) tensors.push_back(open_to_read(each));
     const auto guard = unless(ErrorCode::kTorn, [&] {
-      return pick(4) == 0 ? lock({tensor, open(index ^ 1)}, {}) : tensor.read();
+      return tensors.size() == 1 ? tensors[0].read() : lock(tensors, {});
     });
     if (!guard) return;
-    counter.readers[place_] = life_;
-    require(is_gone(counter.writer), "a reader got in beside a writer");
-    checked_value(index);
+    for (const std::size_t each : indices) {
+      model_.counters[each].readers[place_] = life_;
+      require(is_gone(model_.counters[each].writer), "a reader got in beside a writer");
+      checked_value(each);
+    }
     linger();
-    require(is_gone(counter.writer), "a writer got in beside a reader");
-    counter.readers[place_] = 0;
+    for (const std::size_t each : indices) {
+      require(is_gone(model_.counters[each].writer), "a writer got in beside a reader");
+      model_.counters[each].readers[place_] = 0;
+    }
   }
 
   void write(
@@ -79,7 +100,7 @@ class Worker {
     const Tensor& tensor = open(index);
     const std::span<std::int64_t> values = tensor.span<std::int64_t>();
     auto guard = unless(ErrorCode::kTorn, [&] {
-      return pick(4) == 0 ? lock({open(index ^ 1)}, {tensor}) : tensor.write();
+      return pick(4) == 0 ? lock({open_to_read(index ^ 1)}, {tensor}) : tensor.write();
     });
     const bool repairs = !guard;
     if (repairs) guard = tensor.write({.repair = true});
@@ -177,6 +198,11 @@ class Worker {
   // Gives the others, and the kills, a chance to come in between.
   void linger() {
     if (pick(4) == 0) std::this_thread::sleep_for(pick(300) * 1us);
+    if (is_told_to_stop == 0) return;
+    const char* const planted = secure_getenv("TENSORD_TEST_PLANT");
+    if (planted != nullptr && planted == "AStopLooksOrdinary"sv)
+      throw Error(ErrorCode::kTimeout, "");
+    store_.open("never", {.timeout = kForever});
   }
 
  private:
@@ -187,6 +213,16 @@ class Worker {
     if (!tensors_[index].defined()) tensors_[index] = store_.open(kCounters[index]);
     return tensors_[index];
   }
+
+  // A read-only handle has a mapping of its own.
+  const Tensor& open_to_read(std::size_t index) {
+    if (pick(2) == 0) return open(index);
+    if (!readonly_[index].defined())
+      readonly_[index] = store_.open(kCounters[index], {.readonly = true});
+    return readonly_[index];
+  }
+
+  const Bundle& state() { return state_ ? *state_ : state_.emplace(store_.bundle("state")); }
 
   static std::string name_of(Life owner) { return "own/" + std::to_string(owner); }
 
@@ -230,6 +266,7 @@ class Worker {
     write(index, [&] {
       if ((child = fork()) != 0) return;
       try {
+        is_told_to_stop = 0;
         life_ = ++model_.lives;
         write(index);
         require(uniform_value(unnamed.span<const std::int64_t>(), "an unnamed tensor changed") == 5,
@@ -242,7 +279,8 @@ class Worker {
       _exit(0);
     });
     int status = 0;
-    require(waitpid(child, &status, 0) == child && status == 0, "a forked client failed");
+    for (; waitpid(child, &status, WNOHANG) == 0; linger()) std::this_thread::sleep_for(200us);
+    require(status == 0, "a forked client failed");
   }
 
   Store store_;
@@ -251,6 +289,8 @@ class Worker {
   Life life_;
   std::mt19937_64 random_;
   std::array<Tensor, kCounters.size()> tensors_;
+  std::array<Tensor, kCounters.size()> readonly_;
+  std::optional<Bundle> state_;
   std::optional<Bundle> last_bundle_;
   std::optional<Channel> channel_;
 };
@@ -260,16 +300,25 @@ class Worker {
 void set_up(const Store& store, Model& model) {
   store.create("small", {16}, DType::kInt64);
   store.create("large", {40'000}, DType::kInt64);
-  store.stage("state", {{"a", {1000}, DType::kInt64}, {"b", {2}, DType::kInt64}}).commit();
+  std::vector<MemberSpec> members = {{"a", {1000}, DType::kInt64}, {"b", {2}, DType::kInt64}};
+  for (int filler = 0; filler < kFillers; ++filler)
+    members.push_back({std::to_string(filler), {1}});
+  store.stage("state", members).commit();
   store.channel("feed", {512}, DType::kInt64, {.slots = 4});
   Worker(store, model, 0, 0, 0).publish();
 }
 
 void work(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed) {
   set_nested_lock_timeout(kForever);
-  for (Worker worker(store, model, place, life, seed);; ++model.steps[place]) {
-    worker.step(kRoles[place]);
-    worker.linger();
+  const OnSignal interrupter;
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { is_told_to_stop = 1; });
+  try {
+    for (Worker worker(store, model, place, life, seed);; ++model.steps[place]) {
+      worker.step(kRoles[place]);
+      worker.linger();
+    }
+  } catch (const Error& error) {
+    if (is_told_to_stop == 0 || error.code() != ErrorCode::kTimeout) throw;
   }
 }
 

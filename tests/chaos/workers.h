@@ -9,9 +9,8 @@ namespace tensord::chaos {
 
 void set_up(const Store& store, Model& model);
 
-// Plays the role at that place in kRoles until it is killed.
-[[noreturn]] void work(const Store& store, Model& model, std::size_t place, Life life,
-                       std::uint64_t seed);
+// Plays the role at that place in kRoles until it is killed, or SIGINT or SIGTERM stops it.
+void work(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed);
 
 // Once every worker is dead: all that was acknowledged must be there.
 void check_outcome(const Store& store, Model& model);

@@ -1,11 +1,16 @@
-/* The lock of shm/lock/storage_lock.cc, with a step for each access to shared memory. Any process may die before
- * any step, also while it recovers another's lock.
+/* The lock of shm/lock/storage_lock.h, with a step for each access to shared memory. Any process may die
+ * before any step, also while it recovers another's lock.
  *
  * It checks exclusion, that half-written data is never handed out as whole, that whole data is not torn
  * again by a slow recoverer, and that no survivor waits for ever.
  *
  * The wait line and the futexes are left out: they grant nothing, and every sleep ends by itself. So a
  * sleep is a guard here. Memory is sequentially consistent, as it is for the accesses that exclusion rests on.
+ *
+ * It knows one lock, and records by their index. That the code finds the same cells and records through every
+ * mapping of a segment is for lock_set_test.cc and the chaos test to show.
+ *
+ * With SCATTERED, a reader may also use a scattered record.
  *
  * Each of A, B and C is a process: 21 writes twice and reads once, in any order. Up to DEATHS of them die.
  */
@@ -14,13 +19,15 @@
 
 #define WRITING 1
 #define TORN 2
-#define OWNER(w) ((w) >> 2)
-mtype = { any_slot, this_slot, no_slot };
+#define MENDED 4
+#define OWNER(w) ((w) >> 3)
+mtype = { any_lock, this_lock, scattered };
 
 byte word;
 byte groups;
+byte marks; /* The cell's scattered_readers. */
 byte owner[RECORDS];
-mtype range[RECORDS] = any_slot;
+mtype range[RECORDS] = any_lock;
 bool alive[PROCESSES + 1] = true; /* Session 0 is nobody, and never dies. */
 
 /* These only watch. */
@@ -64,14 +71,14 @@ inline find_reader() {
      other = owner[record];
      if
 #ifdef BUG_UNANNOUNCED_CLAIM
-     :: other != 0 && range[record] == this_slot ->
-#else
-     :: other != 0 && range[record] != no_slot ->
+     :: range[record] == any_lock -> other = 0
 #endif
-        if
-        :: alive[other] -> break
-        :: else -> atomic { owner[record] = (owner[record] == other -> 0 : owner[record]) }
-        fi
+     :: range[record] == scattered -> other = (marks & (1 << record) -> other : 0)
+     :: else
+     fi;
+     if
+     :: other != 0 && alive[other] -> break
+     :: other != 0 && !alive[other] -> atomic { owner[record] = (owner[record] == other -> 0 : owner[record]) }
      :: else
      fi;
      atomic { record++; other = 0 }
@@ -79,18 +86,20 @@ inline find_reader() {
   seen = 0
 }
 
+inline unlock_write() {
+  atomic { word = (word & MENDED -> 0 : word & TORN); tear_is_due = tear_is_due && word; record = 0; other = 0 }
+}
+
 inline write() {
   do
-  :: atomic { OWNER(word) == 0 -> word = me << 2 | (word & TORN) }; break
-  :: OWNER(word) != 0 -> await_no_writer()
-  od;
-  do
-  :: find_reader();
+  :: atomic { OWNER(word) == 0 -> word = me << 3 | (word & TORN) };
+     find_reader();
      if
      :: record == RECORDS -> break
-     :: record < RECORDS -> owner[record] != other || range[record] == no_slot || !alive[other]
+     :: record < RECORDS -> unlock_write() /* And try again. */
      :: record < RECORDS -> goto unlock /* A timeout. */
      fi
+  :: OWNER(word) != 0 -> await_no_writer()
   od;
   atomic {
     assert(writers == 0 && readers == 0);
@@ -99,22 +108,32 @@ inline write() {
   };
   word = word | WRITING;
   half_written = true;
-  half_written = false;
-  atomic { word = word & ~TORN; tear_is_due = false }; /* All was overwritten. */
+  if
+  :: half_written = false; word = word | MENDED /* All was overwritten. */
+#ifdef BUG_INTERRUPTION_RELEASES
+  :: true
+#else
+  :: atomic { word = word | TORN; tear_is_due = true } /* It is interrupted. */
+#endif
+  fi;
   writers = 0;
 unlock:
-  atomic { word = word & TORN; record = 0; other = 0 }
+  unlock_write()
 }
 
 /* Jumps to `reading` if no writer was there first. */
 inline confirm_read() {
   do
+#ifdef BUG_WRONG_RECORD
+  :: groups = groups | (1 << (RECORDS - 1 - record));
+#else
   :: groups = groups | (1 << record);
+#endif
      if
      :: OWNER(word) != 0 -> break
      :: else
      fi;
-#ifdef BUG_NO_SECOND_LOOK
+#if defined(BUG_NO_SECOND_LOOK) || defined(BUG_WRONG_RECORD)
      goto reading
 #else
      if
@@ -123,6 +142,14 @@ inline confirm_read() {
      fi
 #endif
   od
+}
+
+inline release_record() {
+#ifdef SCATTERED
+  marks = (range[record] == scattered -> marks & ~(1 << record) : marks);
+#endif
+  range[record] = any_lock;
+  atomic { owner[record] = 0; record = 0 }
 }
 
 inline read() {
@@ -134,31 +161,36 @@ inline read() {
      :: else
      fi;
      if
-     :: atomic { owner[record] == 0 -> owner[record] = me; other = 0 }; break
+     :: atomic { owner[record] == 0 -> owner[record] = me; other = 0 }
      :: else -> atomic { other = 0; record = 0 }; goto finished /* The table seems full. */
-     fi
-  od;
-  /* After a clean release the range is any_slot, and this store may be late: up to the read itself. */
-  if
-  :: range[record] != any_slot -> range[record] = this_slot
-  :: else
-  fi;
-  do
-  :: confirm_read();
-     range[record] = no_slot;
-     await_no_writer();
-     range[record] = this_slot
+     fi;
+     if
+#ifdef SCATTERED
+     :: range[record] = scattered;
+        marks = marks & ~(1 << record);
+#ifndef BUG_LATE_MARK
+        marks = marks | (1 << record)
+#endif
+#endif
+     /* After a clean release the range is any_lock, and this store may be late: up to the read itself. */
+     :: range[record] = (range[record] == any_lock -> any_lock : this_lock)
+     fi;
+     confirm_read();
+     release_record();
+     await_no_writer()
   od;
 reading:
+#ifdef BUG_LATE_MARK
+  marks = marks | (1 << record);
+#endif
   atomic {
     assert(writers == 0);
     assert(word & TORN -> tear_is_due : !half_written);
     readers = readers | 1 << me
   };
-  range[record] = this_slot;
+  range[record] = (range[record] == any_lock -> this_lock : range[record]);
   readers = readers & ~(1 << me);
-  range[record] = any_slot;
-  atomic { owner[record] = 0; record = 0 };
+  release_record();
 finished:
   skip
 }
