@@ -3,9 +3,12 @@
 The argument is the device, by default cuda:0. With cpu it checks only that this program runs.
 """
 
+import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import tensord
@@ -51,11 +54,13 @@ def op_cases(store: tensord.Store, device: str) -> Iterator[Case]:
         yield from (case(dtype, True), case(dtype, False))
 
 
-def attach(store: tensord.Store, device: str, orders: Any, states: Any, times: Any) -> None:
-    """In another process, which has its context already."""
+def attach(store: tensord.Store, device: str, pickles: Any, times: Any) -> None:
+    """In another process, which has its context already. With no pickle, it opens the bundle."""
     torch.ones(1, device=device)
-    for ours in iter(orders.get, None):
-        times.put(seconds_of((lambda: store.bundle("model").torch()) if ours else states.get))
+    while True:
+        pickled = pickles.get()
+        load = partial(pickle.loads, pickled) if pickled else lambda: store.bundle("model").torch()
+        times.put(seconds_of(load))
 
 
 def model_cases(store: tensord.Store, device: str, folder: str) -> Iterator[Case]:
@@ -65,14 +70,11 @@ def model_cases(store: tensord.Store, device: str, folder: str) -> Iterator[Case
     def attaching() -> tuple[Timer, Timer]:
         state = make_state()
         store.publish("model", state)
-        orders, states, times = (context.SimpleQueue() for _ in range(3))
-        arguments = (store, device, orders, states, times)
-        context.Process(target=attach, args=arguments, daemon=True).start()
+        pickles, times = context.SimpleQueue(), context.SimpleQueue()
+        context.Process(target=attach, args=(store, device, pickles, times), daemon=True).start()
 
         def remote(ours: bool) -> float:
-            if not ours:
-                states.put(state)  # Only receiving it is timed.
-            orders.put(ours)
+            pickles.put(b"" if ours else bytes(ForkingPickler.dumps(state)))
             return float(times.get())
 
         return lambda: remote(True), lambda: remote(False)
