@@ -21,6 +21,7 @@ BLOCKS = {
     "docs/bundles.md": (3, 0),
     "docs/channels.md": (2, 0),
     "docs/cuda.md": (0, 2),
+    "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),
     "docs/python.md": (2, 0),
 }
