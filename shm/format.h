@@ -116,6 +116,8 @@ struct alignas(64) LockCell {
   // Bit g is set if the first record of group g covers this lock, should its range be kScattered.
   // Only that record's owner changes the bit.
   std::atomic<std::uint64_t> scattered_readers;
+  // 1 once a gRPC client may know the version, which it could later give as a condition.
+  std::atomic<std::uint32_t> reported;
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

@@ -116,7 +116,8 @@ class TENSORD_API Tensor {
   // lasts. Ops through it still happen one at a time.
   Tensor under(const Guard& guard) const;
 
-  // How many write locks on the storage have been released. It starts at 0.
+  // How many write locks on the storage have been released. It starts at 0, unless gRPC clients
+  // have used an earlier tensor of this name: then it starts above that one.
   std::uint64_t version() const;
 
   // Sleeps until the version is above `newer_than`, and returns it.

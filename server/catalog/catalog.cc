@@ -132,7 +132,7 @@ std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
   const std::uint64_t revision = revision_ + 1;
   std::optional<Unbinding> forgotten;
   if (unbinding) {
-    unbinding->name_hash = stable_hash(name);
+    unbinding->name_hash = unbinding->first_version != 0 ? stable_hash(name) : kNoName;
     unbinding->first_version =
         std::max(unbinding->first_version, first_version_of(unbinding->name_hash));
     unbinding->revision = revision;

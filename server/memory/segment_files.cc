@@ -146,13 +146,15 @@ bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
   }
 }
 
-std::optional<std::uint64_t> SegmentFiles::highest_version(const Cells& cells) const noexcept {
+std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells) const noexcept {
   constexpr std::uint64_t kUnreachable = std::uint64_t{1} << 62;
   try {
-    std::uint64_t highest = 0;
-    for (const shm::LockCell& cell : read_cells(open_existing(cells.segment).get(), cells))
-      highest = std::max(highest, cell.version.load());
-    return highest < kUnreachable ? std::optional(highest) : std::nullopt;
+    Versions versions;
+    for (const shm::LockCell& cell : read_cells(open_existing(cells.segment).get(), cells)) {
+      versions.highest = std::max(versions.highest, cell.version.load());
+      versions.were_reported = versions.were_reported || cell.reported != 0;
+    }
+    return versions.highest < kUnreachable ? std::optional(versions) : std::nullopt;
   } catch (const std::exception&) {
     return std::nullopt;
   }

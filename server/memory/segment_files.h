@@ -41,8 +41,13 @@ class SegmentFiles {
   void retire(const SegmentRecord& segment, std::uint32_t lock_index) const noexcept;
   bool is_retired(shm::SegmentId id) const noexcept;
 
+  struct Versions {
+    std::uint64_t highest = 0;
+    bool were_reported = false;  // See LockCell::reported.
+  };
+
   // Nothing if the cells are gone, or hold what no counting could reach.
-  std::optional<std::uint64_t> highest_version(const Cells& cells) const noexcept;
+  std::optional<Versions> versions(const Cells& cells) const noexcept;
 
   // For storages that nobody is writing.
   void raise_versions(const Cells& cells, std::uint64_t least) const;

@@ -21,15 +21,20 @@ Cells cells_of(const Binding& binding) {
           record.kind == EntryKind::kBundle ? binding.lease.record().header.lock_count : 0};
 }
 
-// A name's next tensors start above its last ones, so that no version stands for two states.
+// gRPC clients know a tensor by its name and version alone. If they have used this one, the name's
+// next tensors start above it, so that no version stands for two states.
 Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files) {
   // Calls that found the old tensor in time, and whoever still holds it, go on counting.
   constexpr std::uint64_t kMargin = 1'000'000;
   const Cells cells = cells_of(binding);
   Unbinding unbinding{.segment = cells.segment, .lock_index = cells.first};
   if (cells.count == 0) return unbinding;
-  const std::optional<std::uint64_t> highest = files.highest_version(cells);
-  unbinding.first_version = highest ? *highest + kMargin : above_lost_counts();
+  const std::optional<SegmentFiles::Versions> versions = files.versions(cells);
+  if (!versions) {
+    unbinding.first_version = above_lost_counts();
+  } else if (versions->were_reported) {
+    unbinding.first_version = versions->highest + kMargin;
+  }
   return unbinding;
 }
 

@@ -65,10 +65,15 @@ std::vector<Target> Attachments::find(const std::string& address, bool may_be_bu
       [&] { return quote(address); },
       [&] {
         const Address parsed = parse_address(address);
-        const BindingPtr binding = store_.registry().open(parsed.name);
-        if (binding->record.kind == EntryKind::kBundle && !parsed.key && !may_be_bundle)
-          fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
-        return tensors(*binding, parsed);
+        while (true) {
+          const BindingPtr binding = store_.registry().open(parsed.name);
+          if (binding->record.kind == EntryKind::kBundle && !parsed.key && !may_be_bundle)
+            fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
+          std::vector<Target> targets = tensors(*binding, parsed);
+          for (const Target& target : targets) target.storage_lock().cell().reported.store(1);
+          // A rebinding just now may have missed the marks.
+          if (store_.registry().open(parsed.name) == binding) return targets;
+        }
       });
 }
 

@@ -301,6 +301,16 @@ def test_a_version_of_a_replaced_tensor_never_matches_again(daemon, name, how, s
     assert daemon.store.create("another", 1).version == 0
 
 
+def test_a_name_that_only_the_libraries_have_used_starts_again_at_0(daemon):
+    for _ in range(2):
+        assert daemon.store.put("x", np.ones(1), overwrite=True).version == 0
+        daemon.store.open("x").add_(1)
+        daemon.store.publish("b", {"x": np.ones(1)})
+        assert daemon.store.open("b:x").add_(1).version == 1
+    daemon.store.delete("x")
+    assert daemon.store.create("x", 1).version == 0
+
+
 @pytest.mark.parametrize("call", ["Write", "Apply"])
 def test_a_change_that_was_waiting_for_a_replaced_tensor_is_refused(daemon, call):
     old = daemon.store.create("x", 1)
