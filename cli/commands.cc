@@ -189,15 +189,14 @@ void run_op(const Invocation& call) {
 void run_load(const Invocation& call) {
   LoadOptions options{device_of(call), dtype_of(call), warn, nullptr, sharing_of(call)};
   const Store store = connect(call.socket);
-  std::uint64_t version = 0;
-  if (needs_python_to_load(call.file)) {
-    version = std::stoull(run_python_helper({"load", store.socket(), call.name, call.file,
-                                             call.device, call.dtype, call.cuda_sharing}));
-  } else {
-    ProgressLine progress;
-    if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
-    version = store.load(call.name, call.file, options);
-  }
+  options.load_pytorch = [&](const std::vector<Shard>& /*files*/) {
+    return std::stoull(run_python_helper({"load", store.socket(), call.name, call.file, call.device,
+                                          call.dtype, call.cuda_sharing}));
+  };
+  ProgressLine progress;
+  if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
+  const std::uint64_t version = store.load(call.name, call.file, options);
+  progress.erase();
   report_arrival(call, store, "loaded", version);
 }
 

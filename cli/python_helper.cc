@@ -20,7 +20,7 @@ import sys
 if not sys.path[0]: del sys.path[0]
 import signal
 if signal.getsignal(signal.SIGINT) != signal.SIG_IGN: signal.signal(signal.SIGINT, signal.SIG_DFL)
-try: from tensord._checkpoints import main
+try: from tensord._tensorctl import main
 except ImportError: sys.exit(3)
 main(*sys.argv[1:]))";
 

@@ -6,6 +6,7 @@
 
 #include "core/fail.h"
 #include "os/fork.h"
+#include "os/fork_gate.h"
 
 namespace tensord::cuda {
 namespace {
@@ -50,6 +51,7 @@ std::string describe(const Driver* table, CUresult result) {
 }
 
 std::unique_ptr<Driver> resolve() {
+  const std::lock_guard no_fork(kForkGate);  // A child would find the library half-loaded.
   void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc's is per thread
   if (library == nullptr) fail_unavailable("there is no NVIDIA driver (", dlerror(), ")");

@@ -1,5 +1,5 @@
 add_library(tensord_formats STATIC
-  atomic_file.cc files.cc fork_gate.cc hdf5/hdf5.cc locate.cc numpy/npy_header.cc numpy/numpy.cc
+  atomic_file.cc files.cc hdf5/hdf5.cc locate.cc numpy/npy_header.cc numpy/numpy.cc
   numpy/zip_archive.cc safetensors.cc safetensors_header.cc tensor_io.cc)
 target_link_libraries(tensord_formats PUBLIC tensord_ops PRIVATE nlohmann_json::nlohmann_json PkgConfig::zip)
 

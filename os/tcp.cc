@@ -8,9 +8,11 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 
 #include "core/fail.h"
 #include "core/parse_number.h"
+#include "os/fork_gate.h"
 
 namespace tensord {
 namespace {
@@ -23,6 +25,7 @@ Addresses resolve(const Endpoint& endpoint) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
+  const std::lock_guard no_fork(kForkGate);  // The resolver has locks that a fork leaves held.
   const int error =
       getaddrinfo(endpoint.host.c_str(), std::to_string(endpoint.port).c_str(), &hints, &found);
   if (error != 0)

@@ -13,6 +13,11 @@ std::size_t bytes_moved(ssize_t result) {
 
 }  // namespace
 
+// Closing alone would leave the call running for as long as a forked child has the descriptor.
+Wire::~Wire() {
+  if (generation_ == fork_generation()) shutdown(fd(), SHUT_RDWR);
+}
+
 std::size_t Wire::send(std::string_view bytes) {
   return bytes_moved(::send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL));
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "os/file.h"
+#include "os/fork.h"
 
 namespace tensord::client {
 
@@ -20,7 +21,7 @@ struct Disconnected : std::runtime_error {
 class Wire {
  public:
   explicit Wire(Fd socket) noexcept : socket_(std::move(socket)) {}
-  virtual ~Wire() = default;
+  virtual ~Wire();
 
   int fd() const noexcept { return socket_.get(); }
 
@@ -33,6 +34,7 @@ class Wire {
 
  private:
   Fd socket_;
+  std::uint32_t generation_ = fork_generation();
 };
 
 }  // namespace tensord::client

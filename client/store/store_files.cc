@@ -70,11 +70,6 @@ std::vector<formats::NamedView> views_of(const Bundle& bundle) {
 
 }  // namespace
 
-bool needs_python_to_load(const std::string& path) {
-  return with_context([&] { return "load " + quote(path); },
-                      [&] { return formats::locate(path).format == formats::Format::kPyTorch; });
-}
-
 bool needs_python_to_save(const std::string& path) {
   return formats::format_to_write(path) == formats::Format::kPyTorch;
 }

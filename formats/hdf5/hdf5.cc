@@ -7,9 +7,9 @@
 #include <mutex>
 
 #include "core/fail.h"
-#include "formats/fork_gate.h"
 #include "formats/hdf5/module.h"
 #include "formats/tensor_io.h"
+#include "os/fork_gate.h"
 
 namespace tensord::formats {
 namespace {

@@ -7,7 +7,7 @@
 #include <mutex>
 
 #include "core/fail.h"
-#include "formats/fork_gate.h"
+#include "os/fork_gate.h"
 
 namespace tensord::formats {
 namespace {

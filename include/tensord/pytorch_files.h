@@ -16,7 +16,6 @@ struct Shard {
   std::vector<std::string> keys{};  // Those that an index puts in it. None without an index.
 };
 
-TENSORD_API bool needs_python_to_load(const std::string& path);
 TENSORD_API bool needs_python_to_save(const std::string& path);
 
 // Has `write` fill a new file through its descriptor, then replaces `path` with it as save() does.

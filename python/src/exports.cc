@@ -123,7 +123,8 @@ nb::object Export::find(const Tensor& storage, bool is_private) {
 
 nb::object Export::find_or_make(const Tensor& storage, std::shared_ptr<void> private_mapping) {
   // PyTorch may get this memory by way of NumPy or DLPack, and must then know it for ours.
-  if (is_loaded("torch") && !is_loaded("tensord._torch")) nb::module_::import_("tensord._torch");
+  if (is_loaded("torch") && !is_loaded("tensord._torch"))
+    package_attribute("tensord._imports", "import_torch_hooks")();
   // Another thread may have made one while we were without the GIL.
   if (nb::object found = find(storage, private_mapping != nullptr)) {
     // On a GPU, read-only and writable handles have one address.

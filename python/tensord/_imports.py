@@ -31,6 +31,13 @@ def require_torch(what: str) -> None:
         raise Unsupported(f"{what} needs PyTorch: {error}") from error
 
 
+def import_torch_hooks() -> None:
+    """For the native module, before it hands out memory that PyTorch may get."""
+    require_torch("this")
+    with lock:
+        from tensord import _torch  # noqa: F401
+
+
 @functools.cache
 def _watch_forks() -> None:
     def finish_importing(event: str, _arguments: object) -> None:

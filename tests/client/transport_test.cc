@@ -123,5 +123,19 @@ TEST_F(Transport, NoticesTheServerGoingAway) {
   EXPECT_THROW(call("/echo/1", ""), Disconnected);
 }
 
+TEST(Wire, EndsItsConnectionAlthoughAForkedChildHasTheDescriptor) {
+  std::array<int, 2> ends{};
+  ASSERT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
+  auto ours = std::make_unique<Wire>(Fd(ends[0]));
+  Wire theirs{Fd(ends[1])};
+  std::array<char, 1> byte{};
+
+  ASSERT_EQ(test::Child([&] { ours.reset(); }).wait(), 0);
+  EXPECT_EQ(theirs.receive(byte), 0);
+  const test::Child sleeper(test::sleep_forever);
+  ours.reset();
+  EXPECT_THROW(theirs.receive(byte), Disconnected);
+}
+
 }  // namespace
 }  // namespace tensord::client

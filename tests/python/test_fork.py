@@ -63,7 +63,7 @@ def test_no_call_imports_without_holding_back_forks(store, tmp_path):
         store = tensord.connect()
         for dtype in ("float32", "bfloat16"):
             t = store.create(None, (40, 40), dtype).add_(numpy.ones(40)).mul_([2])
-            tensord.handle(t.torch()), repr(t), t.tolist(), t == t, t.numpy(), torch.from_dlpack(t)
+            repr(t), t.tolist(), t == t, t.numpy(), torch.from_dlpack(t), tensord.handle(t.torch())
             copy.deepcopy(pickle.loads(pickle.dumps(t)))
         store.publish("m", module)
         store.bundle("m").load_into(empty)

@@ -1,4 +1,4 @@
-#include "formats/fork_gate.h"
+#include "os/fork_gate.h"
 
 #include <pthread.h>
 
