@@ -1,7 +1,7 @@
 // The calls of tensord.v1.TensorService, from message to message. They throw Error or Interrupted.
 #pragma once
 
-#include "server/rpc/call.h"
+#include "server/values/call.h"
 #include "tensord/v1/tensord.pb.h"
 
 namespace tensord::server {

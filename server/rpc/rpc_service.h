@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "server/host/metrics.h"
-#include "server/rpc/stop_gate.h"
 #include "server/values/held_locks.h"
+#include "server/values/stop_gate.h"
 
 namespace grpc {
 class Service;

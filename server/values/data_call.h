@@ -4,7 +4,7 @@
 #include <tensord/interrupt.h>
 
 #include "ops/ops.h"
-#include "server/rpc/call.h"
+#include "server/values/call.h"
 #include "server/values/held_locks.h"
 
 namespace tensord::server {

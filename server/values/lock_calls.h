@@ -1,7 +1,7 @@
 // What the calls on locks and versions do, whatever their messages look like.
 #pragma once
 
-#include "server/rpc/call.h"
+#include "server/values/call.h"
 #include "server/values/held_locks.h"
 
 namespace tensord::server {

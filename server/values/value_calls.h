@@ -1,7 +1,7 @@
 // What the calls that send or receive values do, whatever their messages look like.
 #pragma once
 
-#include "server/rpc/call.h"
+#include "server/values/call.h"
 
 namespace tensord::server {
 

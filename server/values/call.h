@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "server/rpc/stop_gate.h"
 #include "server/state.h"
+#include "server/values/stop_gate.h"
 
 namespace tensord::server {
 
