@@ -105,10 +105,10 @@ struct alignas(64) LockCell {
   // Bit g is set if group g of the reader records may cover this lock. Readers set bits, and only
   // the owner of the writer word clears them.
   std::atomic<std::uint64_t> reader_groups;
-  std::atomic<std::uint32_t> signal;   // A futex for releases. Odd if someone may be asleep.
-  std::atomic<std::uint32_t> seat;     // A futex: the number of the first in line, or 0.
-  std::atomic<std::uint32_t> tickets;  // The last number drawn.
-  std::atomic<std::uint32_t> since;    // When the writer came, as in ReadRange.
+  std::atomic<std::uint32_t> signal;    // A futex for releases. Odd if someone may be asleep.
+  std::atomic<std::uint32_t> seat;      // A futex: the number of the first in line, or 0.
+  std::atomic<std::uint32_t> arrivals;  // The last number drawn.
+  std::atomic<std::uint32_t> since;     // When the writer came, as in ReadRange.
   // For a tensor in a slab, whose Header::retired cannot speak for it: 1 once its name has been
   // rebound or deleted. The daemon writes it.
   std::atomic<std::uint32_t> retired;

@@ -1,4 +1,5 @@
 // A tensor's description, and access to its elements.
+#include "client/store/draft.h"
 #include "client/tensor/tensor_impl.h"
 #include "ops/transfer.h"
 
@@ -28,10 +29,9 @@ Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
 
 Tensor internal::make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout layout,
                               const Place& place, Initial initial) {
-  const std::uint64_t bytes = nbytes(layout);
-  Allocated allocated = store->allocate(std::nullopt, std::span(&bytes, 1), place, initial);
-  return make_tensor(store, std::move(allocated.segment), "",
-                     {"", allocated.storages.at(0), std::move(layout)});
+  Outline outline{EntryKind::kTensor};
+  outline.add("", std::move(layout.shape), layout.dtype);
+  return Draft(store, kUnnamed, std::move(outline), place, initial).tensor();
 }
 
 const std::string& Tensor::name() const { return impl_of(*this).lock->name; }

@@ -33,10 +33,6 @@ def is_torch(value: object) -> TypeGuard[torch.Tensor]:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def is_torch_device(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "device", ()))
-
-
 def is_array(value: object) -> bool:
     """Whether it is a tensor, an array or a NumPy number, of any library."""
     known = isinstance(value, Tensor | np.ndarray | np.number | np.bool_) or is_torch(value)

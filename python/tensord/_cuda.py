@@ -20,9 +20,13 @@ from tensord._native import Export, Tensor
 _lent: dict[int, Export] = {}
 
 
+def is_torch_device(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "device", ()))
+
+
 def device_name(device: object) -> str:
     """A device given as its name or as a torch.device. "cuda" is PyTorch's current one, or 0."""
-    if not (isinstance(device, str) or type(device).__name__ == "device"):
+    if not (isinstance(device, str) or is_torch_device(device)):
         raise WrongType(f"a device must be a str or a torch.device, not {type(device).__name__}")
     if str(device) != "cuda":
         return str(device)

@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensord import _cuda, _imports, _pickling
-from tensord._arrays import is_torch, is_torch_device
+from tensord._arrays import is_torch
+from tensord._cuda import is_torch_device
 from tensord._dtypes import NOT_IN_NUMPY, DType, from_ml_dtypes, is_dtype, name_of
 from tensord._errors import Error, InvalidArgument, WrongType
 from tensord._native import Tensor

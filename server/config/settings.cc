@@ -2,24 +2,15 @@
 
 #include <grp.h>
 
-#include <charconv>
-
 #include "core/fail.h"
+#include "core/parse_number.h"
 
 namespace tensord::server {
 namespace {
 
-template <typename Number>
-std::optional<Number> to_number(const std::string& text) {
-  Number number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  return error == std::errc() && end == text.data() + text.size() ? std::optional(number)
-                                                                  : std::nullopt;
-}
-
 std::size_t parse_count(const std::string& text, std::size_t least = 4,
                         std::size_t most = 1'000'000'000) {
-  const auto count = to_number<std::size_t>(text);
+  const auto count = parse_number<std::size_t>(text);
   if (!count || *count < least || *count > most)
     fail_invalid(quote(text), " is not a whole number from ", least, " to ", most);
   return *count;
@@ -28,7 +19,7 @@ std::size_t parse_count(const std::string& text, std::size_t least = 4,
 gid_t parse_group(const std::string& name) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): there are no threads yet
   if (const group* const known = getgrnam(name.c_str())) return known->gr_gid;
-  const auto number = to_number<gid_t>(name);
+  const auto number = parse_number<gid_t>(name);
   if (!number) fail_invalid("there is no group ", quote(name));
   return *number;
 }

@@ -23,7 +23,7 @@ shm::Census census_of(ServerState& store, const shm::Header& header) {
 
 std::vector<LockSurvey::Held> locks_on(const std::string& name, std::span<const Member> candidates,
                                        const shm::Census& census) {
-  std::map<std::uint32_t, const Member*> members;  // By slot.
+  std::map<std::uint32_t, const Member*> members;  // By lock index.
   for (const Member& member : candidates) members.try_emplace(member.storage.lock_index, &member);
   std::vector<LockSurvey::Held> locks;
   for (const shm::Census::Run& run : census.runs) {

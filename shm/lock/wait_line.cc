@@ -40,7 +40,7 @@ bool WaitLine::has_waiter(const StorageLock& lock) noexcept {
 WaitLine::WaitLine(StorageLock lock, Mode mode) noexcept
     : lock_(lock),
       mode_(mode),
-      number_((lock.cell().tickets.fetch_add(kNumberStep) & ~(kNumberStep - 1)) | kTaken),
+      number_((lock.cell().arrivals.fetch_add(kNumberStep) & ~(kNumberStep - 1)) | kTaken),
       urgent_at_(waits_for_readers(lock, mode) ? kNoWait : Timeout(kOvertakingTime)) {}
 
 WaitLine::~WaitLine() {

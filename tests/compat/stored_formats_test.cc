@@ -25,8 +25,12 @@ TEST(SegmentFormat, Version1IsPinned) {
             (Offsets{8, 12, 16, 24, 32, 40, 64}));
   EXPECT_EQ((Offsets{offsetof(LockCell, version), offsetof(LockCell, reader_groups),
                      offsetof(LockCell, signal), offsetof(LockCell, seat),
-                     offsetof(LockCell, tickets), offsetof(LockCell, since), sizeof(LockCell)}),
+                     offsetof(LockCell, arrivals), offsetof(LockCell, since), sizeof(LockCell)}),
             (Offsets{8, 16, 24, 28, 32, 36, 64}));
+  EXPECT_EQ((Offsets{offsetof(LockCell, retired), offsetof(LockCell, heartbeat),
+                     offsetof(LockCell, scattered_readers), offsetof(LockCell, reported)}),
+            (Offsets{40, 44, 48, 56}));
+  EXPECT_EQ((Offsets{shm::kMended, shm::ReadRange::kScattered}), (Offsets{4, 0xFFFFF}));
   EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
                      shm::kReadersOffset, shm::kLocksOffset}),
             (Offsets{8, 16, 16, 64, 16448}));
