@@ -19,7 +19,11 @@ using internal::write_request;
 
 namespace {
 
-Guard lock_one(shm::LockRequest request, Timeout timeout) {
+[[gnu::always_inline]] inline Guard lock_one(shm::LockRequest&& request, Timeout timeout) {
+  if (!request.allow_torn && !*request.within && request.target->segment->external() == nullptr) {
+    if (std::shared_ptr<shm::GuardState> state = shm::try_reopen_guard(request)) [[likely]]
+      return Access::guard({}, std::move(state), nullptr);
+  }
   return Access::guard(std::span(&request, 1), timeout);
 }
 
@@ -59,7 +63,7 @@ Guard& Guard::operator=(Guard&& other) noexcept {
   return *this;
 }
 
-Guard::~Guard() {
+[[gnu::flatten]] Guard::~Guard() {
   if (state_ && is_unwinding_interruption()) [[unlikely]]
     tear();
   release();
@@ -92,7 +96,7 @@ Guard Access::guard(std::span<const shm::LockRequest> requests,
   return guard;
 }
 
-Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
+[[gnu::noinline]] Guard Access::guard(std::span<shm::LockRequest> requests, Timeout timeout) {
   std::unique_ptr<GuardedWork> gpu_work = begin_gpu_work(requests);
   return guard(requests, shm::open_guard(requests, timeout), std::move(gpu_work));
 }
@@ -145,8 +149,12 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
   return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor)};
 }
 
-Guard Tensor::read(Timeout timeout) const { return lock_one(read_request(*this), timeout); }
-Guard Tensor::write(Timeout timeout) const { return lock_one(write_request(*this), timeout); }
+[[gnu::flatten]] Guard Tensor::read(Timeout timeout) const {
+  return lock_one(read_request(*this), timeout);
+}
+[[gnu::flatten]] Guard Tensor::write(Timeout timeout) const {
+  return lock_one(write_request(*this), timeout);
+}
 
 Guard Tensor::read(const ReadOptions& options) const {
   return lock_one(read_request(*this, options.allow_torn), options.timeout);
@@ -178,8 +186,8 @@ bool Tensor::stale() const {
 bool Tensor::torn() const { return impl_of(*this).lock->storage_lock().is_torn(); }
 
 void Tensor::clear_torn() const {
-  const shm::LockRequest request = write_request(*this, true);
-  if (torn()) lock_one(request, kForever).release();
+  shm::LockRequest request = write_request(*this, true);
+  if (torn()) Access::guard(std::span(&request, 1), kForever).release();
 }
 
 Guard lock(const std::vector<Tensor>& read, const std::vector<Tensor>& write, Timeout timeout) {

@@ -86,6 +86,17 @@ nb::tuple to_tuple(const std::vector<std::int64_t>& values);
 // A function or class of one of the package's Python modules.
 nb::object package_attribute(const char* module, const char* name);
 
+// As nb::cast, but quicker, and also for a class that cannot be moved.
+template <typename T, typename... Arguments>
+nb::object new_instance(Arguments&&... arguments) {
+  static constinit PyObject* type = nullptr;
+  if (type == nullptr) type = nb::type<T>().ptr();
+  nb::object instance = nb::inst_alloc(type);
+  new (nb::inst_ptr<T>(instance)) T(std::forward<Arguments>(arguments)...);
+  nb::inst_mark_ready(instance);
+  return instance;
+}
+
 using TensorClass = nb::class_<Tensor>;
 
 void bind_exports(nb::module_& module, TensorClass& tensor);

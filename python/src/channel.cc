@@ -102,10 +102,7 @@ nb::object hand_out(Handle ring, Message message) {
     message.requeue();
     throw nb::python_error();
   }
-  nb::object item = nb::inst_alloc(nb::type<Receiving>());
-  new (nb::inst_ptr<Receiving>(item)) Receiving(ring, std::move(message));
-  nb::inst_mark_ready(item);
-  return item;
+  return new_instance<Receiving>(ring, std::move(message));
 }
 
 nb::object receive(nb::pointer_and_handle<Ring> ring, Handle timeout) {

@@ -11,16 +11,17 @@ namespace {
 
 bool is_closed(const std::shared_ptr<GuardState>& guard) noexcept { return !guard->is_open(); }
 
+[[gnu::tls_model("initial-exec")]] thread_local constinit ThreadGuards* of_this_thread = nullptr;
+
 }  // namespace
 
 // What one thread knows of guards.
 struct ThreadGuards {
   // It is made again if need be, so the destructors of thread-local and static objects can lock.
   static ThreadGuards& get() {
-    auto* thread = static_cast<ThreadGuards*>(pthread_getspecific(key));
-    if (thread == nullptr) [[unlikely]]
-      pthread_setspecific(key, thread = new ThreadGuards);
-    return *thread;
+    if (of_this_thread == nullptr) [[unlikely]]
+      pthread_setspecific(key, of_this_thread = new ThreadGuards);
+    return *of_this_thread;
   }
 
   Guards& context() noexcept { return scope != nullptr ? scope->context_.guards_ : own; }
@@ -36,7 +37,7 @@ struct ThreadGuards {
     of_tasks.push_back(guard);
   }
 
-  static const pthread_key_t key;
+  static const pthread_key_t key;  // For its destructor.
 
   LockContextScope* scope = nullptr;
   Guards own;
@@ -44,18 +45,30 @@ struct ThreadGuards {
   // The last of `own` once it is closed, if nobody else has seen it. Using it again saves an
   // allocation and four atomic operations, which would double the cost of a lock.
   std::shared_ptr<GuardState> spare;
+  std::vector<LockSet::Run> spare_runs;
 };
 
 const pthread_key_t ThreadGuards::key = []() noexcept {
   pthread_key_t made{};
-  pthread_key_create(&made, [](void* thread) { delete static_cast<ThreadGuards*>(thread); });
+  pthread_key_create(&made,
+                     [](void* /*thread*/) { delete std::exchange(of_this_thread, nullptr); });
   return made;
 }();
 
+GuardState::GuardState() noexcept =
+    default;  // Not in the class, where it would zero all bytes first.
+
 void GuardState::open() {
-  locks.keep_mapped();
+  locks.keep_mapped(hazard ? &*hazard : nullptr);
   write_.begin();
   open_in_.store(fork_generation(), std::memory_order_release);
+}
+
+bool GuardState::try_reopen(const LockRequest& request) {
+  if (!hazard || !locks.try_take_again(request, *hazard)) return false;
+  write_.begin();
+  open_in_.store(fork_generation(), std::memory_order_release);
+  return true;
 }
 
 void GuardState::close(Ending ending, bool is_shared) noexcept {
@@ -67,13 +80,24 @@ void GuardState::close(Ending ending, bool is_shared) noexcept {
 [[gnu::flatten]] std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests,
                                                         Timeout timeout) {
   ThreadGuards& thread = ThreadGuards::get();
-  std::shared_ptr<GuardState> guard = thread.scope == nullptr && thread.spare
-                                          ? std::move(thread.spare)
-                                          : std::make_shared<GuardState>();
+  std::shared_ptr<GuardState> guard = thread.scope == nullptr ? std::move(thread.spare) : nullptr;
+  if (!guard) {
+    guard = std::make_shared<GuardState>();
+  } else if (!guard->hazard) {
+    guard->hazard.emplace();
+  }
   guard->locks.take(requests, timeout);
   thread.add(guard);
   guard->open();
   return guard;
+}
+
+[[gnu::flatten]] std::shared_ptr<GuardState> try_reopen_guard(const LockRequest& request) {
+  ThreadGuards* const thread = of_this_thread;
+  if (thread == nullptr || thread->scope != nullptr || thread->own.size() != 1 ||
+      thread->own[0] != thread->spare || !thread->spare->try_reopen(request))
+    return nullptr;
+  return std::move(thread->spare);
 }
 
 void open_guard(const std::shared_ptr<GuardState>& guard) {
@@ -82,7 +106,7 @@ void open_guard(const std::shared_ptr<GuardState>& guard) {
 }
 
 [[gnu::flatten]] void close_guard(std::shared_ptr<GuardState> guard, Ending ending) noexcept {
-  auto* const thread = static_cast<ThreadGuards*>(pthread_getspecific(ThreadGuards::key));
+  ThreadGuards* const thread = of_this_thread;
   const bool is_private = !guard->is_shared() && thread != nullptr && !thread->own.empty() &&
                           thread->own.back() == guard;
   guard->close(ending, !is_private);
@@ -100,6 +124,8 @@ Guards guards_of_thread() {
   std::erase_if(guards, is_closed);
   return guards;
 }
+
+std::vector<LockSet::Run>& spare_runs() { return ThreadGuards::get().spare_runs; }
 
 bool thread_runs_tasks() noexcept {
   LockContextScope* const scope = ThreadGuards::get().scope;

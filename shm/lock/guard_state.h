@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 
 #include "shm/lock/write_scope.h"
 
@@ -12,8 +13,13 @@ namespace tensord::shm {
 
 // What is behind a Guard. One thread at a time opens and closes it, and any may look into it.
 struct GuardState {
+  GuardState() noexcept;
+
   // With `locks` taken: begins the write, and lets code enter.
   void open();
+
+  // Takes one lock and opens, if LockSet::try_take_again() can.
+  bool try_reopen(const LockRequest& request);
 
   // Ends the write, and releases. `is_shared` is as for LockSet::release().
   void close(Ending ending, bool is_shared = true) noexcept;
@@ -26,6 +32,7 @@ struct GuardState {
   void share() noexcept { is_shared_.store(true, std::memory_order_relaxed); }
   bool is_shared() const noexcept { return is_shared_.load(std::memory_order_relaxed); }
 
+  std::optional<Hazard> hazard;  // Worth having once this state is used again.
   LockSet locks;
 
  private:
@@ -39,6 +46,9 @@ using Guards = std::vector<std::shared_ptr<GuardState>>;
 // Takes the locks as an open guard, which the calling code is inside from now on.
 std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests, Timeout timeout);
 
+// The same for one lock that is free, if the thread's last guard can serve again. Otherwise null.
+std::shared_ptr<GuardState> try_reopen_guard(const LockRequest& request);
+
 // The same for a guard whose locks have been taken.
 void open_guard(const std::shared_ptr<GuardState>& guard);
 
@@ -50,6 +60,9 @@ std::span<const std::shared_ptr<GuardState>> guards_of_context();
 
 // The open guards that this thread took, in whichever context.
 Guards guards_of_thread();
+
+// Empty, but with room for the runs of this thread's next op, which then allocates nothing.
+std::vector<LockSet::Run>& spare_runs();
 
 // Whether the guards that this thread took in other contexts can be left only by this thread.
 bool thread_runs_tasks() noexcept;

@@ -66,19 +66,22 @@ std::uint32_t try_lock(Run& hold, LockWait* wait) {
   return hold.count;
 }
 
-// Makes `run` a user of the guard's hold on its lock, if there is one.
+// The guard's run with that lock, whose hold now has one more user. Null if it has none.
+Run* join(GuardState& guard, LockKey key, bool only_reads) noexcept {
+  Run* const found = guard.is_open() ? guard.locks.find(key) : nullptr;
+  if (found == nullptr || (only_reads && found->hold().mode != Mode::kRead)) return nullptr;
+  guard.share();
+  const std::atomic_ref users(found->hold().users);
+  for (std::uint32_t seen = users.load(); seen != 0;) {
+    if (users.compare_exchange_weak(seen, seen + 1)) return found;
+  }
+  return nullptr;  // Another thread has just released it.
+}
+
 bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_reads = false) {
-  Run* const found = guard && guard->is_open() ? guard->locks.find(run.first) : nullptr;
+  Run* const found = guard ? join(*guard, run.first, only_reads) : nullptr;
   if (found == nullptr) return false;
-  Run& hold = found->entered != nullptr ? *found->entered : *found;
-  if (only_reads && hold.mode != Mode::kRead) return false;
-  guard->share();
-  const std::atomic_ref users(hold.users);
-  std::uint32_t seen = users.load();
-  do {
-    if (seen == 0) return false;  // Another thread has just released it.
-  } while (!users.compare_exchange_weak(seen, seen + 1));
-  run.entered = &hold;
+  run.entered = &found->hold();
   run.lender = found->entered != nullptr ? found->lender : guard;
   run.checks_torn = only_reads;  // Inside a guard, that was its business.
   return true;
@@ -97,10 +100,15 @@ bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_rea
   }
 }
 
+void let_unmap(Run& run) noexcept {
+  if (run.hazard != nullptr) return run.hazard->clear();
+  run.kept.reset();
+}
+
 void leave(Run& hold, bool is_shared) noexcept {
   if (is_shared && std::atomic_ref(hold.users).fetch_sub(1) != 1) return;
   unlock(hold, hold.count);
-  hold.kept.reset();
+  let_unmap(hold);
 }
 
 bool continues(const Run& last, const Run& next) noexcept {
@@ -110,13 +118,22 @@ bool continues(const Run& last, const Run& next) noexcept {
 
 }  // namespace
 
-LockSet::LockSet(std::span<LockRequest> requests, Timeout timeout) {
+[[gnu::flatten]] LockSet::LockSet(std::span<LockRequest> requests, Timeout timeout)
+    : is_for_op_(true) {
+  runs_.swap(spare_runs());
   take(requests, timeout);
   set_in_op(true);
 }
 
+[[gnu::flatten]] LockSet::~LockSet() {
+  release();
+  if (!is_for_op_ || runs_.capacity() > kMostRecords) return;
+  runs_.clear();
+  runs_.swap(spare_runs());
+}
+
 // Of the requests for one storage the strongest comes first, and takes the lock for all of them.
-void LockSet::sort(std::span<LockRequest> requests) {
+[[gnu::noinline]] void LockSet::sort(std::span<LockRequest> requests) {
   std::sort(requests.begin(), requests.end(), [](const LockRequest& a, const LockRequest& b) {
     return std::pair(a.target->key(), b.mode) < std::pair(b.target->key(), a.mode);
   });
@@ -159,6 +176,39 @@ const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWa
   return nullptr;
 }
 
+bool LockSet::try_take_again(const LockRequest& request, Hazard& hazard) {
+  const Lockable& target = *request.target;
+  const Segment& segment = *target.segment;
+  const StorageLock lock(segment, target.index);
+  if (runs_.size() != 1 || runs_[0].entered != nullptr || !WaitLine::is_open(lock.cell()))
+    return false;
+  Run& run = runs_[0];
+  const SessionId self = segment.liveness().self();
+  run.first = target.key();
+  run.count = 1;
+  run.mode = request.mode;
+  run.allow_torn = request.allow_torn;
+  run.segment = &segment;
+  run.target = &target;
+  run.users = 1;
+  if (request.mode == Mode::kWrite) {
+    if (!lock.try_write(self)) return false;
+  } else {
+    run.record = claim_record(segment, self, target.index, 1);
+  }
+  if ((request.mode == Mode::kRead && !lock.confirm_read(run.record)) || lock.is_marked_torn())
+      [[unlikely]] {
+    unlock(run, 1);
+    return false;
+  }
+  run.hazard = &hazard;
+  hazard.protect(target);
+  taken_ = 1;
+  generation_ = fork_generation();
+  is_held_ = true;
+  return true;
+}
+
 // Cuts the requests into runs, and enters the holds that are there already.
 void LockSet::plan(std::span<const LockRequest> sorted, bool shares_reads) {
   const std::span<const std::shared_ptr<GuardState>> context = guards_of_context();
@@ -167,12 +217,7 @@ void LockSet::plan(std::span<const LockRequest> sorted, bool shares_reads) {
   for (const LockRequest& request : sorted) {
     const Lockable& target = *request.target;
     if (!runs_.empty() && target.key() < runs_.back().end()) continue;
-    Run& run = runs_.emplace_back();
-    run.first = target.key();
-    run.mode = request.mode;
-    run.allow_torn = request.allow_torn;
-    run.segment = target.segment.get();
-    run.target = &target;
+    Run& run = runs_.emplace_back(target, request.mode, request.allow_torn);
     if (is_inside || (request.within != nullptr && *request.within)) {
       enter_enclosing(run, request, context, shares_reads);
       if (run.entered != nullptr && run.entered->mode < run.mode) {
@@ -226,25 +271,34 @@ void LockSet::set_in_op(bool value) noexcept {
     }
     previous = run.entered;
   }
-  is_op_ = value && previous != nullptr;
+  has_turns_ = value && previous != nullptr;
 }
 
-void LockSet::keep_mapped() {
-  for (Run& run : runs_) run.kept = run.target->shared_from_this();
+void LockSet::keep_mapped(Hazard* hazard) {
+  for (Run& run : runs_) {
+    run.hazard = std::exchange(hazard, nullptr);
+    if (run.hazard != nullptr) {
+      run.hazard->protect(*run.target);
+    } else {
+      run.kept = run.target->shared_from_this();
+    }
+  }
 }
 
 void LockSet::release(bool is_shared) noexcept {
   if (!std::exchange(is_held_, false)) return;
   if (is_inherited()) [[unlikely]] {
-    for (Run& run : runs_) run.kept.reset();
+    for (Run& run : runs_) let_unmap(run);
     return;
   }
-  if (is_op_) set_in_op(false);
+  if (runs_.size() == 1 && taken_ == 1 && runs_[0].entered == nullptr) [[likely]]
+    return leave(runs_[0], is_shared);
+  if (has_turns_) set_in_op(false);
   for (std::size_t i = runs_.size(); i-- > 0;) {
     Run& run = runs_[i];
     if (run.entered != nullptr) {
       leave(*run.entered, true);
-      run.kept.reset();
+      let_unmap(run);
     } else if (i < taken_) {
       leave(run, is_shared);
     } else {
@@ -270,13 +324,12 @@ LockSet::Run* LockSet::find(LockKey key) noexcept {
   return run != runs_.end() && run->first <= key ? &*run : nullptr;
 }
 
-std::string label_in(const std::shared_ptr<GuardState>& guard, LockKey key) {
-  Run run;
-  run.first = key;
-  if (!try_enter(run, guard)) return "another tensor";
+std::string label_in(GuardState& guard, LockKey key) {
+  Run* const found = join(guard, key, false);
+  if (found == nullptr) return "another tensor";
   const auto leave_hold = [](Run* hold) { leave(*hold, true); };
-  const std::unique_ptr<Run, decltype(leave_hold)> hold(run.entered);
-  return hold->kept->label();
+  const std::unique_ptr<Run, decltype(leave_hold)> hold(&found->hold());
+  return hold->target->label();
 }
 
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout) {

@@ -22,17 +22,25 @@ class LockSet {
   // then a *hold*, or has entered the hold of an enclosing guard. A hold lasts until its own set
   // and all that have entered it have left.
   struct Run {
+    Run(const Lockable& target, Mode mode, bool allow_torn) noexcept
+        : first(target.key()),
+          mode(mode),
+          allow_torn(allow_torn),
+          segment(target.segment.get()),
+          target(&target) {}
+
+    Run& hold() noexcept { return entered != nullptr ? *entered : *this; }
     LockKey end() const noexcept { return {first.first, first.second + count}; }
     StorageLock lock(std::uint32_t i) const noexcept { return {*segment, first.second + i}; }
 
     // These do not change while the set is held, so any thread may read them.
     LockKey first;
     std::uint32_t count = 1;
-    Mode mode = Mode::kRead;
-    bool allow_torn = false;
+    Mode mode;
+    bool allow_torn;
     bool checks_torn = true;
-    const Segment* segment = nullptr;
-    const Lockable* target = nullptr;    // Of the first lock.
+    const Segment* segment;
+    const Lockable* target;              // Of the first lock.
     Run* entered = nullptr;              // Null for a hold.
     std::shared_ptr<GuardState> lender;  // Whose memory `entered` is in.
 
@@ -42,7 +50,9 @@ class LockSet {
 
     RecordIndex record = 0;
     std::shared_ptr<ScatteredRecord> scattered;
-    std::shared_ptr<const Lockable> kept;  // `target`, after keep_mapped().
+    // After keep_mapped(), one of these keeps `target` alive.
+    std::shared_ptr<const Lockable> kept;
+    Hazard* hazard = nullptr;
   };
 
   LockSet() = default;
@@ -53,7 +63,7 @@ class LockSet {
 
   LockSet(const LockSet&) = delete;
   LockSet& operator=(const LockSet&) = delete;
-  ~LockSet() { release(); }
+  ~LockSet();
 
   // Puts requests in the order for try_take(). They may name a storage more than once.
   static void sort(std::span<LockRequest> requests);
@@ -64,8 +74,13 @@ class LockSet {
   // One attempt, which never sleeps. Returns null, or the request whose lock could not be had.
   const LockRequest* try_take(std::span<const LockRequest> sorted, LockWait* wait);
 
-  // Lets the set outlive the caller's references to its targets.
-  void keep_mapped();
+  // A shortcut for the usual case, in which the set had one hold of its own last time, and the
+  // caller is inside no guard. If the lock is free and whole it takes it, and calls keep_mapped().
+  bool try_take_again(const LockRequest& request, Hazard& hazard);
+
+  // Lets the set outlive the caller's references to its targets. The hazard, if there is one, must
+  // be clear and outlive the set's holds.
+  void keep_mapped(Hazard* hazard);
 
   // `is_shared` says that another set may have entered this one's holds, or be about to.
   void release(bool is_shared = false) noexcept;
@@ -88,11 +103,12 @@ class LockSet {
   std::size_t taken_ = 0;  // The holds among this many runs have their locks.
   std::uint32_t generation_ = 0;
   bool is_held_ = false;
-  bool is_op_ = false;
+  bool is_for_op_ = false;
+  bool has_turns_ = false;  // See Run::is_in_op.
 };
 
 // What messages call the guard's hold on that lock.
-std::string label_in(const std::shared_ptr<GuardState>& guard, LockKey key);
+std::string label_in(GuardState& guard, LockKey key);
 
 // Waits for a version above `newer_than`, and returns it. Throws Torn or Timeout.
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout);

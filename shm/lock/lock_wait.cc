@@ -113,7 +113,7 @@ void LockWait::look_for_deadlock() {
   for (const std::shared_ptr<GuardState>& guard : held) {
     if (!guard->is_open() || guard->locks.runs().empty()) continue;
     if (const LockKey last = guard->locks.runs().back().first; last > target.key()) {
-      return suspect("while holding the lock on " + label_in(guard, last),
+      return suspect("while holding the lock on " + label_in(*guard, last),
                      "take both at once with tensord.lock");
     }
   }

@@ -5,8 +5,8 @@
 #include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include "core/text.h"
 #include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
@@ -18,22 +18,61 @@ struct GuardState;
 using LockKey = std::pair<SegmentId, std::uint32_t>;
 
 // A storage's lock in one mapping of its segment, and what messages call the storage. Immutable.
-struct Lockable : std::enable_shared_from_this<Lockable> {
-  Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
-      : segment(std::move(segment)), index(index), name(std::move(name)) {}
-
+class Lockable : public std::enable_shared_from_this<Lockable> {
+ public:
   static std::shared_ptr<const Lockable> make(std::shared_ptr<const Segment> segment,
-                                              std::uint32_t index, std::string name) {
-    return std::make_shared<Lockable>(std::move(segment), index, std::move(name));
-  }
+                                              std::uint32_t index, std::string name);
 
   LockKey key() const noexcept { return {segment->id(), index}; }
   StorageLock storage_lock() const noexcept { return {*segment, index}; }
-  std::string label() const { return name.empty() ? "an unnamed tensor" : quote(name); }
+  std::string label() const;
 
   const std::shared_ptr<const Segment> segment;
   const std::uint32_t index;
   const std::string name;  // Empty if the storage has none.
+
+ private:
+  friend class Hazard;
+  Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
+      : segment(std::move(segment)), index(index), name(std::move(name)) {}
+
+  mutable std::atomic<bool> was_protected_{false};
+};
+
+// A hazard pointer: it keeps one Lockable alive, as a shared_ptr would, but with no atomic
+// read-modify-write. Those two would make an uncontended lock half again as slow. If the Lockable's
+// last shared_ptr goes meanwhile, the hazard inherits it.
+class Hazard {
+ public:
+  Hazard();
+  Hazard(const Hazard&) = delete;
+  Hazard& operator=(const Hazard&) = delete;
+  ~Hazard();
+
+  // The caller has a shared_ptr, and giving that up publishes these stores to whoever has the last.
+  void protect(const Lockable& target) noexcept {
+    target_.store(&target, std::memory_order_relaxed);
+    if (!target.was_protected_.load(std::memory_order_relaxed))
+      target.was_protected_.store(true, std::memory_order_relaxed);
+  }
+
+  void clear() noexcept {
+    target_.store(nullptr, std::memory_order_release);
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // retire() makes this a real fence.
+    if (has_inherited_.load(std::memory_order_relaxed)) [[unlikely]]
+      drop_inherited();
+  }
+
+ private:
+  friend class Lockable;
+  static void retire(const Lockable* target) noexcept;
+  void drop_inherited() noexcept;
+
+  std::atomic<const Lockable*> target_{nullptr};
+  std::atomic<bool> has_inherited_{false};
+  // Under fork_mutex().
+  std::vector<std::shared_ptr<const Lockable>> inherited_;
+  Hazard* next_ = nullptr;
 };
 
 // What it points to must outlive the call that takes the lock.

@@ -55,8 +55,8 @@ class WriteScope {
   template <typename Visit>
   void for_each_lock(const Visit& visit) const noexcept {
     for (const LockSet::Run& run : locks_.runs()) {
-      for (std::uint32_t i = 0; run.mode == Mode::kWrite && i < run.count; ++i)
-        visit(run, run.lock(i));
+      if (run.mode == Mode::kRead) continue;
+      for (std::uint32_t i = 0; i < run.count; ++i) visit(run, run.lock(i));
     }
   }
 

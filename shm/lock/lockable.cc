@@ -1,0 +1,57 @@
+#include "shm/lock/lockable.h"
+
+#include <linux/membarrier.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "core/text.h"
+
+namespace tensord::shm {
+namespace {
+
+constinit Hazard* first_hazard = nullptr;  // Of a list, under fork_mutex().
+
+}  // namespace
+
+std::shared_ptr<const Lockable> Lockable::make(std::shared_ptr<const Segment> segment,
+                                               std::uint32_t index, std::string name) {
+  return {new Lockable(std::move(segment), index, std::move(name)), Hazard::retire};
+}
+
+std::string Lockable::label() const { return name.empty() ? "an unnamed tensor" : quote(name); }
+
+Hazard::Hazard() {
+  const std::lock_guard lock(fork_mutex());
+  next_ = std::exchange(first_hazard, this);
+}
+
+Hazard::~Hazard() {
+  const std::lock_guard lock(fork_mutex());
+  Hazard** link = &first_hazard;
+  while (*link != this) link = &(*link)->next_;
+  *link = next_;
+}
+
+void Hazard::drop_inherited() noexcept {
+  std::vector<std::shared_ptr<const Lockable>> inherited;  // Unmapping happens outside the mutex.
+  const std::lock_guard lock(fork_mutex());
+  inherited.swap(inherited_);
+  has_inherited_ = false;
+}
+
+void Hazard::retire(const Lockable* target) noexcept {
+  if (!target->was_protected_.load(std::memory_order_relaxed)) return delete target;
+  const std::shared_ptr<const Lockable> last(target);
+  const std::lock_guard lock(fork_mutex());
+  for (Hazard* hazard = first_hazard; hazard != nullptr; hazard = hazard->next_) {
+    if (hazard->target_.load() != target) continue;
+    hazard->has_inherited_ = true;
+    // Its guard may be leaving just now. After the barrier, either that sees the flag or we see it
+    // gone. If the kernel refuses one, the memory may stay mapped until that thread's next unlock.
+    syscall(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);
+    syscall(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0);
+    if (hazard->target_.load() == target) hazard->inherited_.push_back(last);
+  }
+}
+
+}  // namespace tensord::shm
