@@ -28,11 +28,34 @@ _Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action acti
 namespace tensord::python {
 namespace {
 
-// Its value is a capsule with a LockContext, which is never changed: tasks share it.
+// Its value is a capsule with a LockContext, which a task shares with those that it has started.
 PyObject* context_variable = nullptr;
 
 LockContext* context_in(PyObject* capsule) noexcept {
   return static_cast<LockContext*>(PyCapsule_GetPointer(capsule, nullptr));
+}
+
+// Whether `holder` leads to `value` within that many steps, through objects that nothing else
+// refers to. If so, there is no other way to `value`.
+bool holds_alone(PyObject* holder, PyObject* value, int steps) noexcept {
+  struct Search {
+    PyObject* value;
+    int steps;
+  } search{value, steps - 1};
+  const visitproc visit = [](PyObject* held, void* argument) -> int {
+    const auto [sought, left] = *static_cast<const Search*>(argument);
+    return Py_REFCNT(held) == 1 && (held == sought || holds_alone(held, sought, left)) ? 1 : 0;
+  };
+  return steps > 0 && holder != nullptr && PyObject_IS_GC(holder) != 0 &&
+         Py_TYPE(holder)->tp_traverse(holder, visit, &search) != 0;
+}
+
+// Borrowed from the running code's context. Null until that has had a guard.
+PyObject* current_capsule() {
+  PyObject* value = nullptr;
+  if (PyContextVar_Get(context_variable, nullptr, &value) != 0) throw nb::python_error();
+  Py_XDECREF(value);
+  return value;
 }
 
 }  // namespace
@@ -43,15 +66,20 @@ void create_context_variable() {
 }
 
 LockContext current_context() {
-  PyObject* value = nullptr;
-  if (PyContextVar_Get(context_variable, nullptr, &value) != 0) throw nb::python_error();
-  const nb::object capsule = nb::steal(value);
-  return value != nullptr ? *context_in(value) : LockContext();
+  PyObject* const capsule = current_capsule();
+  return capsule != nullptr ? *context_in(capsule) : LockContext();
 }
 
 // Nothing resets it, since a guard may be left in another context. A closed guard counts for
 // nothing.
 void set_current_context(LockContext context) {
+  // Setting the variable costs as much as all the rest of a lock. If no copy of the context shares
+  // its value, changing that in place comes to the same. The steps are context, mapping, node.
+  if (PyObject* const present = current_capsule();
+      present != nullptr && holds_alone(PyThreadState_Get()->context, present, 3)) {
+    *context_in(present) = std::move(context);
+    return;
+  }
   auto owned = std::make_unique<LockContext>(std::move(context));
   const nb::object capsule = nb::steal(
       PyCapsule_New(owned.get(), nullptr, [](PyObject* self) { delete context_in(self); }));

@@ -67,7 +67,8 @@ class Lock {
   nb::object adopt(Guard taken, LockContext context) {
     try {
       set_current_context(std::move(context));
-      nb::object held = target_.index() == 0 ? new_instance<Tensor>(tensor().under(taken)) : nb::none();
+      nb::object held =
+          target_.index() == 0 ? new_instance<Tensor>(tensor().under(taken)) : nb::none();
       // A signal from the time of the wait must not interrupt the block, and tear for nothing.
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       (count_ == 0 ? first_ : more_.emplace_back()) = std::move(taken);

@@ -238,7 +238,6 @@ class Lock(Generic[_Yielded_co]):
         trace: TracebackType | None,
         /,
     ) -> None: ...
-
     def __aenter__(self) -> Awaitable[_Yielded_co]: ...
     def __aexit__(
         self,

@@ -26,15 +26,28 @@ struct ThreadGuards {
 
   Guards& context() noexcept { return scope != nullptr ? scope->context_.guards_ : own; }
 
+  // A closed guard that nobody else refers to any longer, or null.
+  std::shared_ptr<GuardState> take_unused() {
+    if (scope == nullptr) return std::move(spare);
+    constexpr std::size_t kMostTried = 4;
+    for (std::size_t i = 0; i < std::min(of_tasks.size(), kMostTried); ++i) {
+      if (of_tasks[i].use_count() > 1) continue;
+      std::swap(of_tasks[i], of_tasks.back());
+      return of_tasks.back();
+    }
+    return nullptr;
+  }
+
   void add(const std::shared_ptr<GuardState>& guard) {
-    if (scope == nullptr && !own.empty() && own.back() == guard) return;  // It was the spare.
-    std::erase_if(context(), is_closed);
-    context().push_back(guard);
+    const auto append = [&guard](Guards& guards, bool prunes) {
+      if (!guards.empty() && guards.back() == guard) return;  // It is being used again.
+      if (prunes) std::erase_if(guards, is_closed);
+      guards.push_back(guard);
+    };
+    append(context(), true);
     if (scope == nullptr) return;
     guard->share();
-    while (!of_tasks.empty() && is_closed(of_tasks.back())) of_tasks.pop_back();
-    if (of_tasks.size() == of_tasks.capacity()) std::erase_if(of_tasks, is_closed);
-    of_tasks.push_back(guard);
+    append(of_tasks, of_tasks.size() == of_tasks.capacity() && of_tasks.size() > 2);
   }
 
   static const pthread_key_t key;  // For its destructor.
@@ -80,7 +93,7 @@ void GuardState::close(Ending ending, bool is_shared) noexcept {
 [[gnu::flatten]] std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests,
                                                         Timeout timeout) {
   ThreadGuards& thread = ThreadGuards::get();
-  std::shared_ptr<GuardState> guard = thread.scope == nullptr ? std::move(thread.spare) : nullptr;
+  std::shared_ptr<GuardState> guard = thread.take_unused();
   if (!guard) {
     guard = std::make_shared<GuardState>();
   } else if (!guard->hazard) {

@@ -40,7 +40,7 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
 };
 
 // A hazard pointer: it keeps one Lockable alive, as a shared_ptr would, but with no atomic
-// read-modify-write. Those two would make an uncontended lock half again as slow. If the Lockable's
+// read-modify-write. Those two would add a third to an uncontended lock. If the Lockable's
 // last shared_ptr goes meanwhile, the hazard inherits it.
 class Hazard {
  public:

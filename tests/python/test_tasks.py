@@ -144,6 +144,28 @@ def test_what_a_block_starts_is_inside_it_for_as_long_as_it_lasts(counter):
     run(main())
 
 
+@pytest.mark.parametrize("others", [0, 1, 100])
+@pytest.mark.parametrize("changed", ["neither", "the copy", "the original"])
+def test_a_context_that_was_copied_before_a_block_is_outside_it(counter, others, changed):
+    def main():
+        for index in range(others):
+            contextvars.ContextVar(str(index)).set(index)
+        for _ in range(3):
+            with counter.write():
+                pass
+        earlier, variable = contextvars.copy_context(), contextvars.ContextVar("another")
+        if changed == "the copy":
+            earlier.run(variable.set, 1)
+        elif changed == "the original":
+            variable.set(1)
+        with counter.write():
+            contextvars.copy_context().run(counter.add_, 1)
+            with pytest.raises(tensord.Timeout):
+                earlier.run(counter.read(timeout=0).__enter__)
+
+    contextvars.Context().run(main)
+
+
 def test_ops_through_the_yielded_handle_work_anywhere_and_stay_whole(store):
     tensor = store.create("x", (2, 2**16), "int64")  # Large enough to give up the GIL.
     with ThreadPoolExecutor(4) as pool:
