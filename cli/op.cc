@@ -115,7 +115,7 @@ void run(const ops::Op& op, const Words& words, const Store& store, const Tensor
     if (is_operand(takes)) ++next;
   }
   const auto& [first, second] = operands;
-  internal::apply_op(tensor, op, first ? &*first : nullptr, second ? &*second : nullptr, options);
+  internal::apply_op(tensor, {op, first ? &*first : nullptr, second ? &*second : nullptr, options});
 }
 
 }  // namespace

@@ -25,8 +25,8 @@ bool is_interrupted() noexcept {
   return stop;
 }
 
-bool is_unwinding_interruption() noexcept {
-  return interrupter != nullptr && interrupter->has_stopped_ && std::uncaught_exceptions() > 0;
+int interruptions_in_flight() noexcept {
+  return interrupter != nullptr && interrupter->has_stopped_ ? std::uncaught_exceptions() : 0;
 }
 
 }  // namespace tensord

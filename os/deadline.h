@@ -21,8 +21,9 @@ inline void cpu_relax() noexcept {
 // Asks this thread's Interrupter, if it has one.
 bool is_interrupted() noexcept;
 
-// For destructors: whether an exception is in flight, and the Interrupter has said to stop.
-bool is_unwinding_interruption() noexcept;
+// std::uncaught_exceptions() once the Interrupter has said to stop, and 0 before. An object is
+// being destroyed by an interruption if this has risen since the object was made.
+int interruptions_in_flight() noexcept;
 
 // The longest that a wait may sleep without asking.
 inline constexpr std::chrono::milliseconds kInterruptInterval{100};

@@ -155,7 +155,7 @@ std::uint64_t Slot::commit() {
 }
 
 Message::~Message() {
-  if (channel_ && is_unwinding_interruption()) [[unlikely]]
+  if (channel_ && interruptions_in_flight() > interruptions_) [[unlikely]]
     requeue();
 }
 
@@ -216,6 +216,7 @@ std::optional<Message> Channel::next(Timeout timeout) const {
                   is_partial ? std::optional(static_cast<std::int64_t>(rows)) : std::nullopt);
   message.sequence_ = claim.sequence;
   message.redelivered_ = claim.redelivered;
+  message.interruptions_ = interruptions_in_flight();
   return message;
 }
 

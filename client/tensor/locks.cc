@@ -60,11 +60,12 @@ Guard& Guard::operator=(Guard&& other) noexcept {
   state_ = std::move(other.state_);
   gpu_work_ = std::move(other.gpu_work_);
   exceptions_ = other.exceptions_;
+  interruptions_ = other.interruptions_;
   return *this;
 }
 
 [[gnu::flatten]] Guard::~Guard() {
-  if (state_ && is_unwinding_interruption()) [[unlikely]]
+  if (state_ && interruptions_in_flight() > interruptions_) [[unlikely]]
     tear();
   release();
 }
@@ -91,6 +92,7 @@ Guard Access::guard(std::span<const shm::LockRequest> requests,
   Guard guard;
   guard.state_ = std::move(state);
   guard.gpu_work_ = std::move(gpu_work);
+  guard.interruptions_ = interruptions_in_flight();
   if (std::any_of(requests.begin(), requests.end(), is_repair)) [[unlikely]]
     guard.exceptions_ = std::uncaught_exceptions();
   return guard;

@@ -68,15 +68,15 @@ std::uint64_t or_random(std::optional<std::uint64_t> seed) { return seed ? *seed
 std::span<const ops::Op> internal::all_ops() noexcept { return ops::all_ops(); }
 const ops::Op* internal::find_op(std::string_view name) noexcept { return ops::find_op(name); }
 
-void internal::apply_op(const Tensor& tensor, const ops::Op& op, const Operand* first,
-                        const Operand* second, const ops::Options& options) {
+void internal::apply_op(const Tensor& tensor, const OpCall& call) {
+  const ops::Op& op = call.op;
   const auto kernel = [&](const ops::Destination& out, const auto& a, const auto& b) {
-    op.kernel(out, {a, b, options});
+    op.kernel(out, {a, b, call.options});
   };
   switch (op.effect) {
-    case Effect::kUpdate: locked(tensor, op.name, kernel, first, second); break;
+    case Effect::kUpdate: locked(tensor, op.name, kernel, call.first, call.second); break;
     case Effect::kOverwrite:
-      locked<Effect::kOverwrite>(tensor, op.name, kernel, first, second);
+      locked<Effect::kOverwrite>(tensor, op.name, kernel, call.first, call.second);
       break;
     case Effect::kAcceptTorn: tensor.clear_torn(); break;
   }

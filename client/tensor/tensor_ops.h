@@ -12,8 +12,15 @@ namespace tensord::internal {
 TENSORD_API std::span<const ops::Op> all_ops() noexcept;
 TENSORD_API const ops::Op* find_op(std::string_view name) noexcept;
 
-// Does what the Tensor's method of that name does. An operand that is not given is null.
-TENSORD_API void apply_op(const Tensor& tensor, const ops::Op& op, const Operand* first,
-                          const Operand* second, const ops::Options& options);
+// An op with its arguments. An operand that is not given is null.
+struct OpCall {
+  const ops::Op& op;
+  const Operand* first;
+  const Operand* second;
+  const ops::Options& options;
+};
+
+// Does what the Tensor's method of that name does.
+TENSORD_API void apply_op(const Tensor& tensor, const OpCall& call);
 
 }  // namespace tensord::internal

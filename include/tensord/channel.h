@@ -107,6 +107,7 @@ class TENSORD_API Message : public SlotView {
 
   std::uint64_t sequence_ = 0;
   bool redelivered_ = false;
+  int interruptions_ = 0;  // As a Guard's.
 };
 
 struct SendOptions {

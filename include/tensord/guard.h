@@ -57,11 +57,12 @@ class TENSORD_API Guard {
   friend struct internal::Access;
   friend class LockContext;
   friend class Tensor;
-  void close(shm::Ending ending) noexcept;
+  [[gnu::visibility("hidden")]] void close(shm::Ending ending) noexcept;
 
   std::shared_ptr<shm::GuardState> state_;
   std::unique_ptr<internal::GuardedWork> gpu_work_;
-  int exceptions_ = -1;  // For a repair, how many were in flight when it began.
+  int exceptions_ = -1;    // For a repair, how many were in flight when it began.
+  int interruptions_ = 0;  // How many were already unwinding the thread then.
 };
 
 }  // namespace tensord

@@ -21,7 +21,7 @@ class TENSORD_API Interrupter {
 
  private:
   friend bool is_interrupted() noexcept;
-  friend bool is_unwinding_interruption() noexcept;
+  friend int interruptions_in_flight() noexcept;
 
   Interrupter* outer_;
   bool has_stopped_ = false;

@@ -135,7 +135,8 @@ class TENSORD_API Store {
 TENSORD_API Store connect(const std::string& socket = {}, const ConnectOptions& options = {});
 
 // Starts a private daemon, which other processes reach by socket(). It is stopped and purged when
-// the last handle from this store is destroyed, or when this process ends, however it ends.
+// the last handle from this store is destroyed, or when this process ends. If the daemon is killed
+// too, its memory stays in /dev/shm.
 TENSORD_API Store temporary(const TemporaryOptions& options = {});
 
 }  // namespace tensord

@@ -66,8 +66,8 @@ nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> 
     if (is_operand(takes)) next = &second;
   }
   call(work, [&] {
-    internal::apply_op(tensor, op, first ? &first->get() : nullptr,
-                       second ? &second->get() : nullptr, options);
+    internal::apply_op(
+        tensor, {op, first ? &first->get() : nullptr, second ? &second->get() : nullptr, options});
   });
   return nb::borrow(self.h);
 }

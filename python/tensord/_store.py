@@ -441,6 +441,6 @@ def temporary(memory_limit: int | str | None = None) -> Store:
     """Starts a private daemon, with a limit in bytes or such as "1GiB". Use it in a `with` block.
 
     It is purged on leaving the block, when its last tensor or handle goes, or when this process
-    ends, however it ends. Tensors that are still held stay valid.
+    ends. Tensors that are still held stay valid. If the daemon is killed too, its memory stays.
     """
     return Store(_native.temporary("" if memory_limit is None else str(memory_limit)))

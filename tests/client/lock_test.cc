@@ -206,10 +206,33 @@ TEST_F(Locks, AnExceptionIsAnOrdinaryRelease) {
   EXPECT_EQ(x.version(), 1);
 }
 
-TEST_F(Locks, AnInterruptionTearsAWriteAndGivesAMessageBack) {
-  struct Always : Interrupter {
-    bool should_stop() noexcept override { return true; }
+struct Always : Interrupter {
+  bool should_stop() noexcept override { return true; }
+};
+
+TEST_F(Locks, ADestructorThatAnInterruptionRunsCanWriteAndReceive) {
+  struct SaveOnExit {
+    ~SaveOnExit() {
+      const Message message = jobs.receive();
+      const Guard guard = state.write();
+    }
+    const Tensor& state;
+    const Channel& jobs;
   };
+  const Tensor x = store.create("x", {2});
+  const Channel jobs = store.channel("jobs", {1}, DType::kFloat32);
+  jobs.send().commit();
+  const Always interrupter;
+  EXPECT_ERROR(kTimeout, "still at version 0", [&] {
+    const SaveOnExit saver{x, jobs};
+    x.wait(0);
+  }());
+  EXPECT_FALSE(x.torn());
+  EXPECT_EQ(x.version(), 1);
+  EXPECT_EQ(jobs.status().pending, 0);
+}
+
+TEST_F(Locks, AnInterruptionTearsAWriteAndGivesAMessageBack) {
   const Tensor x = store.create("x", {2});
   const Tensor y = store.create("y", {2});
   const Channel jobs = store.channel("jobs", {1}, DType::kFloat32);

@@ -22,10 +22,14 @@ for file in bin/* lib/*; do
 done
 
 # The extension is compiled there, for whichever Python that machine has.
-cp -r "$source"/include/tensord native/include
 cp -r "$packages"/nanobind/{include,ext/robin_map/include} native
 cp -r "$packages/nanobind/src" native/nanobind
-(cd "$source" && cp -r --parents python/src "$OLDPWD/native")
+(
+  cd "$source"
+  # Its sources, and those of the project's headers that they include.
+  g++ -std=c++20 -MM -MG -I. -Iinclude python/src/*.cc | grep -oE '\S+\.(cc|h)\b' | sort -u |
+    while read -r file; do [[ ! -f $file ]] || cp --parents "$file" "$OLDPWD/native"; done
+)
 cp -r "$source/python/tensord" "$packages"/{pytest,_pytest,pluggy,iniconfig,packaging,pygments,py.py} python
 cp -r "$source/tests/cuda/python" tests
 mkdir benchmarks
