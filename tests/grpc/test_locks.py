@@ -21,6 +21,15 @@ def x(daemon):
     return daemon.store.create("x", 2)
 
 
+def a_writer_waits_for(tensor):
+    """It holds nothing yet, but new readers must let it go first."""
+    try:
+        with tensor.read(timeout=0):
+            return False
+    except tensord.Timeout:
+        return True
+
+
 def test_a_stream_excludes_the_library_and_says_who_it_is(daemon, x):
     stream, granted = daemon.lock(write=["x"])
     assert dict(granted.versions) == {"x": 0}
@@ -142,7 +151,7 @@ def test_a_cancelled_wait_for_a_lock_does_nothing_later(daemon, x):
     y = daemon.store.create("y", 1)
     with daemon.holder("store.open('y').read()") as holder:
         waiting = daemon.rpc.Lock(pb.LockRequest(write=["x", "y"]))
-        eventually(lambda: daemon.rpc.ListLocks(pb.ListLocksRequest(prefix="x")).locks)
+        eventually(lambda: a_writer_waits_for(y))
         waiting.cancel()
         with x.read(timeout=PATIENCE):
             holder.communicate("\n")
@@ -199,11 +208,11 @@ def test_500_streams_hold_one_lock_and_the_limit_spares_other_calls(launch):
 
 
 def test_a_stop_ends_calls_that_wait(daemon, x):
-    daemon.store.create("y", 1)
+    y = daemon.store.create("y", 1)
     with daemon.holder("store.open('y').read()"):
         waiting = daemon.rpc.Wait.future(pb.WaitRequest(name="x", newer_than=9))
         locking = daemon.rpc.Lock(pb.LockRequest(write=["x", "y"]))
-        eventually(lambda: daemon.rpc.ListLocks(pb.ListLocksRequest(prefix="x")).locks)
+        eventually(lambda: a_writer_waits_for(y))
         daemon.process.terminate()
         assert daemon.process.wait(PATIENCE) == 0
     assert waiting.code() == locking.code() == grpc.StatusCode.UNAVAILABLE
