@@ -1,9 +1,15 @@
 #include "os/mapping.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <array>
+
 #include "core/fail.h"
+#include "os/file.h"
+#include "os/fork.h"
 
 namespace tensord {
 namespace {
@@ -18,6 +24,18 @@ std::byte* reserve_congruent(std::uint64_t offset, std::uint64_t size) {
   if (lead != 0) munmap(room, lead);
   munmap(start + size, kHugePageBytes - lead);
   return start;
+}
+
+// Has a word for each page of this process. It is -1 where there is no such file.
+int page_map() {
+  static constinit int fd = -1;
+  static constinit std::uint32_t generation = 0;
+  const std::lock_guard lock(fork_mutex());
+  // A child leaves its parent's descriptor alone, since it may have closed it and reused the
+  // number.
+  if (std::exchange(generation, fork_generation()) != fork_generation())
+    fd = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  return fd;
 }
 
 }  // namespace
@@ -41,6 +59,43 @@ Mapping::Mapping(int fd, std::uint64_t offset, std::uint64_t size, MapMode acces
 
 Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
+}
+
+void Mapping::prefault() const noexcept { madvise(data_, size_, MADV_POPULATE_READ); }
+
+void Mapping::make_copy_on_write(int fd, std::uint64_t offset) const {
+  if (mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd,
+           static_cast<off_t>(offset)) == MAP_FAILED)
+    fail_os("cannot map ", format_bytes(size_));
+}
+
+bool Mapping::has_copies() const {
+  constexpr std::uint64_t kPresentOrSwapped = std::uint64_t{3} << 62;
+  constexpr std::uint64_t kOfAFile = std::uint64_t{1} << 61;
+  const int fd = page_map();
+  std::array<std::uint64_t, 2048> buffer;  // NOLINT(*-member-init): it is read into
+  std::uint64_t page = reinterpret_cast<std::uintptr_t>(data_) / page_bytes();
+  for (std::uint64_t left = size_ / page_bytes(); left > 0;) {
+    const std::span words = std::span(buffer).first(std::min<std::uint64_t>(left, buffer.size()));
+    if (std::cmp_not_equal(
+            pread(fd, words.data(), words.size_bytes(), static_cast<off_t>(page * sizeof words[0])),
+            words.size_bytes()) ||
+        std::ranges::any_of(words, [](std::uint64_t word) {
+          return (word & kPresentOrSwapped) != 0 && (word & kOfAFile) == 0;
+        }))
+      return true;
+    page += words.size();
+    left -= words.size();
+  }
+  return false;
+}
+
+// Adding 0 is a write that loses no other thread's.
+[[gnu::no_sanitize("thread")]] void copy_pages(std::span<std::byte> bytes) noexcept {
+  const std::uint64_t page = page_bytes();
+  const auto start = reinterpret_cast<std::uintptr_t>(bytes.data());
+  for (std::uint64_t at = 0; at < bytes.size(); at += page - (start + at) % page)
+    __atomic_fetch_add(reinterpret_cast<volatile std::uint8_t*>(&bytes[at]), 0, __ATOMIC_RELAXED);
 }
 
 }  // namespace tensord

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 
 namespace tensord {
@@ -31,6 +32,15 @@ class Mapping {
   std::byte* data() const noexcept { return data_; }
   std::size_t size() const noexcept { return size_; }
 
+  // Fills the page tables in one call, where the kernel can.
+  void prefault() const noexcept;
+
+  // Makes later writes private, at the same address. The arguments are the constructor's.
+  void make_copy_on_write(int fd, std::uint64_t offset) const;
+
+  // For a copy-on-write mapping: false if every page is known to follow the file still.
+  bool has_copies() const;
+
   // For a mapping that a forked child did not inherit: the address may be someone else's by now.
   void forget() noexcept { data_ = nullptr; }
 
@@ -38,5 +48,9 @@ class Mapping {
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
 };
+
+// Makes these bytes of a copy-on-write mapping stop following its file. Other threads may be
+// reading and writing them.
+void copy_pages(std::span<std::byte> bytes) noexcept;
 
 }  // namespace tensord

@@ -118,6 +118,7 @@ struct alignas(64) LockCell {
   std::atomic<std::uint64_t> scattered_readers;
   // 1 once a gRPC client may know the version, which it could later give as a condition.
   std::atomic<std::uint32_t> reported;
+  std::atomic<std::uint32_t> is_blank;  // For a field of a channel: 1 if it is known to be zeros.
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

@@ -45,11 +45,28 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
       key_(key),
       access_(access),
       liveness_(std::move(liveness)),
-      control_(fd, 0, header_.data_offset, MapMode::kReadWrite),
+      mapped_control_(fd, 0, header_.data_offset, MapMode::kReadWrite),
       mapped_data_(external ? Mapping()
                             : Mapping(fd, header_.data_offset, header_.data_bytes, access)),
       external_(std::move(external)),
+      control_(mapped_control_.data(), mapped_control_.size()),
       data_(external_ ? external_->bytes : std::span(mapped_data_.data(), mapped_data_.size())) {}
+
+Segment::Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> owner,
+                 std::shared_ptr<Liveness> liveness)
+    : access_(MapMode::kReadWrite), liveness_(std::move(liveness)), home_(home), data_(data) {
+  struct Memory {
+    alignas(LockCell) std::array<std::byte, kLocksOffset + sizeof(LockCell)> control{};
+    std::shared_ptr<void> data;
+  };
+  const auto memory = std::make_shared<Memory>();
+  memory->data = std::move(owner);
+  control_ = memory->control;
+  private_memory_ = memory;
+  static constinit std::atomic<SegmentId> last_id{0};  // A store's ids are random, so never so low.
+  header_.id = ++last_id;
+  header_.lock_count = 1;
+}
 
 bool Segment::retired() const noexcept {
   auto* const shared = reinterpret_cast<Header*>(control_.data());

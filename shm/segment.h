@@ -35,6 +35,10 @@ struct ExternalData {
   std::chrono::microseconds grace;  // How long the device may go on writing for a dead process.
 };
 
+// Where a segment's data is. Only a store's is shared: the others show a field of a channel's slot,
+// to its sender or to its receiver.
+enum class Home { kStore, kSlot, kMessage };
+
 // A segment mapped into this process. The control area is always writable, since readers lock too.
 // Thread-safe. The daemon counts the memory as in use for as long as this object lives, here or in
 // a forked child.
@@ -44,6 +48,11 @@ class Segment {
   Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<Liveness> liveness,
           std::shared_ptr<const ExternalData> external = nullptr);
 
+  // A segment of one lock, which no other process can reach. `owner` keeps `data` valid.
+  Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> owner,
+          std::shared_ptr<Liveness> liveness);
+
+  Home home() const noexcept { return home_; }
   SegmentId id() const noexcept { return header_.id; }
   const SegmentKey& key() const noexcept { return key_; }
   std::uint64_t data_offset() const noexcept { return header_.data_offset; }
@@ -51,7 +60,7 @@ class Segment {
   const std::shared_ptr<Liveness>& shared_liveness() const noexcept { return liveness_; }
   Liveness& liveness() const noexcept { return *liveness_; }
   std::span<std::byte> data() const noexcept { return data_; }
-  std::span<std::byte> control() const noexcept { return {control_.data(), control_.size()}; }
+  std::span<std::byte> control() const noexcept { return control_; }
   const ExternalData* external() const noexcept { return external_.get(); }
 
   std::uint32_t lock_count() const noexcept { return header_.lock_count; }
@@ -69,9 +78,12 @@ class Segment {
   SegmentKey key_;
   MapMode access_;
   std::shared_ptr<Liveness> liveness_;
-  Mapping control_;
+  Home home_ = Home::kStore;
+  Mapping mapped_control_;
   Mapping mapped_data_;
+  std::shared_ptr<void> private_memory_;
   std::shared_ptr<const ExternalData> external_;  // Let go of while the daemon still sees us here.
+  std::span<std::byte> control_;
   std::span<std::byte> data_;
 };
 

@@ -6,9 +6,11 @@
 
 namespace tensord::internal {
 
-// Immutable, apart from the ring.
+// Immutable, apart from the ring and what is kept for windows.
 struct ChannelImpl {
   ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view given_name, Attached attached);
+
+  std::string label() const;
 
   std::span<const Tensor> fields_of(std::uint32_t slot) const noexcept {
     return std::span(tensors).subspan(slot * contents.members.size(), contents.members.size());
@@ -21,6 +23,15 @@ struct ChannelImpl {
   std::optional<std::int64_t> rows;  // The first dimension, if all the fields have the same.
   shm::Ring ring;
   std::vector<Tensor> tensors;  // Made once, so that a message allocates nothing.
+
+  // For each field of each slot, the mappings of the last windows on it. They have page tables.
+  struct Spares {
+    Mapping shared;
+    Mapping copy_on_write;
+  };
+  Fd file;                     // The segment's, so that windows need no daemon.
+  std::vector<Spares> spares;  // Under fork_mutex().
+  std::atomic<std::uint32_t> kept_windows{0};
 };
 
 inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,

@@ -3,12 +3,22 @@
 #include <tensord/tensor.h>
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string_view>
 
 namespace tensord {
+class SlotView;
+
 namespace internal {
 struct ChannelImpl;
+struct Loan;
+
+// For the Python package: a field's position in Channel::fields(), its memory without the cost of a
+// Tensor, and a way to consume a message that leaves it readable.
+TENSORD_API std::size_t field_index(const SlotView& view, std::optional<std::string_view> key);
+TENSORD_API std::shared_ptr<std::byte> field_memory(const SlotView& view, std::size_t field);
+TENSORD_API void consume_and_keep(SlotView& message);
 }  // namespace internal
 
 // A contiguous tensor's description.
@@ -24,8 +34,11 @@ enum class Overflow {
   kDropOldest = 2,  // It takes the slot of the oldest message that no receiver holds.
 };
 
-// One slot of a channel, which is this object's alone until it is let go. Its tensors must not be
-// used after that: they will hold another message. In a forked child it holds nothing.
+// One slot of a channel, which is this object's alone until it is let go. In a forked child it
+// holds nothing.
+//
+// Its tensors may be kept: they go on showing this message, and a change to one then reaches nobody
+// else. A reference to a received one stands for a read-only copy, and a sender's has none.
 class TENSORD_API SlotView {
  public:
   SlotView(const SlotView&) = delete;
@@ -35,12 +48,12 @@ class TENSORD_API SlotView {
   Tensor tensor() const;
   Tensor operator[](std::string_view key) const;  // Throws NotFound.
 
-  // As tensor().span(), without making a view.
+  // The same elements, valid only until the slot is let go. It is the quickest way to them, for a
+  // receiver if T is const. Such a span need not show that receiver's own later changes.
   template <typename T>
   std::span<T> span() const {
-    const Tensor& whole = field(std::nullopt);
-    const std::span<T> all = whole.span<T>();
-    return rows_ && !all.empty() ? all.first(all.size() / whole.size(0) * *rows_) : all;
+    const std::span<std::byte> all = bytes(dtype_of<T>(), !std::is_const_v<T>);
+    return {reinterpret_cast<T*>(all.data()), all.size() / sizeof(T)};
   }
 
   // How much of each field's first dimension the message uses, if the sender said.
@@ -50,24 +63,44 @@ class TENSORD_API SlotView {
   std::size_t index() const;
 
  protected:
+  enum class State : unsigned char { kFilling, kHeld, kConsumed };
+
   SlotView(std::shared_ptr<internal::ChannelImpl> channel, std::uint32_t index,
-           std::optional<std::int64_t> rows) noexcept;
-  SlotView(SlotView&& other) noexcept = default;
+           std::optional<std::int64_t> rows, State state) noexcept;
+  SlotView(SlotView&& other) noexcept;
   SlotView& operator=(SlotView&& other) noexcept;
   ~SlotView();
 
   internal::ChannelImpl& held() const;
-  const Tensor& field(std::optional<std::string_view> key) const;
-  void let_go() noexcept;
+  bool has_slot() const noexcept;
+  std::size_t find(std::optional<std::string_view> key) const;
+  std::span<std::byte> bytes(DType dtype, bool for_writing) const;
+  void end_loans();
+  void let_go(bool gives_back = false) noexcept;
+
+  // With the mutex held.
+  internal::Loan* loan_of(std::size_t field) const noexcept;
+  internal::Loan& lend(std::size_t field) const;
+  const Tensor& lend_tensor(std::size_t field) const;
 
   std::shared_ptr<internal::ChannelImpl> channel_;  // Null once it has been let go.
-  std::uint32_t index_;
-  std::uint32_t generation_;
+  std::uint32_t index_ = 0;
+  std::uint32_t generation_ = 0;
   std::optional<std::int64_t> rows_;
+  State state_ = State::kConsumed;
+  mutable std::mutex mutex_;
+  mutable std::vector<internal::Loan> loans_;
+  mutable std::uint64_t written_ = 0;  // A bit for each field that was written without a loan.
+
+ private:
+  friend std::size_t internal::field_index(const SlotView&, std::optional<std::string_view>);
+  friend std::shared_ptr<std::byte> internal::field_memory(const SlotView&, std::size_t);
+  friend void internal::consume_and_keep(SlotView&);
 };
 
-// A message in the making. At first it holds whatever an earlier one left. If it is destroyed
-// without commit(), or its process dies, nothing is sent.
+// A message in the making. A field that is never asked for is sent as zeros. One that is asked for
+// may hold anything at first, so fill all of it. If the slot is destroyed without commit(), or its
+// process dies, nothing is sent.
 class TENSORD_API Slot : public SlotView {
  public:
   // Unlike a tensor's, these neither convert nor broadcast: another dtype or shape is refused.
@@ -80,10 +113,12 @@ class TENSORD_API Slot : public SlotView {
  private:
   friend class Channel;
   using SlotView::SlotView;
+  void copy_into(std::size_t field, const Operand& source) const;
 };
 
 // A received message. Releasing or destroying it consumes it. If its process dies first, or an
-// Interrupter's exception destroys it, it goes to another receiver.
+// Interrupter's exception destroys it, it goes to another receiver, as it was sent: a receiver's
+// changes are its own.
 class TENSORD_API Message : public SlotView {
  public:
   Message(Message&& other) noexcept = default;
@@ -99,7 +134,7 @@ class TENSORD_API Message : public SlotView {
   void release() noexcept { let_go(); }
 
   // Gives it back, for the next receiver.
-  void requeue() noexcept;
+  void requeue() noexcept { let_go(true); }
 
  private:
   friend class Channel;

@@ -49,9 +49,10 @@ class Call final : public Interrupter, public LockContextScope {
 // Handing the GIL over can cost milliseconds, so short work keeps it unless it has to wait.
 enum class Work { kShort, kLong };
 
-inline Work work_on(const Tensor& tensor) {
-  return tensor.numel() <= 16384 ? Work::kShort : Work::kLong;
+inline Work work_on(std::int64_t elements) {
+  return elements <= 16384 ? Work::kShort : Work::kLong;
 }
+inline Work work_on(const Tensor& tensor) { return work_on(tensor.numel()); }
 
 // `body` must not touch Python objects, nor handles that Python can reassign. The guards that it
 // takes join `context`.

@@ -3,6 +3,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include <numeric>
+
 #include "python/src/argument.h"
 
 namespace tensord::python {
@@ -10,14 +12,31 @@ namespace {
 
 using Handle = nb::handle;
 
-// A channel, and an array over each of its slots that has been asked for one. Making an array takes
-// longer than a round trip.
+// A channel, and what its arrays are made from. Going by way of a Tensor takes as long as a round
+// trip.
 struct Ring {
-  explicit Ring(const Channel& opened) : channel(opened), arrays(opened.slots()) {}
+  explicit Ring(const Channel& opened) : channel(opened), fields(opened.fields()) {}
 
   Channel channel;
-  std::vector<nb::object> arrays;
+  std::vector<MemberSpec> fields;
+  // Of its only field, once an array has been asked for: np.ndarray and two of its arguments.
+  nb::object array_type;
+  nb::object shape;
+  nb::object dtype;
+  Py_ssize_t size = 0;
 };
+
+// The base of such an array.
+struct Memory {
+  std::shared_ptr<std::byte> data;
+  Py_ssize_t size;
+};
+
+int get_memory_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
+  if (!nb::inst_ready(self)) return PyBuffer_FillInfo(view, self, nullptr, 0, 1, flags);
+  const Memory& memory = *nb::inst_ptr<Memory>(self);
+  return PyBuffer_FillInfo(view, self, memory.data.get(), memory.size, 0, flags);
+}
 
 // A Slot or a Message, and the Ring that it is from.
 template <typename View>
@@ -61,12 +80,15 @@ struct Receiving : Held<Message> {
   ~Receiving() { end(view && is_being_stopped()); }
 
   void end(bool is_interrupted) noexcept {
-    if (view && is_interrupted) view->requeue();
+    if (!view) return;
+    if (is_interrupted) view->requeue();
+    is_consumed = is_consumed || !is_interrupted;
     view.reset();
   }
 
   std::uint64_t sequence;
   bool redelivered;
+  bool is_consumed = false;  // If a loop has done that, `view` stays.
 };
 
 // A `for` loop over a channel. A generator cannot tell `break` from Ctrl-C in the loop's body,
@@ -77,11 +99,22 @@ struct Messages {
     // A generator in between is closed first, and what ended the outer loop is then hidden.
     const bool is_hidden =
         generator != nullptr && PyErr_Occurred() == nullptr && PyEval_GetFrame() != generator;
-    end_last(is_hidden || is_being_stopped());
+    try {
+      if (last.is_valid() && !is_hidden && !is_being_stopped()) consume_last();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it goes back instead
+    }
+    if (last.is_valid()) nb::inst_ptr<Receiving>(last)->end(true);
   }
 
-  void end_last(bool is_interrupted) noexcept {
-    if (last.is_valid()) nb::inst_ptr<Receiving>(last)->end(is_interrupted);
+  // Whoever still has the message, as list(channel) does, can go on reading it.
+  void consume_last() {
+    Receiving& message = *nb::inst_ptr<Receiving>(last);
+    if (message.view && Py_REFCNT(last.ptr()) > 1) {
+      internal::consume_and_keep(*message.view);
+      message.is_consumed = true;
+    } else {
+      message.end(false);
+    }
     last.reset();
   }
 
@@ -112,7 +145,7 @@ nb::object receive(nb::pointer_and_handle<Ring> ring, Handle timeout) {
 }
 
 nb::object next_message(Messages& loop) {
-  loop.end_last(false);
+  if (loop.last.is_valid()) loop.consume_last();
   loop.generator = running_generator();
   const Channel& channel = nb::inst_ptr<Ring>(loop.ring)->channel;
   std::optional<Message> message = call(Work::kShort, [&] { return channel.next(); });
@@ -129,24 +162,36 @@ std::uint64_t commit(Sending& self) {
 
 // The copy may give up the GIL, and another thread must not commit the slot meanwhile.
 void copy_exactly(Sending& self, std::optional<std::string> key, Handle value) {
-  const Tensor field = key ? self.get()[*key] : self.get().tensor();
+  const MemberSpec& field =
+      nb::inst_ptr<Ring>(self.ring)->fields[internal::field_index(self.get(), key)];
   const Argument source(package_attribute("tensord._arrays", "describe_message")(
-      value, to_string(field.dtype()).data()));
+      value, to_string(field.dtype).data()));
   self.get();
   std::optional<Slot> slot = std::exchange(self.view, std::nullopt);
   const auto restore = [&](Sending* owner) { owner->view = std::move(slot); };
   const std::unique_ptr<Sending, decltype(restore)> restorer(&self, restore);
-  call(work_on(field), [&] { key ? slot->copy_(*key, source.get()) : slot->copy_(source.get()); });
+  const std::int64_t count =
+      std::reduce(field.shape.begin(), field.shape.end(), std::int64_t{1}, std::multiplies());
+  call(work_on(count), [&] { key ? slot->copy_(*key, source.get()) : slot->copy_(source.get()); });
 }
 
 template <typename Self>
 nb::object array_of(const Self& self) {
-  const SlotView& view = self.get();
-  const std::optional<std::int64_t> rows = view.rows();
-  if (rows) return nb::cast(view.tensor()).attr("numpy")();
-  nb::object& whole = nb::inst_ptr<Ring>(self.ring)->arrays[view.index()];
-  if (!whole.is_valid()) whole = nb::cast(view.tensor()).attr("numpy")();
-  return whole[nb::ellipsis()];  // An array of its own, since its shape and flags can be set.
+  Ring& ring = *nb::inst_ptr<Ring>(self.ring);
+  if (ring.dtype.is_valid() && !self.get().rows()) {
+    const nb::object memory =
+        new_instance<Memory>(internal::field_memory(self.get(), 0), ring.size);
+    return ring.array_type(ring.shape, ring.dtype, memory);
+  }
+  const bool is_whole = !self.get().rows();
+  nb::object array = nb::cast(self.get().tensor()).attr("numpy")();
+  if (is_whole) {
+    ring.array_type = nb::borrow(array.type());
+    ring.shape = array.attr("shape");
+    ring.size = nb::cast<Py_ssize_t>(array.attr("nbytes"));
+    ring.dtype = array.attr("dtype");
+  }
+  return array;
 }
 
 template <typename Self>
@@ -190,11 +235,12 @@ void bind_slots(nb::module_& module) {
   const auto value = nb::arg().none();
   nb::class_<Sending> slot(
       module, "Slot", nb::is_final(),
-      "A message in the making, from Channel.send(). At first it holds what an earlier one "
-      "left.\n\n"
-      "Leaving its `with` block sends it, unless an exception is what leaves it. With one field "
-      "it\n"
-      "stands for that tensor; otherwise index it by key. Its views are valid only in the block.");
+      "A message in the making, from Channel.send(). With one field it stands for that tensor;\n"
+      "otherwise index it by key. A field that you never ask for is sent as zeros. Fill all of "
+      "one\n"
+      "that you do ask for.\n\n"
+      "Leaving its `with` block sends it, unless an exception is what leaves it. Its views keep\n"
+      "their values after that, and no longer change the message.");
   bind_view(slot);
   slot.def(
           "__exit__",
@@ -222,8 +268,8 @@ void bind_slots(nb::module_& module) {
       module, "Message", nb::is_final(),
       "A message from Channel.receive(). Leaving its `with` block consumes it, unless an\n"
       "interruption such as Ctrl-C is what leaves it: then it goes to the next receiver.\n\n"
-      "With one field it stands for that tensor; otherwise index it by key. Its views are valid\n"
-      "only in the block.");
+      "With one field it stands for that tensor; otherwise index it by key. Its views keep\n"
+      "their values for as long as they are referenced, and changes to them are private.");
   bind_view(message);
   message
       .def(
@@ -235,11 +281,19 @@ void bind_slots(nb::module_& module) {
       .def(
           "release", [](Receiving& self) { self.end(false); }, "Consumes it now.")
       .def(
-          "requeue", [](Receiving& self) { self.end(true); },
-          "Gives it back, for the next receiver.")
+          "requeue",
+          [](Receiving& self) {
+            if (self.is_consumed)
+              raise("InvalidArgument", "requeue: the message has been consumed already");
+            self.end(true);
+          },
+          "Gives it back as it was sent, for the next receiver.")
       .def_ro("sequence", &Receiving::sequence, "From 0, in the order of the commits.")
       .def_ro("redelivered", &Receiving::redelivered,
               "Whether an earlier receiver died with it, or gave it back.");
+  static const std::array<PyType_Slot, 2> buffer = {
+      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_memory_buffer)}, {}}};
+  const nb::class_<Memory> memory(module, "Memory", nb::type_slots(buffer.data()));
   nb::class_<Messages>(module, "Messages")
       .def("__iter__", [](Handle self) { return nb::borrow(self); })
       .def("__next__", next_message);

@@ -87,7 +87,10 @@ class Channel:
         self._ring.close_send()
 
     def __iter__(self) -> Iterator[Message]:
-        """Each message is consumed when the loop moves on or ends, but not by an interruption."""
+        """Each message is consumed when the loop moves on or ends, but not by an interruption.
+
+        It stays readable for as long as it is referenced.
+        """
         return self._ring.messages()
 
     def __reduce__(self) -> tuple[Any, ...]:

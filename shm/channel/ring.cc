@@ -2,11 +2,12 @@
 
 #include <sched.h>
 
+#include <algorithm>
 #include <ctime>
 #include <thread>
 
+#include "core/fail.h"
 #include "os/futex.h"
-#include "shm/lock/storage_lock.h"
 
 // Atomics are sequentially consistent unless marked.
 
@@ -59,13 +60,15 @@ std::atomic<std::uint64_t>* array_in(const Segment& segment, const Queue& queue,
 
 }  // namespace
 
-Ring::Ring(const Segment& segment, const Queue& queue) noexcept
-    : liveness_(segment.liveness()),
-      queue_(queue),
+Ring::Ring(const Segment& segment, const Contents& channel) noexcept
+    : segment_(segment),
+      liveness_(segment.liveness()),
+      queue_(*channel.queue),
+      fields_(static_cast<std::uint32_t>(channel.members.size())),
       header_(*reinterpret_cast<RingHeader*>(segment.data().data())),
-      words_(array_in(segment, queue, 0)),
-      sequences_(array_in(segment, queue, 1)),
-      rows_(array_in(segment, queue, 2)) {}
+      words_(array_in(segment, queue_, 0)),
+      sequences_(array_in(segment, queue_, 1)),
+      rows_(array_in(segment, queue_, 2)) {}
 
 [[gnu::flatten]] Ring::Claim Ring::claim_empty(Timeout timeout) {
   prefetch_for_writing(words_);
@@ -114,12 +117,54 @@ void Ring::close() noexcept {
   notify(header_.for_receivers);
 }
 
+std::optional<RecordIndex> Ring::pin(std::uint32_t slot) noexcept {
+  try {
+    const RecordIndex record = claim_record(segment_, liveness_.self(), slot * fields_, 1);
+    if (lock_of(slot).confirm_read(record)) return record;
+    release_record(segment_, record);
+    return std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+void Ring::unpin(RecordIndex pin) noexcept {
+  release_record(segment_, pin);
+  notify(header_.for_senders);
+}
+
+bool Ring::is_pinned(std::uint32_t slot) const noexcept {
+  return lock_of(slot).cell().reader_groups.load() != 0 &&
+         lock_of(slot).is_held_against(Mode::kWrite);
+}
+
+bool Ring::is_needed(std::uint32_t slot) const noexcept {
+  if (header_.closed.load() != 0) return false;
+  for (std::uint32_t other = 0; other < queue_.slots; ++other) {
+    if (state_of(words_[other].load()) == SlotState::kFree && !is_pinned(other)) return false;
+  }
+  if (state_of(words_[slot].load()) == SlotState::kFree) return true;
+  const Candidate oldest = queue_.drops_oldest ? oldest_ready() : Candidate();
+  return oldest && oldest.slot == slot;
+}
+
+bool Ring::is_busy() const noexcept {
+  return !queue_.drops_oldest && std::any_of(words_, words_ + queue_.slots, [](const auto& word) {
+    const SlotState state = state_of(word.load());
+    return state == SlotState::kFilling || state == SlotState::kReady;
+  });
+}
+
 Ring::Census Ring::census() noexcept {
   reap();
   std::array<std::uint32_t, kStateMask + 1> counts{};
-  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot)
-    ++counts[words_[slot].load() & kStateMask];
-  return {counts[1], counts[2], counts[3]};
+  std::uint32_t pinned = 0;
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    const std::uint64_t word = words_[slot].load();
+    ++counts[word & kStateMask];
+    if (state_of(word) == SlotState::kFree && is_pinned(slot)) ++pinned;
+  }
+  return {counts[1], counts[2], counts[3], pinned};
 }
 
 // The lowest free slot, which is the likeliest to be in the cache.
@@ -127,13 +172,15 @@ Ring::Claim Ring::try_empty(SessionId self) noexcept {
   if (header_.closed.load() != 0) return {Outcome::kClosed};
   for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
     std::uint64_t word = words_[slot].load(kRelaxed);
-    if (state_of(word) != SlotState::kFree ||
+    if (state_of(word) != SlotState::kFree || is_pinned(slot) ||
         !words_[slot].compare_exchange_strong(word, make_word(SlotState::kFilling, self)))
       continue;
     // Either we see the close, or the receivers see this slot and wait for it.
-    if (header_.closed.load() == 0) return {Outcome::kTaken, false, slot};
+    const bool is_closed = header_.closed.load() != 0;
+    // Since our first look, the slot may have carried a whole message, and been pinned.
+    if (!is_closed && !is_pinned(slot)) return {Outcome::kTaken, false, slot};
     free(slot);
-    return {Outcome::kClosed};
+    if (is_closed) return {Outcome::kClosed};
   }
   return queue_.drops_oldest ? drop_oldest(self) : Claim();
 }
@@ -141,9 +188,15 @@ Ring::Claim Ring::try_empty(SessionId self) noexcept {
 [[gnu::noinline]] Ring::Claim Ring::drop_oldest(SessionId self) noexcept {
   reap_if_due();  // Or a sender that never waits would never get back the slots of the dead.
   while (Candidate oldest = oldest_ready()) {
+    if (is_pinned(oldest.slot)) return {};
     if (!words_[oldest.slot].compare_exchange_strong(oldest.word,
                                                      make_word(SlotState::kFilling, self)))
       continue;
+    if (is_pinned(oldest.slot)) {  // A receiver has taken it, kept a view and given it back.
+      words_[oldest.slot].store(oldest.word);
+      notify(header_.for_receivers);
+      return {};
+    }
     header_.dropped.fetch_add(1);
     return {Outcome::kTaken, false, oldest.slot};
   }
@@ -232,6 +285,7 @@ void Ring::reap_if_due() noexcept {
 [[gnu::noinline]] void Ring::reap() noexcept {
   SessionId living = 0;  // Saves asking about one process for each of its slots.
   for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    if (is_pinned(slot)) lock_of(slot).reap_dead(Mode::kWrite);
     std::uint64_t word = words_[slot].load();
     const SlotState state = state_of(word);
     if (state != SlotState::kFilling && state != SlotState::kHeld) continue;

@@ -8,12 +8,15 @@
 // through the words for the lowest sequence number, and so a slow sender or receiver holds up
 // nothing but its own slot.
 //
+// A process that gives up a slot but still shows its bytes *pins* it, with a read lock on its first
+// field. Senders pass over a pinned slot, and the pins of the dead go as their read locks do.
+//
 // tests/shm/models/ring.pml is a model of this file.
 #pragma once
 
 #include "os/deadline.h"
 #include "shm/channel/ring_format.h"
-#include "shm/segment.h"
+#include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
 
@@ -38,9 +41,10 @@ class Ring {
     std::uint32_t filling = 0;
     std::uint32_t ready = 0;
     std::uint32_t held = 0;
+    std::uint32_t pinned = 0;  // Of the free ones.
   };
 
-  Ring(const Segment& segment, const Queue& queue) noexcept;
+  Ring(const Segment& segment, const Contents& channel) noexcept;
 
   // For a sender, who then calls publish() or free().
   Claim claim_empty(Timeout timeout);
@@ -57,6 +61,15 @@ class Ring {
   void requeue(std::uint32_t slot) noexcept;  // What the holder's death would do.
   void close() noexcept;
 
+  // For a slot that the caller has. Nothing if the segment has no read lock left.
+  std::optional<RecordIndex> pin(std::uint32_t slot) noexcept;
+  void unpin(RecordIndex pin) noexcept;
+
+  // Hints for the owner of a pin: whether a sender would take that slot now, having no other, and
+  // whether receivers have messages coming without it.
+  bool is_needed(std::uint32_t slot) const noexcept;
+  bool is_busy() const noexcept;
+
   // For people. It first takes back the slots of the dead.
   Census census() noexcept;
 
@@ -70,6 +83,8 @@ class Ring {
     explicit operator bool() const noexcept { return word != UINT64_MAX; }
   };
 
+  StorageLock lock_of(std::uint32_t slot) const noexcept { return {segment_, slot * fields_}; }
+  bool is_pinned(std::uint32_t slot) const noexcept;
   Claim try_empty(SessionId self) noexcept;
   Claim try_oldest(SessionId self) noexcept;
   Claim drop_oldest(SessionId self) noexcept;
@@ -81,8 +96,10 @@ class Ring {
   void reap_if_due() noexcept;
   void reap() noexcept;
 
+  const Segment& segment_;
   Liveness& liveness_;
   Queue queue_;
+  std::uint32_t fields_;
   RingHeader& header_;
   std::atomic<std::uint64_t>* words_;
   std::atomic<std::uint64_t>* sequences_;  // Read only to redeliver.

@@ -234,6 +234,45 @@ TEST_F(Channels, RecycledMemoryMakesAnEmptyChannel) {
   }
 }
 
+TEST_F(Channels, KeptTensorsKeepTheirValuesAndChangeNoMessage) {
+  for (const std::int64_t size : {3, 100'000}) {
+    const Channel channel = store.channel(kUnnamed, {size}, DType::kInt32, {.slots = 1});
+    std::vector<Tensor> sent;
+    std::vector<Tensor> received;
+    for (int i = 0; i < 3; ++i) {
+      Slot slot = channel.send(kNoWait);
+      sent.push_back(slot.tensor().fill_(i));
+      slot.commit();
+      sent.back().add_(10);
+      received.push_back(channel.receive(kNoWait).tensor());
+    }
+    for (int i = 0; i < 3; ++i) {
+      EXPECT_EQ(sent[i].tolist<int>(), std::vector(size, i + 10));
+      EXPECT_EQ(received[i].tolist<int>(), std::vector(size, i));
+    }
+  }
+}
+
+TEST_F(Channels, SpansAndTensorsOfASlotAreTheSameElements) {
+  const Channel channel = numbers(1);
+  for (const bool is_span_first : {true, false}) {
+    Slot slot = channel.send(kNoWait);
+    if (!is_span_first) slot.tensor();
+    const std::span<int> values = slot.span<int>();
+    const Tensor tensor = slot.tensor().fill_(1);
+    ++values[1];
+    tensor.mul_(3);
+    slot.commit();
+    Message message = channel.receive(kNoWait);
+    message.span<int>()[0] = 9;
+    EXPECT_EQ(message.tensor().tolist<int>(), (std::vector{9, 6}));
+    message.requeue();
+    EXPECT_EQ(channel.receive(kNoWait).tensor().tolist<int>(), (std::vector{3, 6}));
+  }
+  channel.send(kNoWait).commit();
+  EXPECT_EQ(channel.receive(kNoWait).tensor().tolist<int>(), (std::vector{0, 0}));
+}
+
 TEST_F(Channels, ThreadsKeepEachSendersOrder) {
   constexpr int kEach = 20'000;
   const Channel channel = numbers(5);

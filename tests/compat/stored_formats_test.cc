@@ -28,8 +28,9 @@ TEST(SegmentFormat, Version1IsPinned) {
                      offsetof(LockCell, arrivals), offsetof(LockCell, since), sizeof(LockCell)}),
             (Offsets{8, 16, 24, 28, 32, 36, 64}));
   EXPECT_EQ((Offsets{offsetof(LockCell, retired), offsetof(LockCell, heartbeat),
-                     offsetof(LockCell, scattered_readers), offsetof(LockCell, reported)}),
-            (Offsets{40, 44, 48, 56}));
+                     offsetof(LockCell, scattered_readers), offsetof(LockCell, reported),
+                     offsetof(LockCell, is_blank)}),
+            (Offsets{40, 44, 48, 56, 60}));
   EXPECT_EQ((Offsets{shm::kMended, shm::ReadRange::kScattered}), (Offsets{4, 0xFFFFF}));
   EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
                      shm::kReadersOffset, shm::kLocksOffset}),

@@ -19,7 +19,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 BLOCKS = {
     "README.md": (1, 0),
     "docs/bundles.md": (3, 0),
-    "docs/channels.md": (2, 0),
+    "docs/channels.md": (3, 0),
     "docs/cuda.md": (0, 2),
     "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),

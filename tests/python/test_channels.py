@@ -31,13 +31,12 @@ def test_iteration_ends_when_the_sender_closes(store, how):
             wait()
 
 
-def test_views_are_the_slot_itself(store):
+def test_a_messages_views_are_all_the_same_memory(store):
     channel = store.channel("c", shape=(2, 2), dtype=torch.uint8, slots=1)
     with channel.send() as slot:
         slot.copy_(np.eye(2, dtype=np.uint8))
         slot[0, 1] = 7
         slot.numpy().shape = 4  # Only that array's.
-        address = slot.data_ptr()
     assert slot.sequence == 0
     with store.channel("c").receive() as item:
         assert (item.shape, item.dtype, item.rows, item.redelivered) == (
@@ -46,6 +45,7 @@ def test_views_are_the_slot_itself(store):
             None,
             False,
         )
+        address = item.data_ptr()
         for view in (item.numpy(), np.asarray(item), item.torch().numpy(), np.from_dlpack(item)):
             assert (view.tolist(), view.ctypes.data) == ([[1, 7], [0, 1]], address)
         assert item[0].tolist() == [1, 7]

@@ -11,6 +11,7 @@ tensord_add_model(Ring.TwoReceivers ring SENDERS=1 EACH=3 RECEIVERS=2 DEATHS=2 D
 tensord_add_model(Ring.TwoOfEach ring SENDERS=2 EACH=1 RECEIVERS=2 DEATHS=1 DROPS=0 PROBES=0)
 tensord_add_model(Ring.EarlyProbes ring SENDERS=1 EACH=2 RECEIVERS=2 DEATHS=2 DROPS=0 PROBES=1)
 tensord_add_model(Ring.Dropping ring SENDERS=1 EACH=4 RECEIVERS=1 DEATHS=2 DROPS=1 PROBES=1)
+tensord_add_model(Ring.Pins ring SENDERS=2 EACH=1 RECEIVERS=1 DEATHS=1 DROPS=0 PROBES=0 PINS)
 
 # Each takes out a step that looks needless.
 tensord_add_model(Lock.Finds.RecoveryByStore lock A=10 B=10 C=10 DEATHS=1 BUG_RECOVERY_BY_STORE)
@@ -22,3 +23,5 @@ endforeach()
 foreach(bug ONE_LOOK NO_SECOND_CLOSE_CHECK NUMBER_READ_EARLY)
   tensord_add_model(Ring.Finds.${bug} ring SENDERS=1 EACH=2 RECEIVERS=2 DEATHS=1 DROPS=0 PROBES=1 BUG_${bug})
 endforeach()
+tensord_add_model(Ring.Finds.NO_SECOND_PIN_CHECK
+  ring SENDERS=2 EACH=1 RECEIVERS=1 DEATHS=0 DROPS=0 PROBES=0 PINS BUG_NO_SECOND_PIN_CHECK)

@@ -6,7 +6,8 @@
  * ever. A sleep is a guard here, since every real one ends by itself.
  *
  * SENDERS send EACH to RECEIVERS, and up to DEATHS of them die. DROPS is drop_oldest. With PROBES, receivers
- * also probe the living, as real ones do; that hides a wait for ever, so some runs go without.
+ * also probe the living, as real ones do; that hides a wait for ever, so some runs go without. With PINS, a
+ * receiver keeps a view for a while after it frees a slot, and that view must not change.
  */
 #define SLOTS 2
 #define MESSAGES (SENDERS * EACH)
@@ -31,6 +32,13 @@ byte sequence[SLOTS];
 byte payload[SLOTS] = NONE;
 byte next_sequence;
 bool closed;
+#ifdef PINS
+byte pin[SLOTS]; /* Whose view shows the slot. */
+#define IS_PINNED(s) (pin[s] != 0 && alive[pin[s]])
+#else
+#define IS_PINNED(s) false
+#endif
+#define IS_USABLE(s) (IS_FREE(word[s]) && !IS_PINNED(s))
 bool alive[SENDERS + RECEIVERS + 1] = true;
 
 /* These only watch. The first three have a bit for each message. */
@@ -97,7 +105,21 @@ proctype sender(byte me) {
     :: else ->
        slot = 0;
        do
+#ifdef PINS
+       :: slot < SLOTS && IS_USABLE(slot) ->
+          if
+          :: atomic { IS_FREE(word[slot]) -> word[slot] = me << 3 | FILLING }
+          :: IS_TAKEN(word[slot]) -> goto again
+          fi;
+#ifndef BUG_NO_SECOND_PIN_CHECK
+          if
+          :: IS_PINNED(slot) -> word[slot] = FREE; goto again
+          :: else
+          fi;
+#endif
+#else
        :: atomic { slot < SLOTS && IS_FREE(word[slot]) -> word[slot] = me << 3 | FILLING };
+#endif
 #ifndef BUG_NO_SECOND_CLOSE_CHECK
           if
           :: closed -> word[slot] = FREE; goto again
@@ -105,7 +127,7 @@ proctype sender(byte me) {
           fi;
 #endif
           break
-       :: atomic { slot < SLOTS && IS_TAKEN(word[slot]) -> slot++ }
+       :: atomic { slot < SLOTS && !IS_USABLE(slot) -> slot++ }
        :: slot == SLOTS ->
 #if DROPS
           oldest_ready();
@@ -121,7 +143,7 @@ proctype sender(byte me) {
           :: else -> seen = 0
           fi;
 #endif
-          closed || ANY(IS_FREE) || ANY(IS_ORPHAN) || DROPS && ANY(IS_READY);
+          closed || IS_USABLE(0) || IS_USABLE(1) || ANY(IS_ORPHAN) || DROPS && ANY(IS_READY);
           reap();
           goto again
        od;
@@ -157,8 +179,14 @@ proctype receiver(byte me) {
             taken = taken | 1 << value;
             seen = 0
           };
+#ifdef PINS
+          d_step { pin[slot] = me; gone = gone | 1 << value };
+          word[slot] = FREE;
+          d_step { assert(payload[slot] == value); pin[slot] = 0; value = 0; slot = 0 }
+#else
           d_step { assert(payload[slot] == value); gone = gone | 1 << value; value = 0 };
           d_step { word[slot] = FREE; slot = 0 }
+#endif
        :: seen != NONE && word[slot] != seen
        :: seen == NONE ->
           if

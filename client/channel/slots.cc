@@ -1,0 +1,292 @@
+// The slots that senders and receivers hold, and the views that they lend.
+//
+// A view may be kept for any time, so it never shows the channel's own mapping. It shows a *loan*:
+// a private copy of a small field, or a Window on a large one.
+#include <algorithm>
+#include <cstring>
+
+#include "client/channel/window.h"
+#include "client/tensor/operands.h"
+
+namespace tensord {
+
+using internal::ChannelImpl;
+using internal::impl_of;
+using internal::Loan;
+using internal::Window;
+
+struct internal::Loan {
+  std::size_t field = 0;
+  std::shared_ptr<std::byte> memory;
+  Window* window = nullptr;  // Null for a copy. Otherwise `memory` owns it.
+  Tensor tensor{};           // Undefined until it is asked for.
+};
+
+namespace {
+
+// Copying this much takes about as long as asking the kernel whether a window has been written to.
+constexpr std::uint64_t kLargestCopy = 64 << 10;
+
+std::uint64_t bit_of(std::size_t field) noexcept { return std::uint64_t{1} << field; }
+
+std::span<std::byte> bytes_in(const Tensor& whole, std::optional<std::int64_t> rows) noexcept {
+  const internal::TensorImpl& impl = impl_of(whole);
+  const std::uint64_t all = impl.storage.byte_size;
+  return impl.segment().data().subspan(impl.storage.byte_offset,
+                                       rows && all > 0 ? all / impl.layout.shape[0] * *rows : all);
+}
+
+std::atomic<std::uint32_t>& blank_flag(const Tensor& whole) noexcept {
+  return impl_of(whole).lock->storage_lock().cell().is_blank;
+}
+
+// Before the first write, since the sender may die after it.
+void mark_used(const Tensor& whole) noexcept {
+  if (blank_flag(whole).load(std::memory_order_relaxed) != 0) blank_flag(whole).store(0);
+}
+
+void make_blank(const Tensor& whole) noexcept {
+  if (blank_flag(whole).load(std::memory_order_relaxed) != 0) return;
+  std::ranges::fill(bytes_in(whole, std::nullopt), std::byte{0});
+  blank_flag(whole).store(1);
+}
+
+std::shared_ptr<std::byte> allocate(std::size_t size) {
+  struct alignas(kLargestElement) Block {
+    std::array<std::byte, kLargestElement> bytes;
+  };
+  const auto blocks = std::make_shared_for_overwrite<Block[]>(size / sizeof(Block) + 1);
+  return {blocks, blocks[0].bytes.data()};
+}
+
+void copy_exactly(const Tensor& field, const Operand& source) {
+  internal::operation("copy_", impl_of(field), [&] {
+    internal::Operands operands;
+    const ops::View view = operands.add_array(source, "source");
+    if (view.dtype == field.dtype() && std::equal(view.shape.begin(), view.shape.end(),
+                                                  field.shape().begin(), field.shape().end()))
+      return;
+    fail_invalid("the slot is ", field.dtype(), " of shape ", field.shape(), " but the source is ",
+                 view.dtype, " of shape ", view.shape, "; convert it, or send fewer rows");
+  });
+  field.copy_(source);
+}
+
+}  // namespace
+
+SlotView::SlotView(std::shared_ptr<ChannelImpl> channel, std::uint32_t index,
+                   std::optional<std::int64_t> rows, State state) noexcept
+    : channel_(std::move(channel)),
+      index_(index),
+      generation_(fork_generation()),
+      rows_(rows),
+      state_(state) {}
+
+SlotView::SlotView(SlotView&& other) noexcept { *this = std::move(other); }
+
+SlotView& SlotView::operator=(SlotView&& other) noexcept {
+  if (this == &other) return *this;
+  let_go();
+  channel_ = std::move(other.channel_);
+  index_ = other.index_;
+  generation_ = other.generation_;
+  rows_ = other.rows_;
+  state_ = other.state_;
+  written_ = other.written_;
+  loans_ = std::move(other.loans_);
+  return *this;
+}
+
+SlotView::~SlotView() { let_go(); }
+
+bool SlotView::has_slot() const noexcept {
+  return channel_ && state_ != State::kConsumed && generation_ == fork_generation();
+}
+
+void SlotView::end_loans() {
+  for (Loan& loan : loans_) {
+    loan.tensor = {};
+    if (loan.window != nullptr && loan.memory.use_count() > 1) loan.window->keep();
+  }
+  loans_.clear();
+}
+
+void SlotView::let_go(bool gives_back) noexcept {
+  if (has_slot()) {
+    try {
+      end_loans();
+      if (gives_back)
+        channel_->ring.requeue(index_);
+      else
+        channel_->ring.free(index_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // A view can still write to the slot, which therefore stays this process's until it ends.
+    }
+  }
+  loans_.clear();
+  channel_.reset();
+}
+
+ChannelImpl& SlotView::held() const {
+  if (!channel_)
+    fail_invalid("the slot has been committed or released, and may hold another message by now");
+  if (generation_ != fork_generation() && state_ != State::kConsumed)
+    fail_invalid("the slot belongs to the process that this one was forked from");
+  return *channel_;
+}
+
+std::size_t SlotView::index() const {
+  held();
+  return index_;
+}
+
+std::size_t SlotView::find(std::optional<std::string_view> key) const {
+  const ChannelImpl& channel = held();
+  const std::vector<Member>& fields = channel.contents.members;
+  for (std::size_t i = 0; i < fields.size(); ++i) {
+    if (key ? fields[i].key == *key : fields.size() == 1) return i;
+  }
+  std::string keys;
+  for (const Member& field : fields) keys += (keys.empty() ? "" : ", ") + quote(field.key);
+  if (key)
+    fail(ErrorCode::kNotFound, channel.label(), " has no field ", quote(*key), ", only ", keys);
+  fail_invalid(channel.label(), " has several fields; pick one of ", keys);
+}
+
+Loan* SlotView::loan_of(std::size_t field) const noexcept {
+  const auto found = std::ranges::find(loans_, field, &Loan::field);
+  return found != loans_.end() ? &*found : nullptr;
+}
+
+Loan& SlotView::lend(std::size_t field) const {
+  if (Loan* const loan = loan_of(field)) return *loan;
+  const Tensor& whole = held().fields_of(index_)[field];
+  const std::span<std::byte> bytes = bytes_in(whole, rows_);
+  const bool is_filling = state_ == State::kFilling;
+  if (is_filling) mark_used(whole);
+  // A span may go on writing to the slot, and the view must then show that.
+  if (bytes.size() > kLargestCopy || ((written_ & bit_of(field)) != 0 && !bytes.empty())) {
+    const auto window = Window::open(channel_, index_, field, bytes.size(),
+                                     is_filling ? MapMode::kReadWrite : MapMode::kCopyOnWrite);
+    return loans_.emplace_back(Loan{field, {window, window->data()}, window.get()});
+  }
+  std::shared_ptr<std::byte> copy = allocate(bytes.size());
+  if (is_filling)
+    std::memset(copy.get(), 0, bytes.size());
+  else
+    std::memcpy(copy.get(), bytes.data(), bytes.size());
+  return loans_.emplace_back(Loan{field, std::move(copy)});
+}
+
+// It has a lock of its own, since the slot's belongs to whichever message is there.
+const Tensor& SlotView::lend_tensor(std::size_t field) const {
+  Loan& loan = lend(field);
+  if (!loan.tensor.defined()) {
+    const Tensor& whole = channel_->fields_of(index_)[field];
+    const std::span bytes(loan.memory.get(), bytes_in(whole, rows_).size());
+    const auto home = state_ == State::kFilling ? shm::Home::kSlot : shm::Home::kMessage;
+    Layout layout = impl_of(whole).layout;
+    if (rows_) layout.shape[0] = *rows_;
+    loan.tensor = make_tensor(channel_->store,
+                              std::make_shared<const shm::Segment>(
+                                  home, bytes, loan.memory, channel_->segment->shared_liveness()),
+                              whole.name(), {"", {0, 0, bytes.size()}, std::move(layout)});
+  }
+  return loan.tensor;
+}
+
+Tensor SlotView::tensor() const {
+  const std::lock_guard lock(mutex_);
+  return lend_tensor(find(std::nullopt));
+}
+
+Tensor SlotView::operator[](std::string_view key) const {
+  const std::lock_guard lock(mutex_);
+  return lend_tensor(find(key));
+}
+
+std::span<std::byte> SlotView::bytes(DType dtype, bool for_writing) const {
+  const std::size_t field = find(std::nullopt);
+  const Tensor& whole = channel_->fields_of(index_)[field];
+  if (const DType own = impl_of(whole).layout.dtype; own != dtype)
+    fail_invalid(channel_->label(), " is ", own, " but was accessed as ", dtype);
+  const std::span<std::byte> in_slot = bytes_in(whole, rows_);
+  const bool is_filling = state_ == State::kFilling;
+  const std::lock_guard lock(mutex_);
+  if (loan_of(field) != nullptr || (for_writing && !is_filling))
+    return {lend(field).memory.get(), in_slot.size()};
+  if (is_filling) {
+    mark_used(whole);
+    written_ |= bit_of(field);
+  }
+  return in_slot;
+}
+
+void Slot::copy_(const Operand& source) const { copy_into(find(std::nullopt), source); }
+void Slot::copy_(std::string_view key, const Operand& source) const {
+  copy_into(find(key), source);
+}
+
+void Slot::copy_into(std::size_t field, const Operand& source) const {
+  const Tensor& whole = channel_->fields_of(index_)[field];
+  std::unique_lock lock(mutex_);
+  const bool is_lent = loan_of(field) != nullptr;
+  const Tensor target = is_lent ? lend_tensor(field) : rows_ ? whole.narrow(0, 0, *rows_) : whole;
+  lock.unlock();
+  mark_used(whole);
+  copy_exactly(target, source);
+  lock.lock();
+  written_ |= bit_of(field);
+}
+
+std::uint64_t Slot::commit() {
+  ChannelImpl& channel = held();
+  const std::span<const Tensor> fields = channel.fields_of(index_);
+  for (const Loan& loan : loans_) {
+    written_ |= bit_of(loan.field);
+    if (loan.window != nullptr) continue;
+    const std::span<std::byte> bytes = bytes_in(fields[loan.field], rows_);
+    std::memcpy(bytes.data(), loan.memory.get(), bytes.size());
+  }
+  for (std::size_t field = 0; field < fields.size(); ++field) {
+    if ((written_ & bit_of(field)) == 0) make_blank(fields[field]);
+  }
+  try {
+    end_loans();
+  } catch (const std::exception&) {
+    let_go();
+    throw;
+  }
+  const std::uint64_t sequence = channel.ring.publish(
+      index_, rows_ ? static_cast<std::uint64_t>(*rows_) : shm::Ring::kAllRows);
+  channel_.reset();
+  return sequence;
+}
+
+Message::~Message() {
+  if (channel_ && interruptions_in_flight() > interruptions_) [[unlikely]]
+    requeue();
+}
+
+std::size_t internal::field_index(const SlotView& view, std::optional<std::string_view> key) {
+  return view.find(key);
+}
+
+std::shared_ptr<std::byte> internal::field_memory(const SlotView& view, std::size_t field) {
+  view.held();
+  const std::lock_guard lock(view.mutex_);
+  return view.lend(field).memory;
+}
+
+void internal::consume_and_keep(SlotView& message) {
+  if (!message.has_slot()) return;
+  ChannelImpl& channel = *message.channel_;
+  for (std::size_t field = 0; field < channel.contents.members.size(); ++field) message.lend(field);
+  for (const Loan& loan : message.loans_) {
+    if (loan.window != nullptr) loan.window->keep();
+  }
+  message.state_ = SlotView::State::kConsumed;
+  channel.ring.free(message.index_);
+}
+
+}  // namespace tensord
