@@ -135,6 +135,13 @@ def drain_channel(batches: tensord.Channel, done: Any) -> None:
             done.release()
 
 
+def drain_and_keep(batches: tensord.Channel, done: Any) -> None:
+    for message in batches:
+        batch = message.torch()
+        if batch[-1, -1, -1, -1] == 0:
+            done.release()
+
+
 def drain_queue(batches: Any, done: Any) -> None:
     while True:
         if batches.get()[-1, -1, -1, -1] == 0:
@@ -161,6 +168,19 @@ def channel_batches(store: tensord.Store) -> Timer:
     def send(value: int) -> None:
         with batches.send() as slot:
             slot.torch().fill_(value)
+
+    return stream_of(send, done, 32)
+
+
+def kept_batches(store: tensord.Store) -> Timer:
+    """On both sides, each view is still referenced when its slot is given up."""
+    batches, done = store.channel(None, BATCH), context.Semaphore(0)
+    far_end(drain_and_keep, batches, done)
+
+    def send(value: int) -> None:
+        with batches.send() as slot:
+            batch = slot.torch()
+            batch.fill_(value)
 
     return stream_of(send, done, 32)
 
@@ -199,3 +219,8 @@ def channel_cases(store: tensord.Store) -> Iterator[Case]:
         "fill and pass a batch / torch's Queue",
     )
     yield Case("the same batch / the fill alone", 1 / 1.25, lambda: (batches(), fill_alone()))
+    yield Case(
+        "the same, with views that outlive their blocks / the fill alone",
+        1 / 1.25,
+        lambda: (kept_batches(store), fill_alone()),
+    )
