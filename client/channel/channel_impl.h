@@ -32,6 +32,7 @@ struct ChannelImpl {
   Fd file;                     // The segment's, so that windows need no daemon.
   std::vector<Spares> spares;  // Under fork_mutex().
   std::atomic<std::uint32_t> kept_windows{0};
+  std::atomic<bool> sender_keeps_views{false};  // As it did last time.
 };
 
 inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,

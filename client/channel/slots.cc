@@ -26,6 +26,8 @@ namespace {
 
 // Copying this much takes about as long as asking the kernel whether a window has been written to.
 constexpr std::uint64_t kLargestCopy = 64 << 10;
+// And this much, as keeping a sender's window, which loses its page tables.
+constexpr std::uint64_t kLargestCopyIfKept = 512 << 10;
 
 std::uint64_t bit_of(std::size_t field) noexcept { return std::uint64_t{1} << field; }
 
@@ -82,7 +84,14 @@ SlotView::SlotView(std::shared_ptr<ChannelImpl> channel, std::uint32_t index,
       rows_(rows),
       state_(state) {}
 
-SlotView::SlotView(SlotView&& other) noexcept { *this = std::move(other); }
+SlotView::SlotView(SlotView&& other) noexcept
+    : channel_(std::move(other.channel_)),
+      index_(other.index_),
+      generation_(other.generation_),
+      rows_(other.rows_),
+      state_(other.state_),
+      loans_(std::move(other.loans_)),
+      written_(other.written_) {}
 
 SlotView& SlotView::operator=(SlotView&& other) noexcept {
   if (this == &other) return *this;
@@ -97,17 +106,25 @@ SlotView& SlotView::operator=(SlotView&& other) noexcept {
   return *this;
 }
 
-SlotView::~SlotView() { let_go(); }
+SlotView::~SlotView() {
+  if (channel_) let_go();
+}
 
 bool SlotView::has_slot() const noexcept {
   return channel_ && state_ != State::kConsumed && generation_ == fork_generation();
 }
 
 void SlotView::end_loans() {
+  if (loans_.empty()) return;
+  bool is_any_kept = false;
   for (Loan& loan : loans_) {
     loan.tensor = {};
-    if (loan.window != nullptr && loan.memory.use_count() > 1) loan.window->keep();
+    if (loan.memory.use_count() == 1) continue;
+    is_any_kept = true;
+    if (loan.window != nullptr) loan.window->keep();
   }
+  if (state_ == State::kFilling)
+    channel_->sender_keeps_views.store(is_any_kept, std::memory_order_relaxed);
   loans_.clear();
 }
 
@@ -164,8 +181,11 @@ Loan& SlotView::lend(std::size_t field) const {
   const std::span<std::byte> bytes = bytes_in(whole, rows_);
   const bool is_filling = state_ == State::kFilling;
   if (is_filling) mark_used(whole);
+  const bool will_be_kept =
+      is_filling && channel_->sender_keeps_views.load(std::memory_order_relaxed);
   // A span may go on writing to the slot, and the view must then show that.
-  if (bytes.size() > kLargestCopy || ((written_ & bit_of(field)) != 0 && !bytes.empty())) {
+  if (bytes.size() > (will_be_kept ? kLargestCopyIfKept : kLargestCopy) ||
+      ((written_ & bit_of(field)) != 0 && !bytes.empty())) {
     const auto window = Window::open(channel_, index_, field, bytes.size(),
                                      is_filling ? MapMode::kReadWrite : MapMode::kCopyOnWrite);
     return loans_.emplace_back(Loan{field, {window, window->data()}, window.get()});

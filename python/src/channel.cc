@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "python/src/argument.h"
+#include "python/src/new_array.h"
 
 namespace tensord::python {
 namespace {
@@ -19,24 +20,8 @@ struct Ring {
 
   Channel channel;
   std::vector<MemberSpec> fields;
-  // Of its only field, once an array has been asked for: np.ndarray and two of its arguments.
-  nb::object array_type;
-  nb::object shape;
-  nb::object dtype;
-  Py_ssize_t size = 0;
+  nb::object dtype;  // NumPy's, of its only field, once an array has been asked for.
 };
-
-// The base of such an array.
-struct Memory {
-  std::shared_ptr<std::byte> data;
-  Py_ssize_t size;
-};
-
-int get_memory_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
-  if (!nb::inst_ready(self)) return PyBuffer_FillInfo(view, self, nullptr, 0, 1, flags);
-  const Memory& memory = *nb::inst_ptr<Memory>(self);
-  return PyBuffer_FillInfo(view, self, memory.data.get(), memory.size, 0, flags);
-}
 
 // A Slot or a Message, and the Ring that it is from.
 template <typename View>
@@ -178,20 +163,14 @@ void copy_exactly(Sending& self, std::optional<std::string> key, Handle value) {
 template <typename Self>
 nb::object array_of(const Self& self) {
   Ring& ring = *nb::inst_ptr<Ring>(self.ring);
-  if (ring.dtype.is_valid() && !self.get().rows()) {
-    const nb::object memory =
-        new_instance<Memory>(internal::field_memory(self.get(), 0), ring.size);
-    return ring.array_type(ring.shape, ring.dtype, memory);
-  }
-  const bool is_whole = !self.get().rows();
-  nb::object array = nb::cast(self.get().tensor()).attr("numpy")();
-  if (is_whole) {
-    ring.array_type = nb::borrow(array.type());
-    ring.shape = array.attr("shape");
-    ring.size = nb::cast<Py_ssize_t>(array.attr("nbytes"));
-    ring.dtype = array.attr("dtype");
-  }
-  return array;
+  if (!ring.dtype.is_valid())
+    ring.dtype = nb::cast(self.get().tensor()).attr("numpy")().attr("dtype");
+  const SlotView& view = self.get();
+  const Shape& whole = ring.fields[0].shape;
+  if (!view.rows()) return new_array(internal::field_memory(view, 0), whole, ring.dtype);
+  Shape shape = whole;
+  shape[0] = *view.rows();
+  return new_array(internal::field_memory(view, 0), shape, ring.dtype);
 }
 
 template <typename Self>
@@ -291,9 +270,6 @@ void bind_slots(nb::module_& module) {
       .def_ro("sequence", &Receiving::sequence, "From 0, in the order of the commits.")
       .def_ro("redelivered", &Receiving::redelivered,
               "Whether an earlier receiver died with it, or gave it back.");
-  static const std::array<PyType_Slot, 2> buffer = {
-      {{Py_bf_getbuffer, reinterpret_cast<void*>(get_memory_buffer)}, {}}};
-  const nb::class_<Memory> memory(module, "Memory", nb::type_slots(buffer.data()));
   nb::class_<Messages>(module, "Messages")
       .def("__iter__", [](Handle self) { return nb::borrow(self); })
       .def("__next__", next_message);

@@ -154,7 +154,7 @@ def test_a_plain_loop_over_large_messages_copies_nothing(store):
         assert (words >> 63).all()  # Present,
         return int((words >> 61 & 1 == 0).sum())  # and not the file's.
 
-    channel = store.channel(None, 10_001, "int64", slots=4)
+    channel = store.channel(None, 100_001, "int64", slots=4)
     for i in range(3):
         with channel.send() as slot:
             filled = slot.numpy()
