@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfenv>
 #include <condition_variable>
 #include <csignal>
 #include <cstdlib>
@@ -41,6 +42,7 @@ struct Job {
 
   std::span<Tasks::Range> ranges;  // One for each thread.
   const std::function<void(Tasks&)>& work;
+  femode_t float_mode{};  // The caller's: how to round, and whether to flush subnormals to zero.
 };
 
 // Waking a thread takes about as long as an op on a few MiB, and ops come in runs. So both sides
@@ -117,6 +119,7 @@ class Pool {
       const Job& job = *job_;
       ++working_;
       lock.unlock();
+      fesetmode(&job.float_mode);
       job.run(thread);
       lock_briefly_held(lock);
       if (--working_ == 0) finished_.notify_one();
@@ -169,7 +172,8 @@ void parallel_for(std::int64_t count, int threads,
     ranges[i].next.store(count * i / shares, std::memory_order_relaxed);
     ranges[i].end = count * (i + 1) / shares;
   }
-  const Job job{std::span(ranges).first(shares), work};
+  Job job{std::span(ranges).first(shares), work};
+  fegetmode(&job.float_mode);
   Pool* const pool = shares > 1 ? Pool::of_this_process() : nullptr;
   pool != nullptr ? pool->run(job) : job.run(0);
 }

@@ -40,6 +40,7 @@ class Tasks {
 // Runs `work`, which must not throw, on up to `threads` threads, until the tasks from 0 to `count`
 // have each been taken once. Threads start on first use, and afresh in a forked child. If they are
 // busy with another caller's work, or cannot be started, the caller does everything itself.
+// All of them work in the caller's floating-point mode.
 void parallel_for(std::int64_t count, int threads,
                   const std::function<void(Tasks&)>& work) noexcept;
 
