@@ -30,9 +30,6 @@ bool fits(From value) {
   } else if constexpr (std::is_floating_point_v<From>) {
     return value >= static_cast<double>(std::numeric_limits<To>::lowest()) &&
            value < std::ldexp(1.0, std::numeric_limits<To>::digits);
-  } else if constexpr (std::is_unsigned_v<To> && std::is_signed_v<From>) {
-    const auto bits = static_cast<std::uint64_t>(value);
-    return std::in_range<To>(value < 0 ? 0 - bits : bits);
   } else {
     return std::in_range<To>(value);
   }

@@ -72,8 +72,8 @@ struct Element {
 Element to_element(const Scalar& scalar, DType dtype);
 
 // Refuses a value beyond the dtype's range, and an imaginary part that would be lost. As in
-// PyTorch, a fraction is not a misfit, and nor is a negative integer that wraps once into an
-// unsigned dtype.
+// PyTorch, a fraction is not a misfit. Unlike there, a negative integer is one for an unsigned
+// dtype.
 void check_fits(const Scalar& scalar, DType dtype);
 
 // Reads the element at `address`, which need not be aligned.

@@ -1,5 +1,5 @@
 add_library(tensord_ops STATIC
-  arithmetic.cc assign.cc call.cc index.cc kernels/complex_kernels.cc kernels/convert.cc
+  arithmetic.cc assign.cc call.cc fit.cc index.cc kernels/complex_kernels.cc kernels/convert.cc
   kernels/float_kernels.cc kernels/integer_kernels.cc kernels/vector_convert.cc loop/bulk_copy.cc
   loop/loop_nest.cc loop/strided_loop.cc loop/thread_pool.cc loop/tile_copy.cc loop/tile_plan.cc promotion.cc
   table.cc transfer.cc view.cc)

@@ -3,6 +3,7 @@
 
 #include "core/fail.h"
 #include "ops/call.h"
+#include "ops/fit.h"
 #include "ops/promotion.h"
 
 namespace tensord::ops {
@@ -66,7 +67,9 @@ void multiply(const Destination& out, const Operand& a, const Operand& b) {
   Call(out, storable(out, promoted(a, b))).input(a).precise_input(b).run(Formula::kMul);
 }
 
-void check_no_zero(const Operand& divisor, DType dtype) {
+// Unlike a sum or a product, a quotient of integers is wrong if an operand wraps on its way in.
+void check_divisor(const Operand& divisor, DType dtype) {
+  check_promotes(divisor, dtype);
   bool zero = false;
   if (const auto* view = std::get_if<View>(&divisor)) {
     // Rounding to the result's dtype comes first: 256 is zero as a uint8.
@@ -80,6 +83,7 @@ void check_no_zero(const Operand& divisor, DType dtype) {
       return std::count(first, first + numel(view->shape), none) > 0;
     });
   } else {
+    check_fits(std::get<Scalar>(divisor), dtype);
     zero = to_element(std::get<Scalar>(divisor), dtype).bytes == Element{}.bytes;
   }
   if (zero) fail_invalid("integer division by zero");
@@ -93,7 +97,8 @@ void divide(const Destination& out, const Operand& a, const Operand& b, Rounding
       storable(out, rounding == Rounding::kNone ? at_least_real(promoted(a, b)) : promoted(a, b));
   Call call(out, dtype);
   call.input(a).precise_input(b);
-  if (is_integral(dtype) && numel(out.view.shape) > 0) check_no_zero(b, dtype);
+  check_promotes(a, dtype);
+  if (is_integral(dtype) && numel(out.view.shape) > 0) check_divisor(b, dtype);
   call.run(rounding == Rounding::kNone    ? Formula::kDiv
            : rounding == Rounding::kTrunc ? Formula::kDivTrunc
                                           : Formula::kDivFloor);
@@ -185,9 +190,11 @@ void clamp(const Destination& out, const std::optional<Operand>& min,
   const Operand self = out.view;
   const DType dtype = storable(out, promoted(self, min.value_or(self), max.value_or(self)));
   Call call(out, dtype);
+  check_promotes(self, dtype);
   call.input(self);
   for (const std::optional<Operand>* bound : {&min, &max}) {
     if (!*bound) continue;
+    check_promotes(**bound, dtype);
     const auto* const scalar = std::get_if<Scalar>(&**bound);
     call.input(scalar != nullptr ? Operand(checked_bound(*scalar, dtype, bound == &min)) : **bound);
   }
@@ -229,6 +236,8 @@ DType result_dtype(Arithmetic op, const Operand& a, const Operand& b) {
 }
 
 void compute(Arithmetic op, const View& out, const Operand& a, const Operand& b) {
+  check_promotes(a, out.dtype);
+  check_promotes(b, out.dtype);
   switch (op) {
     case Arithmetic::kAdd: return add_or_sub({out}, a, b, 1, false);
     case Arithmetic::kSub: return add_or_sub({out}, a, b, 1, true);

@@ -4,19 +4,22 @@
 
 #include "core/fail.h"
 #include "ops/call.h"
+#include "ops/fit.h"
 #include "ops/kernels/element_math.h"
 
 namespace tensord::ops {
 namespace {
 
-Scalar single_value(const Operand& operand) {
+// The one value of a number or of a tensor without dimensions, which must fit the dtype.
+Scalar single_value(const Operand& operand, DType dtype) {
   const auto* const view = std::get_if<View>(&operand);
-  if (view == nullptr) return std::get<Scalar>(operand);
-  if (!view->shape.empty()) {
+  if (view != nullptr && !view->shape.empty()) {
     fail_invalid("the value has shape ", view->shape,
                  " but must be a scalar or have no dimensions");
   }
-  return read_scalar(*view);
+  const Scalar value = view != nullptr ? read_scalar(*view) : std::get<Scalar>(operand);
+  check_fits(value, dtype);
+  return value;
 }
 
 // The greatest value of a real dtype that is below `bound` once that is rounded to it.
@@ -67,18 +70,22 @@ std::uint64_t scrambled(std::uint64_t seed) { return math::random_bits(seed, 0);
 
 void fill(const Destination& out, const Operand& value) {
   const DType dtype = out.view.dtype;
-  Call(out, dtype).without_widening().parameter(single_value(value), dtype).run(Formula::kFill);
+  Call(out, dtype)
+      .without_widening()
+      .parameter(single_value(value, dtype), dtype)
+      .run(Formula::kFill);
 }
 
 void copy(const Destination& out, const Operand& source) {
   check_no_repeats(out.view);
   const auto* const view = std::get_if<View>(&source);
-  if (view != nullptr && can_transfer(out.view, *view)) return transfer(out, *view);
+  if (view == nullptr) return fill(out, source);
+  check_floats_fit(*view, out.view.dtype);
+  if (can_transfer(out.view, *view)) return transfer(out, *view);
   constexpr std::uint64_t kBeyondCaches = 32 << 20;
-  if (view != nullptr && try_bulk_copy(out, *view, kBeyondCaches)) return;
+  if (try_bulk_copy(out, *view, kBeyondCaches)) return;
   // The conversion is the output's, so that it writes straight into the destination.
-  const DType dtype = view != nullptr ? view->dtype : out.view.dtype;
-  Call(out, dtype).without_widening().input(source).run(Formula::kCopy);
+  Call(out, view->dtype).without_widening().input(source).run(Formula::kCopy);
 }
 
 void masked_fill(const Destination& out, const View& mask, const Operand& value) {
@@ -89,7 +96,7 @@ void masked_fill(const Destination& out, const View& mask, const Operand& value)
       .without_widening()
       .input(out.view)
       .input(mask, DType::kBool, DType::kBool)
-      .parameter(single_value(value), dtype)
+      .parameter(single_value(value, dtype), dtype)
       .run(Formula::kMaskedFill);
 }
 

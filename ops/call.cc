@@ -5,6 +5,7 @@
 
 #include "core/fail.h"
 #include "ops/accelerator.h"
+#include "ops/fit.h"
 
 namespace tensord::ops {
 namespace {
@@ -69,6 +70,7 @@ Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
   const std::size_t index = work_.input_count;
   View view;
   if (const auto* scalar = std::get_if<Scalar>(&operand)) {
+    if (kind_of(rounded_to) == Kind::kInteger) check_magnitude_fits(*scalar, rounded_to);
     scalars_[index] = to_element(*scalar, rounded_to);
     view = {scalars_[index].bytes.data(), rounded_to, {}, {}};
   } else {
@@ -91,7 +93,7 @@ Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
 }
 
 Call& Call::parameter(const Scalar& value, DType rounded_to) {
-  check_fits(value, rounded_to);
+  check_magnitude_fits(value, rounded_to);
   const Scalar rounded = load_scalar(to_element(value, rounded_to).bytes.data(), rounded_to);
   work_.parameters.values[parameter_count_++] = to_element(rounded, work_.result);
   return *this;

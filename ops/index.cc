@@ -5,6 +5,7 @@
 #include "core/fail.h"
 #include "ops/accelerator.h"
 #include "ops/call.h"
+#include "ops/fit.h"
 
 namespace tensord::ops {
 namespace {
@@ -119,7 +120,7 @@ void index_add(const Destination& out, std::int64_t dim, const View& index, cons
                const Scalar& alpha) {
   const DType dtype = out.view.dtype;
   check_multiplier(alpha, dtype);
-  check_fits(alpha, dtype);
+  check_magnitude_fits(alpha, dtype);
   Elementwise work;
   work.formula = cast<std::complex<double>>(alpha) == 1.0 ? Formula::kAdd : Formula::kAddScaled;
   work.dtype = dtype;

@@ -2,6 +2,7 @@
 // is held across a call to the daemon.
 #include "client/tensor/operands.h"
 #include "core/dtypes.h"
+#include "ops/fit.h"
 
 namespace tensord {
 
@@ -104,6 +105,7 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
     for (const Tensor& part : parts) requests.push_back(internal::read_request(part));
     const shm::LockSet locks(requests, kForever);
     for (std::int64_t start = 0; const Tensor& part : parts) {
+      ops::check_promotes(impl_of(part).view(), dtype);
       ops::copy({impl_of(result.narrow(dim, start, part.size(dim))).view()}, impl_of(part).view());
       start += part.size(dim);
     }

@@ -4,6 +4,8 @@
 #include <hwy/highway.h>
 #include <rapidcheck.h>
 
+#include <algorithm>
+#include <cfenv>
 #include <cmath>
 #include <numeric>
 
@@ -12,6 +14,7 @@
 #include "ops/loop/bulk_copy.h"
 #include "ops/loop/thread_pool.h"
 #include "ops/promotion.h"
+#include "ops/transfer.h"
 #include "tests/ops/arrays.h"
 #include "tests/ops/reference.h"
 #include "tests/support/expect.h"
@@ -154,6 +157,36 @@ constexpr std::array<Formula, 19> kFormulas = {{
      [](D d, O b, O c, S p) { ops::addcdiv(d, b, c, p); }},
 }};
 
+bool any_element(const Operand& operand, const std::function<bool(const Scalar&)>& test) {
+  const auto* const view = std::get_if<View>(&operand);
+  if (view == nullptr) return false;
+  bool found = false;
+  for_each_index(view->shape, [&](Dims index) { found = found || test(value_at(*view, index)); });
+  return found;
+}
+
+bool is_beyond_int64(const Scalar& value) {
+  return std::holds_alternative<std::uint64_t>(value.value());
+}
+
+// Whether it is a float that truncates to no value of the dtype.
+bool is_misfit(const Scalar& value, DType dtype) {
+  return kind_of(value) >= Kind::kReal && visit_dtype(dtype, [&]<typename T>(T) {
+           if constexpr (kKindOf<T> == Kind::kInteger) {
+             const long double whole = std::trunc(cast<double>(value));
+             return !(whole >= std::numeric_limits<T>::min() &&
+                      whole <= std::numeric_limits<T>::max());
+           }
+           return false;
+         });
+}
+
+void check_refused(Array& out, const std::function<void()>& op) {
+  const std::vector<std::byte> before(out.memory().begin(), out.memory().end());
+  EXPECT_ERROR(kInvalidArgument, "does not fit", op());
+  RC_ASSERT(static_cast<bool>(before == out.memory()));
+}
+
 void check_formula(Random& random, const Formula& formula, const Shape& shape) {
   const DType dtype = arithmetic_dtype(random, formula.lowest, formula.highest);
   const Kind kind = kind_of(dtype);
@@ -184,6 +217,9 @@ void check_formula(Random& random, const Formula& formula, const Shape& shape) {
   // Operands are rounded to the promoted dtype, apart from the single values that PyTorch leaves
   // in float32 for half-precision products, quotients and weights.
   const DType promoted = ops::result_type({&a, &b, &c});
+  if (promoted == DType::kInt64 && (divides_integers || formula.name == "clamp") &&
+      std::ranges::any_of(std::array{a, b, c}, [](O x) { return any_element(x, is_beyond_int64); }))
+    return check_refused(out, [&] { formula.run({out.view()}, b, c, p); });
   const bool b_is_single = !std::holds_alternative<View>(b) || numel(std::get<View>(b).shape) == 1;
   const bool b_exact = is_half(promoted) && b_is_single &&
                        (formula.name == "mul" || formula.name.starts_with("div"));
@@ -250,10 +286,63 @@ TEST_P(Ops, CopyConvertsBetweenEveryPairOfDTypes) {
     Array source(random, random_operand_shape(random, shape),
                  static_cast<DType>(pair++ / kDTypeCount % kDTypeCount + 1), Values::kAny);
     const View from = source.view();
+    const auto misfits = [&](const Scalar& value) { return is_misfit(value, out.view().dtype); };
+    if (any_element(from, misfits)) {
+      check_refused(out, [&] { ops::copy({out.view()}, from); });
+      for_each_index(from.shape, [&](Dims index) {
+        if (misfits(value_at(from, index)))
+          std::memset(element_at(from, index), 0, element_size(from.dtype));
+      });
+    }
     check(
         out, [&](Dims index) { return value_at(from, index); },
         [&] { ops::copy({out.view()}, from); });
   });
+}
+
+template <typename T>
+View vector_view(std::vector<T>& values, const Shape& shape) {
+  static const Strides strides = {1};
+  return {reinterpret_cast<std::byte*>(values.data()), dtype_of<T>(), shape, strides};
+}
+
+TEST_P(Ops, AFloatConvertsUpToTheEndsOfAnIntegerRange) {
+  const Shape shape = {100'000};  // Several chunks, and only the last element is in doubt.
+  const auto check_type = [&]<typename T>(std::vector<T> floats, DType dtype) {
+    const ops::Scratch out(shape, dtype, nullptr);
+    const auto convert = [&] { ops::copy({out.view()}, vector_view(floats, shape)); };
+    const T end = std::ldexp(T{1}, static_cast<int>(8 * element_size(dtype)));
+    for (const T edge : {T{-1}, end, end / 2, -end / 2, -end / 2 - 1}) {
+      for (const T value : {std::nextafter(edge, -2 * end), edge, std::nextafter(edge, 2 * end)}) {
+        floats.back() = value;
+        if (is_misfit(value, dtype)) {
+          EXPECT_ERROR(kInvalidArgument, "does not fit", convert()) << value;
+        } else {
+          convert();
+          EXPECT_EQ(cast<T>(value_at(out.view(), Shape{shape[0] - 1})), std::trunc(value));
+        }
+      }
+    }
+  };
+  for (const DTypeInfo& info : kDTypes) {
+    if (info.kind != Kind::kInteger) continue;
+    check_type(std::vector<float>(shape[0]), info.dtype);
+    check_type(std::vector<double>(shape[0]), info.dtype);
+  }
+}
+
+TEST_P(Ops, EveryThreadWorksInTheCallersFloatingPointMode) {
+  for (const int mode : {FE_TONEAREST, FE_UPWARD, FE_DOWNWARD, FE_TONEAREST}) {
+    std::atomic<bool> joined = false;
+    std::array<int, 2> modes{};
+    std::fesetround(mode);
+    ops::parallel_for(2, 2, [&](ops::Tasks& tasks) {
+      modes.at(tasks.thread()) = std::fegetround();
+      if (tasks.thread() == 1) joined = true;
+      EXPECT_TRUE(eventually([&] { return joined.load(); }));
+    });
+    EXPECT_EQ(modes, (std::array{mode, mode}));
+  }
 }
 
 TEST_P(Ops, HalfPrecisionRoundsAsTheScalarTypesDo) {

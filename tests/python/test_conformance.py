@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 ALL = [getattr(torch, name) for name in DTYPES]
 WIDE_UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]  # PyTorch has few ops for these.
+UNSIGNED = [torch.uint8, *WIDE_UNSIGNED]
 ARITHMETIC = [d for d in ALL if d not in WIDE_UNSIGNED and "float8" not in str(d)]
 SPECIAL = [0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-40, 6e-8, 88.5, 465.0, 65520.0, 3e38]
 
@@ -48,6 +49,8 @@ OPS = {
     "*": (1, operator.mul),
     "/": (1, operator.truediv),
 }
+
+INTEGER_DIVISIONS = {"div_ trunc", "div_ floor"}
 
 # These, and all complex arithmetic, may differ by 4 units in the last place of the result, or where
 # a fused multiply-add may be used, of the largest term. They get values of moderate size.
@@ -129,6 +132,18 @@ def assert_same(ours, theirs, tolerance=0, scale=0):
         assert torch.equal(got.signbit() | got.isnan(), theirs.signbit() | theirs.isnan())
 
 
+def would_change_a_number(name, tensor, operands):
+    """Whether PyTorch wraps a negative number that it stores or divides by, or drops a part."""
+    number = operands[0][0] if operands else None
+    if name == "copy_" and isinstance(number, complex):
+        return not (tensor.is_complex() or tensor.dtype == torch.bool)
+    if torch.is_tensor(number) or tensor.dtype != torch.uint8:
+        return False
+    return (name == "copy_" and number < 0) or (
+        name in INTEGER_DIVISIONS and tensor.numel() and number == -1
+    )
+
+
 def check_op(store, rng, name, dtype, shape, others):
     """`others` has a number, or a dtype and a shape, for each operand.
 
@@ -145,7 +160,16 @@ def check_op(store, rng, name, dtype, shape, others):
         pair(store, rng, o[1], o[0], tame) if isinstance(o, tuple) else (o, o) for o in others
     ]
     before = theirs.clone()
+    if (
+        name == "copy_"
+        and dtype in UNSIGNED
+        and (dtypes[-1].is_floating_point or dtypes[-1].is_complex)
+    ):
+        for source in (operands[0][0], operands[0][1].torch()):  # A negative float is refused.
+            source.copy_(source.to(torch.complex128).abs())
     try:
+        if would_change_a_number(name, theirs, operands):
+            raise RuntimeError("PyTorch goes on with another number")
         expected = call(theirs, *(operand[0] for operand in operands))
     except (RuntimeError, TypeError) as error:
         if any(words in str(error) for words in EXTENSIONS):
@@ -210,7 +234,7 @@ def test_broadcasting_and_scalars(scratch, name):
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=DTYPES)
-def test_fill_accepts_what_pytorch_does(scratch, dtype):
+def test_fill_accepts_what_pytorch_does_unless_it_wraps(scratch, dtype):
     ours = scratch.create(None, 3, dtype)
     edges = [
         sign * 2**bits + by for sign in (1, -1) for bits in (7, 8, 16, 31, 32) for by in (-1, 0)
@@ -219,6 +243,8 @@ def test_fill_accepts_what_pytorch_does(scratch, dtype):
     for value in [*edges, 2**63, True, 0.1, -1.5, 1e39, np.inf, np.nan, 2 + 0j, 1j]:
         try:
             expected = torch.empty(3, dtype=dtype).fill_(value)
+            if dtype in UNSIGNED and value.real < 0:
+                raise RuntimeError("PyTorch stores another number")
         except RuntimeError:
             with pytest.raises(tensord.InvalidArgument, match="does not fit"):
                 ours.fill_(value)
@@ -226,14 +252,6 @@ def test_fill_accepts_what_pytorch_does(scratch, dtype):
             assert_same(ours.fill_(value), expected)
             compared.append(value)
     assert {127, True, 0.1} <= set(compared)
-
-
-def test_a_negative_number_wraps_once_into_an_unsigned_dtype(scratch):
-    ours = scratch.create(None, 1, "uint8")
-    assert [ours.fill_(value).item() for value in (-1, -255)] == [255, 1]
-    for value in (256, -256, -1.0):
-        with pytest.raises(tensord.InvalidArgument, match="does not fit"):
-            ours.fill_(value)
 
 
 @given(st.sampled_from(ARITHMETIC), hnp.array_shapes(max_dims=3, max_side=6), st.integers(0, 2**32))
@@ -381,3 +399,17 @@ def test_every_narrow_float_converts_as_in_pytorch(scratch, name):
     narrow = floats.to(getattr(torch, name))
     assert_same(scratch.tensor(floats).to(name), narrow)
     assert_same(scratch.tensor(narrow).float(), narrow.float())
+
+
+def test_every_thread_flushes_subnormals_if_the_caller_does(scratch):
+    tensor, threads = scratch.create(None, 4 << 20), tensord.get_num_threads()
+    tensord.set_num_threads(4)
+    try:
+        for flush in (False, True, False):
+            if not torch.set_flush_denormal(flush):
+                pytest.skip("this CPU cannot flush them")
+            bits = tensor.fill_(1e-30).mul_(1e-10).numpy().view("int32")
+            assert np.count_nonzero(bits) == (0 if flush else bits.size)
+    finally:
+        torch.set_flush_denormal(False)
+        tensord.set_num_threads(threads)

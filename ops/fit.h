@@ -1,0 +1,20 @@
+// Refusing values that a dtype would turn into others.
+#pragma once
+
+#include "ops/ops.h"
+
+namespace tensord::ops {
+
+// check_fits() for a term or a factor. Unsigned arithmetic wraps, so adding -1 takes 1 away, and
+// only the magnitude must fit.
+void check_magnitude_fits(const Scalar& number, DType dtype);
+
+// Refuses an array with an element that has no counterpart in an integer dtype: a float that is NaN
+// or out of its range. It reads the array only for such a pair of dtypes.
+void check_floats_fit(const View& source, DType dtype);
+
+// uint64 beside a signed dtype promotes to int64, the one promotion that cannot hold every integer
+// of its operands. Refuses an operand with such an element.
+void check_promotes(const Operand& operand, DType promoted);
+
+}  // namespace tensord::ops
