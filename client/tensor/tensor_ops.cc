@@ -82,6 +82,10 @@ void internal::apply_op(const Tensor& tensor, const OpCall& call) {
   }
 }
 
+internal::StorageId internal::storage_id(const Tensor& tensor) {
+  return impl_of(tensor).lock->key();
+}
+
 Tensor Tensor::fill_(const Operand& value) const {
   return locked<Effect::kOverwrite>(*this, "fill_", ops::fill, value);
 }

@@ -23,4 +23,8 @@ struct OpCall {
 // Does what the Tensor's method of that name does.
 TENSORD_API void apply_op(const Tensor& tensor, const OpCall& call);
 
+// Equal for tensors that share a storage, however each of them maps it.
+using StorageId = std::pair<std::uint64_t, std::uint32_t>;
+TENSORD_API StorageId storage_id(const Tensor& tensor);
+
 }  // namespace tensord::internal
