@@ -4,26 +4,30 @@
 
 namespace tensord::python {
 
-Argument::Argument(nb::handle value, const Tensor& tensor) : operand_(convert(value, tensor)) {}
+Argument::Argument(nb::handle value, const Tensor& tensor, Use use)
+    : operand_(convert(value, tensor, use)) {}
 
 Argument::Argument(nb::handle description)
     : operand_(nb::isinstance<Tensor>(description) ? Operand(to_tensor(description, "the source"))
                                                    : Operand(adopt(description))) {}
 
-Operand Argument::convert(nb::handle value, const Tensor& tensor) {
+Operand Argument::convert(nb::handle value, const Tensor& tensor, Use use) {
   if (const auto scalar = try_scalar(value)) return *scalar;
   if (nb::isinstance<Tensor>(value)) return to_tensor(value, "the operand");
 
   const nb::object describe = package_attribute("tensord._arrays", "describe_operand");
   const char* const dtype = to_string(tensor.dtype()).data();
-  const nb::object description = describe(value, dtype, false);
+  const char* const word = use == Use::kStored    ? "stored"
+                           : use == Use::kInPlace ? "in place"
+                                                  : "new";
+  const nb::object description = describe(value, dtype, word, false);
   if (const auto scalar = try_scalar(description)) return *scalar;
   ArrayView array = adopt(description);
   // The library finds overlap by address, which another mapping of the same storage would hide.
   const Export* const source = Export::containing(array.data);
   if (source != nullptr && source->storage().shares_storage(tensor) &&
       source->data() != tensor.storage().data_ptr()) {
-    return adopt(describe(value, dtype, true));
+    return adopt(describe(value, dtype, word, true));
   }
   return array;
 }

@@ -8,8 +8,11 @@ namespace tensord::python {
 // describe. It keeps that memory alive, and must be destroyed with the GIL held.
 class Argument {
  public:
+  // What an op does with the operand, which decides the dtype of a list.
+  enum class Use { kStored, kInPlace, kInNewTensor };
+
   // For an op on `tensor`.
-  Argument(nb::handle value, const Tensor& tensor);
+  Argument(nb::handle value, const Tensor& tensor, Use use);
 
   // From what tensord._arrays.describe() returned.
   explicit Argument(nb::handle description);
@@ -17,7 +20,7 @@ class Argument {
   const Operand& get() const noexcept { return operand_; }
 
  private:
-  Operand convert(nb::handle value, const Tensor& tensor);
+  Operand convert(nb::handle value, const Tensor& tensor, Use use);
   ArrayView adopt(nb::handle description);
 
   nb::object owner_;

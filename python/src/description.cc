@@ -1,16 +1,24 @@
 // What a tensor is, and reading its values.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
 
 #include "python/src/bridge.h"
 
 namespace tensord::python {
 namespace {
 
-template <typename T>
-float decode(std::uint16_t bits) {
-  return T::from_bits(static_cast<decltype(T().bits())>(bits));
+// Returns visitor(T{}) for one of the dtypes that NumPy lacks.
+template <typename Visitor>
+auto visit_small_float(DType dtype, const Visitor& visitor) {
+  if (dtype == DType::kBFloat16) return visitor(BFloat16{});
+  return dtype == DType::kFloat8E5M2 ? visitor(Float8E5M2{}) : visitor(Float8E4M3FN{});
+}
+
+template <typename To, typename From>
+nb::bytes convert(const nb::bytes& bytes) {
+  const std::span from(static_cast<const From*>(bytes.data()), bytes.size() / sizeof(From));
+  const std::vector<To> to(from.begin(), from.end());
+  return nb::bytes(to.data(), to.size() * sizeof(To));
 }
 
 template <typename T>
@@ -96,15 +104,15 @@ void bind_description(TensorClass& tensor) {
           },
           "The one element as a Python number, read under the lock.")
       .def("_row_major_bytes", row_major_bytes)
-      // For the dtypes that NumPy lacks.
-      .def("_floats",
-           [](const Tensor& self) {
-             return call(work_on(self), [held = self] { return held.tolist<float>(); });
-           })
-      .def("_decode", [](const Tensor& self, std::uint16_t bits) {
-        if (self.dtype() == DType::kBFloat16) return decode<BFloat16>(bits);
-        return self.dtype() == DType::kFloat8E5M2 ? decode<Float8E5M2>(bits)
-                                                  : decode<Float8E4M3FN>(bits);
+      // Between the bytes of float32 values and those of a dtype that NumPy lacks.
+      .def_static("_encode",
+                  [](const nb::bytes& floats, nb::handle dtype) {
+                    return visit_small_float(
+                        to_dtype(dtype), [&]<typename T>(T) { return convert<T, float>(floats); });
+                  })
+      .def_static("_decode", [](const nb::bytes& bits, nb::handle dtype) {
+        return visit_small_float(to_dtype(dtype),
+                                 [&]<typename T>(T) { return convert<float, T>(bits); });
       });
 }
 

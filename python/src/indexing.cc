@@ -1,5 +1,6 @@
 // Basic indexing and assignment, as in PyTorch.
 #include "python/src/argument.h"
+#include "python/src/autograd.h"
 
 namespace tensord::python {
 namespace {
@@ -81,19 +82,30 @@ void assign(const Tensor& self, nb::handle key, nb::handle value) {
   if (!target.readonly() && nb::isinstance<Tensor>(value) &&
       is_same_view(target, to_tensor(value, "the value")))
     return;
-  const Argument source(value, target);
+  const Argument source(value, target, Argument::Use::kStored);
   const std::int64_t rank = nb::hasattr(value, "ndim") ? to_integer(value.attr("ndim"), "ndim") : 0;
   while (target.dim() < rank) target = target.unsqueeze(0);  // Leading sizes of 1 are allowed.
   const bool is_number = try_scalar(value).has_value();
   call(work_on(target),
        [&] { is_number ? target.fill_(source.get()) : target.copy_(source.get()); });
+  tell_autograd(target);
+}
+
+std::int64_t length(const Tensor& self) {
+  if (self.dim() == 0) raise("WrongType", "a tensor without dimensions has no length");
+  return self.size(0);
 }
 
 }  // namespace
 
 void bind_indexing(TensorClass& tensor) {
   tensor.def("__getitem__", index, any("key"), "A view, by integers, slices, None and an ellipsis.")
-      .def("__setitem__", assign, any("key"), any("value"), "fill_ or copy_ on that view.");
+      .def("__setitem__", assign, any("key"), any("value"), "fill_ or copy_ on that view.")
+      .def("__len__", length)
+      .def("_is_same_view", is_same_view);
+  // len() then takes the length of a mapping. Older versions of PyTorch unpack an index that has a
+  // sequence's, and would read `table[tensor]` as `table[tensor[0], tensor[1]]`.
+  reinterpret_cast<PyTypeObject*>(tensor.ptr())->tp_as_sequence->sq_length = nullptr;
 }
 
 }  // namespace tensord::python

@@ -1,6 +1,7 @@
 // In-place ops, and the arithmetic that makes new tensors.
 #include "client/tensor/tensor_ops.h"
 #include "python/src/argument.h"
+#include "python/src/autograd.h"
 
 namespace tensord::python {
 namespace {
@@ -10,6 +11,7 @@ using Handle = nb::handle;
 using In = const Operand&;
 
 using enum ops::Takes;
+using Use = Argument::Use;
 
 Rounding to_rounding(Handle mode) {
   if (mode.is_none()) return Rounding::kNone;
@@ -19,7 +21,7 @@ Rounding to_rounding(Handle mode) {
   return name == "trunc" ? Rounding::kTrunc : Rounding::kFloor;
 }
 
-// A list takes the dtype given, and an array keeps its own.
+// A list takes the dtype given if its numbers are of a kind that will do. An array keeps its own.
 nb::object described(Handle value, DType dtype) {
   return package_attribute("tensord._arrays", "describe")(value, to_string(dtype).data(), true);
 }
@@ -35,6 +37,7 @@ Handle default_multiplier() {
 nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> values) {
   const Tensor tensor = *self.p;  // Another thread may resize_ the handle while we wait.
   Work work = work_on(tensor);    // Operands that broadcast to the tensor are no larger.
+  const Use use = op.effect == ops::Effect::kOverwrite ? Use::kStored : Use::kInPlace;
   std::optional<Argument> first;
   std::optional<Argument> second;
   std::optional<Argument>* next = &first;
@@ -44,16 +47,19 @@ nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> 
     const char* const name = parameter->name.data();
     const ops::Takes takes = parameter++->takes;
     switch (takes) {
-      case kOperand: next->emplace(value, tensor); break;
+      case kOperand: next->emplace(value, tensor, use); break;
       case kOptionalOperand:
-        if (!value.is_none()) next->emplace(value, tensor);
+        if (!value.is_none()) next->emplace(value, tensor, use);
         break;
       case kIndex:
-      case kSlices:
-        next->emplace(described(value, takes == kIndex ? DType::kInt64 : tensor.dtype()));
+        next->emplace(package_attribute("tensord._arrays", "describe_index")(value));
         work = Work::kLong;
         break;
-      case kReal: next->emplace(nb::float_(to_real(value, name)), tensor); break;
+      case kSlices:
+        next->emplace(described(value, tensor.dtype()));
+        work = Work::kLong;
+        break;
+      case kReal: next->emplace(nb::float_(to_real(value, name)), tensor, use); break;
       case kDim: options.dim = to_integer(value, name); break;
       case kMultiplier:
         if (!value.is(default_multiplier())) options.multiplier = to_scalar(value, name);
@@ -69,6 +75,7 @@ nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> 
     internal::apply_op(
         tensor, {op, first ? &first->get() : nullptr, second ? &second->get() : nullptr, options});
   });
+  tell_autograd(tensor);
   return nb::borrow(self.h);
 }
 
@@ -125,27 +132,45 @@ void bind_op(TensorClass& tensor, const ops::Op& op) {
   }
 }
 
+bool needs_gradient(Handle operand) {
+  return !nb::isinstance<Tensor>(operand) && !try_scalar(operand) &&
+         to_flag(package_attribute("tensord._arrays", "needs_gradient")(operand));
+}
+
+// PyTorch's function of the same name computes what autograd must follow.
 template <Tensor (*kOp)(In, In), bool kReflected>
-Tensor arithmetic(const Tensor& self, Handle other) {
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `self` can be resized meanwhile
-  const Tensor tensor = self;
-  const Argument argument(other, tensor);
-  return call(Work::kLong, [&] {
+nb::object arithmetic(Self self, Handle other, const char* method) {
+  if (needs_gradient(other)) {
+    const nb::object in_pytorch = package_attribute("torch", method);
+    return kReflected ? in_pytorch(other, self.h) : in_pytorch(self.h, other);
+  }
+  const Tensor tensor = *self.p;  // It can be resized meanwhile.
+  const Argument argument(other, tensor, Use::kInNewTensor);
+  return new_instance<Tensor>(call(Work::kLong, [&] {
     return kReflected ? kOp(argument.get(), tensor) : kOp(tensor, argument.get());
-  });
+  }));
 }
 
 template <Tensor (*kOp)(In, In)>
 void bind_arithmetic(TensorClass& tensor, const char* method, const std::string& stem) {
-  constexpr const char* kDoc = "The result as a new, unnamed tensor in the same store.";
-  tensor.def(method, arithmetic<kOp, false>, any("other"), kDoc)
-      .def(("__" + stem + "__").c_str(), arithmetic<kOp, false>, any("other"), kDoc)
-      .def(("__r" + stem + "__").c_str(), arithmetic<kOp, true>, any("other"), kDoc);
+  constexpr const char* kDoc =
+      "The result as a new, unnamed tensor in the same store, or as a torch tensor if it needs a "
+      "gradient.";
+  const auto forward = [method](Self self, Handle other) {
+    return arithmetic<kOp, false>(self, other, method);
+  };
+  const auto reflected = [method](Self self, Handle other) {
+    return arithmetic<kOp, true>(self, other, method);
+  };
+  tensor.def(method, forward, any("other"), kDoc)
+      .def(("__" + stem + "__").c_str(), forward, any("other"), kDoc)
+      .def(("__r" + stem + "__").c_str(), reflected, any("other"), kDoc);
 }
 
 }  // namespace
 
 void bind_ops(nb::module_& module, TensorClass& tensor) {
+  bind_autograd(module);
   for (const ops::Op& op : internal::all_ops()) {
     if (op.effect != ops::Effect::kAcceptTorn) bind_op(tensor, op);  // That one is with the locks.
   }

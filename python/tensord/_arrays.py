@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
 from tensord._cuda import read_interface
-from tensord._dtypes import NOT_IN_NUMPY, name_of
+from tensord._dtypes import NOT_IN_NUMPY, Kind, decode, holder_of, kind_of, name_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
+from tensord._lists import Listed, is_list, is_number
 from tensord._native import Message, Tensor
 
 if TYPE_CHECKING:
@@ -49,19 +50,52 @@ def tensors_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [*parameters, *module.named_buffers(remove_duplicate=False)]
 
 
+def needs_gradient(value: object) -> bool:
+    """Whether autograd would follow an op on it, backwards or forwards."""
+    if not is_torch(value):
+        return False
+    pytorch = sys.modules["torch"]
+    has_tangent = pytorch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    return has_tangent or (value.requires_grad and pytorch.is_grad_enabled())
+
+
 def as_number(value: Any) -> object:
     """A NumPy number, or a tensor without dimensions, as Python's. Anything else as it is."""
-    return value.item() if getattr(value, "ndim", None) == 0 else value
+    if getattr(value, "ndim", None) != 0:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        _dtype_of_numpy(value)
+    return value.item()
+
+
+def snapshot(tensor: Tensor) -> NDArray[Any]:
+    """A private copy, taken under the read lock, in a dtype that NumPy has."""
+    name = tensor._dtype_name
+    if name in NOT_IN_NUMPY or tensor.is_cuda:
+        encoded = np.frombuffer(tensor._row_major_bytes(), NOT_IN_NUMPY.get(name, name))
+        return decode(encoded, name).reshape(tensor.shape)
+    with tensor.read():
+        return tensor.numpy().copy()
 
 
 def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor | Description:
-    """Any array-like. A list has no dtype, so it gets PyTorch's default for its kind of number.
+    """Any array-like. An array keeps its dtype.
 
-    That is unless `wanted` is more precise, or `exactly` is set and it is of a kind that will do.
+    A number or a list gets `wanted`, which its values must fit. It gets the dtype that PyTorch
+    would give it if that is None, or if `exactly` is set and `wanted` is of a lower kind.
     """
     if isinstance(value, Tensor):
         return value
-    return _describe_foreign(value, wanted, exactly)
+    if type(value) is np.ndarray:  # The usual case, ahead of slower questions.
+        return _describe_numpy(value, name_of(value.dtype))
+    if not (is_list(value) or is_number(value)):
+        return _describe_array(value)
+    listed = Listed(value, read_array)
+    if wanted is None or (exactly and listed.kind > kind_of(wanted)):
+        # Only for Python's plain types is PyTorch's narrow default expected.
+        plain = type(value) in (float, complex) or isinstance(value, list | tuple)
+        wanted = listed.dtype(wide=not plain)
+    return _describe_listed(listed, wanted)
 
 
 def describe_message(value: Any, dtype: str) -> Tensor | Description:
@@ -69,64 +103,90 @@ def describe_message(value: Any, dtype: str) -> Tensor | Description:
     return describe(value.tensor if isinstance(value, Message) else value, dtype, True)
 
 
-def describe_operand(value: object, dtype: str, copy: bool) -> object:
-    """The operand of an op on a tensor of that dtype, as a Description or a Python number."""
+def describe_index(value: object) -> Tensor | Description:
+    """Positions. A list of bools stays one, to be refused rather than read as 0 and 1."""
+    if is_list(value) and value and Listed(value, read_array).kind == Kind.BOOL:
+        return describe(value, None)
+    return describe(value, "int64", True)
+
+
+def describe_operand(
+    value: object, dtype: str, use: Literal["stored", "in place", "new"], copy: bool
+) -> object:
+    """The operand of an op on a tensor of that dtype, as a Description or a Python number.
+
+    `use` says whether it is stored in the tensor, or computed with in place or for a new tensor.
+    """
     if isinstance(value, np.generic):
-        name_of(value.dtype)  # Refuses strings and dates.
-        return value.item()
+        return as_number(value)
+    if is_list(value):
+        listed = Listed(value, read_array)
+        return _describe_listed(listed, _operand_dtype(listed, dtype, use))
     if copy:
         value = value.clone() if is_torch(value) else np.array(value)
-    return _describe_foreign(value, dtype, False)
+    return describe(value, None)
 
 
-def _describe_foreign(value: object, wanted: str | None, exactly: bool) -> Description:
+def _operand_dtype(listed: Listed, dtype: str, use: str) -> str:
+    if use == "stored":
+        return dtype
+    if listed.kind == kind_of(dtype) == Kind.INTEGER and (use == "in place" or dtype == "uint64"):
+        # As for a single number, an unsigned dtype takes a negative one whose magnitude fits.
+        least, greatest = listed.bounds()
+        subtracts = least < 0 and dtype[0] == "u" and max(-least, greatest) <= np.iinfo(dtype).max
+        return "int64" if subtracts else dtype
+    return listed.dtype(wide=holder_of(dtype) not in ("float16", "float32", "complex64"))
+
+
+def _describe_listed(listed: Listed, dtype: str) -> Description:
+    return _describe_numpy(listed.to_array(dtype), dtype)
+
+
+def read_array(item: Any) -> tuple[NDArray[Any], str]:
+    """The values of an array in a list, in a dtype that NumPy has, and its own dtype."""
+    if isinstance(item, Tensor):
+        return snapshot(item), item._dtype_name
+    if is_torch(item):
+        dtype = name_of(item.dtype)
+        check_plain(item)
+        return (item.float() if dtype in NOT_IN_NUMPY else item).numpy(force=True), dtype
+    array = _as_array(item)
+    dtype = _dtype_of_numpy(array)
+    return np.asarray(array, holder_of(dtype)), dtype
+
+
+def _describe_array(value: object) -> Description:
     if is_torch(value):
         return _describe_torch(value)
-    if type(value) in (bool, int, float, complex) or isinstance(value, list | tuple | range):
-        return _describe_list(value, wanted, exactly)
     if hasattr(value, "__cuda_array_interface__"):
         array = read_interface(value)
         return Description(value, array.address, array.dtype, array.shape, array.strides, True)
-    if not isinstance(value, np.ndarray):
-        value = _as_array(value)
-    return _describe_numpy(value)
+    values = value if isinstance(value, np.ndarray) else _as_array(value)
+    return _describe_numpy(values, _dtype_of_numpy(values))
 
 
 def _as_array(value: Any) -> NDArray[Any]:
     try:
         speaks_only_dlpack = hasattr(value, "__dlpack__") and not hasattr(value, "__array__")
-        array = np.from_dlpack(value) if speaks_only_dlpack else np.asarray(value)
+        array = np.from_dlpack(value) if speaks_only_dlpack else np.asanyarray(value)
     except (ValueError, TypeError, RuntimeError, BufferError) as error:
         raise InvalidArgument(f"the {type(value).__name__} is not an array: {error}") from None
     if array.dtype.kind in "OSU":
-        raise WrongType(
-            f"expected numbers of up to 64 bits, or an array, but got a {type(value).__name__}"
-        )
+        raise WrongType(f"expected numbers or an array, but got a {type(value).__name__}")
     return array
 
 
-def _describe_list(value: object, wanted: str | None, exactly: bool) -> Description:
-    array = _as_array(value)
-    if array.dtype.kind == "f" and wanted == "uint64":
-        # NumPy makes floats of a mixture of integers above and below 2**63.
-        items = np.array(value, dtype=object)
-        if all(type(item) is int and item >= 0 for item in items.flat):
-            array = items.astype(np.uint64)
-    if exactly and wanted is not None and wanted not in NOT_IN_NUMPY:
-        kinds = "buifc" if np.dtype(wanted).kind != "u" else "biufc"
-        if array.size == 0 or kinds.index(array.dtype.kind) <= kinds.index(np.dtype(wanted).kind):
-            return _describe_numpy(array.astype(wanted))
-    # Floats on their way to an integer tensor keep their precision too.
-    if wanted is None or wanted in ("float16", "float32", "complex64", *NOT_IN_NUMPY):
-        narrow = {"float64": np.float32, "complex128": np.complex64}.get(array.dtype.name)
-        if narrow is not None:
-            with np.errstate(over="ignore"):
-                array = array.astype(narrow)
-    return _describe_numpy(array)
-
-
-def _describe_numpy(array: NDArray[Any]) -> Description:
+def _dtype_of_numpy(array: NDArray[Any] | np.generic) -> str:
+    """Refuses what no tensor can hold: strings, dates, and elements that are masked."""
     dtype = name_of(array.dtype)
+    if type(array) is not np.ndarray and np.any(getattr(array, "mask", False)):
+        raise InvalidArgument(
+            "the array has masked elements, but a tensor has no mask; pass array.filled(value)"
+        )
+    return dtype
+
+
+def _describe_numpy(array: NDArray[Any], dtype: str) -> Description:
     width = array.itemsize
     if not (array.dtype.isnative and array.flags.aligned) or any(s % width for s in array.strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import sys
 from typing import TYPE_CHECKING, Any, cast
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from typing import TypeAlias
 
     import torch
+    from numpy.typing import NDArray
 
     DTypeLike: TypeAlias = str | type | np.dtype[Any] | torch.dtype
 
@@ -23,6 +25,15 @@ if TYPE_CHECKING:
 NOT_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
 
 _BUILT_IN = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
+
+
+class Kind(enum.IntEnum):
+    """In order of promotion."""
+
+    BOOL = 0
+    INTEGER = 1
+    REAL = 2
+    COMPLEX = 3
 
 
 class DType(str):
@@ -67,6 +78,33 @@ def _name_of_numpy(dtype: Any) -> str:
         return _native.canonical_dtype(np.dtype(dtype).name)
     except TypeError:
         raise WrongType(f"{dtype!r} is not a concrete dtype") from None
+
+
+def holder_of(name: str) -> str:
+    """The narrowest of NumPy's own dtypes that holds every value of this one."""
+    return "float32" if name in NOT_IN_NUMPY else name
+
+
+@functools.cache
+def kind_of(name: str) -> Kind:
+    letter = np.dtype(holder_of(name)).kind
+    return {"b": Kind.BOOL, "f": Kind.REAL, "c": Kind.COMPLEX}.get(letter, Kind.INTEGER)
+
+
+def encode(values: NDArray[Any], name: str) -> NDArray[Any]:
+    """The values in that dtype, or its bits if NumPy lacks it."""
+    if name not in NOT_IN_NUMPY:
+        return values.astype(name, copy=False)
+    bits = _native.Tensor._encode(values.astype("float32", copy=False).tobytes(), name)
+    return np.frombuffer(bits, NOT_IN_NUMPY[name]).reshape(values.shape)
+
+
+def decode(encoded: NDArray[Any], name: str) -> NDArray[Any]:
+    """The values, in holder_of(name), of what encode() gives."""
+    if name not in NOT_IN_NUMPY:
+        return encoded
+    floats = _native.Tensor._decode(encoded.tobytes(), name)
+    return np.frombuffer(floats, "float32").reshape(encoded.shape)
 
 
 def from_ml_dtypes(name: str) -> np.dtype[Any]:

@@ -6,18 +6,29 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tensord import _cuda, _imports, _pickling
-from tensord._arrays import is_torch
+from tensord import _cuda, _imports, _pickling, _torch_functions
+from tensord._arrays import is_torch, read_array, snapshot
 from tensord._cuda import is_torch_device
-from tensord._dtypes import NOT_IN_NUMPY, DType, from_ml_dtypes, is_dtype, name_of
+from tensord._dtypes import (
+    NOT_IN_NUMPY,
+    DType,
+    Kind,
+    decode,
+    from_ml_dtypes,
+    is_dtype,
+    kind_of,
+    name_of,
+)
 from tensord._errors import Error, InvalidArgument, WrongType
+from tensord._lists import Listed
 from tensord._native import Tensor
 
 if TYPE_CHECKING:
@@ -32,21 +43,11 @@ def _bits(self: Tensor) -> NDArray[Any]:
     return np.asarray(memoryview(self._view_dtype(NOT_IN_NUMPY[self._dtype_name])))
 
 
-def _snapshot(self: Tensor) -> NDArray[Any]:
-    """A private copy, taken under the read lock, in a dtype that NumPy has."""
-    if self._dtype_name in NOT_IN_NUMPY:
-        return np.array(self._floats(), dtype=np.float32).reshape(self.shape)
-    if self.is_cuda:
-        return np.frombuffer(self._row_major_bytes(), self._dtype_name).reshape(self.shape)
-    with self.read():
-        return self.numpy().copy()
-
-
 def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
     if self.is_cuda:
         if not summarise:
             with contextlib.suppress(Error), self.read(timeout=0, allow_torn=True):
-                return _snapshot(self)
+                return snapshot(self)
         return None
     if self._dtype_name not in NOT_IN_NUMPY:
         return self.numpy()
@@ -54,16 +55,32 @@ def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
     if summarise:  # One item stands for the middle of each dimension.
         edges = [*range(_EDGE_ITEMS + 1), *range(-_EDGE_ITEMS, 0)]
         values = values[np.ix_(*(edges if n > len(edges) else range(n) for n in values.shape))]
-    return np.array([self._decode(int(bits)) for bits in values.flat]).reshape(values.shape)
+    return decode(values, self._dtype_name).astype(float)
 
 
 def _compare(self: Tensor, other: Any, relation: Callable[[Any, Any], Any]) -> Any:
-    """Elementwise, as a NumPy array of bool."""
-    if isinstance(other, Tensor):
-        other = _snapshot(other)
-    elif not isinstance(other, int | float | complex | np.ndarray | np.generic):
+    """Elementwise, as a NumPy array of bool. PyTorch answers for its own tensors."""
+    comparable = isinstance(other, numbers.Number | Sequence) or hasattr(other, "__array__")
+    if not comparable or is_torch(other) or isinstance(other, str | bytes):
         return NotImplemented
-    return relation(_snapshot(self), other)
+    if isinstance(other, Tensor):
+        other = snapshot(other)
+    elif type(other) in (int, float, complex) and kind_of(self._dtype_name) >= Kind.REAL:
+        other = _rounded(other, self._dtype_name)
+    return relation(snapshot(self), other)
+
+
+def _rounded(number: complex, dtype: str) -> Any:
+    """What fill_ would store, so that the two are equal. A number that does not fit stays."""
+    try:
+        return decode(Listed(number, read_array).to_array(dtype), dtype)
+    except InvalidArgument:
+        return number
+
+
+def _refuse_in_place(self: Tensor, other: object) -> NoReturn:
+    """Without this, Python would let an array on the right rebind the name to a private result."""
+    raise WrongType("tensord has no such in-place op; apply it to .numpy() or .torch() in write()")
 
 
 class _Methods:
@@ -164,7 +181,7 @@ class _Methods:
 
     def tolist(self: Tensor) -> Any:
         """The elements as nested lists of Python numbers, read under the lock."""
-        return _snapshot(self).tolist()
+        return snapshot(self).tolist()
 
     def __eq__(self: Tensor, other: object) -> Any:
         return _compare(self, other, operator.eq)
@@ -184,6 +201,23 @@ class _Methods:
     def __ge__(self: Tensor, other: object) -> Any:
         return _compare(self, other, operator.ge)
 
+    def __contains__(self: Tensor, value: object) -> bool:
+        equal = self == value
+        return equal if isinstance(equal, bool) else bool(equal.any())
+
+    __imod__ = __imatmul__ = __ilshift__ = __irshift__ = _refuse_in_place
+    __iand__ = __ior__ = __ixor__ = _refuse_in_place
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        function: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        return _torch_functions.call(function, args, kwargs or {})
+
     def __bool__(self: Tensor) -> bool:
         return bool(self.item())
 
@@ -197,8 +231,9 @@ class _Methods:
         return complex(self.item())
 
     def __index__(self: Tensor) -> int:
-        if self.numel() != 1 or "int" not in self._dtype_name:
-            raise WrongType("only an integer tensor of one element can be an index")
+        # As in NumPy. bytes() would take any index for a length, and not look at the buffer.
+        if self.ndim != 0 or kind_of(self._dtype_name) != Kind.INTEGER:
+            raise WrongType("only an integer tensor without dimensions is an index; call .item()")
         return int(self)
 
     def __format__(self: Tensor, specification: str) -> str:
@@ -210,13 +245,11 @@ class _Methods:
     def __abs__(self: Tensor) -> Tensor:
         return self.clone().abs_()
 
-    def __len__(self: Tensor) -> int:
-        if self.ndim == 0:
-            raise WrongType("a tensor without dimensions has no length")
-        return self.size(0)
-
     def __iter__(self: Tensor) -> Iterator[Tensor]:
         return (self[i] for i in range(len(self)))
+
+    def __reversed__(self: Tensor) -> Iterator[Tensor]:
+        return (self[i] for i in reversed(range(len(self))))
 
     def __reduce__(self: Tensor) -> tuple[Any, ...]:
         return _pickling.claim, _pickling.reference_to(self)
@@ -300,5 +333,5 @@ class _Methods:
 
 # A native class cannot have a Python class as its base, so it gets the definitions themselves.
 for _name, _definition in vars(_Methods).items():
-    if isinstance(_definition, FunctionType | property):
+    if isinstance(_definition, FunctionType | property | classmethod):
         setattr(Tensor, _name, _definition)
