@@ -92,6 +92,11 @@ class Bundle(Mapping[str, Tensor]):
         except KeyError:
             raise NotFound(f"the bundle {self.name!r} has no member {key!r}") from None
 
+    def __setitem__(self, key: str, value: Tensor) -> None:
+        """Only for `b[key] += x`, which ends by assigning the member that it has updated."""
+        if not (isinstance(value, Tensor) and value._is_same_view(self[key])):
+            raise WrongType(f"a bundle's members cannot be replaced; use b[{key!r}].copy_(value)")
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._tensors)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tensord import _autograd
 from tensord._arrays import tensors_of
 from tensord._errors import InvalidArgument, WrongType
 
@@ -82,6 +83,7 @@ def _rebind(target: torch.Tensor, source: torch.Tensor) -> None:
         target.grad = None
     if not _needs_swap(target, source):
         target.data = source
+        _autograd.watch(target)
         return
     # torch.utils.swap_tensors would refuse what has weak references, as an RNN's weights do.
     torch._C._swap_tensor_impl(target, source.detach().requires_grad_(target.requires_grad))

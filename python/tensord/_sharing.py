@@ -182,8 +182,9 @@ def _rebind(tensors: list[torch.Tensor], copies: list[Tensor]) -> None:
     if not tensors:
         return
     with _imports.lock:
-        from tensord import _torch
+        from tensord import _autograd, _torch
 
     views = [_torch.like(tensor, copy) for tensor, copy in zip(tensors, copies, strict=True)]
     for tensor, view in zip(tensors, views, strict=True):
         tensor.data = view
+        _autograd.watch(tensor)

@@ -14,7 +14,7 @@ import torch
 from torch.multiprocessing import reductions
 from torch.utils.dlpack import from_dlpack
 
-from tensord import _native, _pickling
+from tensord import _autograd, _native, _pickling
 from tensord._native import Export, Tensor
 
 Storage = torch.UntypedStorage
@@ -22,10 +22,7 @@ Storage = torch.UntypedStorage
 
 def view(tensor: Tensor, export: Export) -> torch.Tensor:
     """The same elements, with no copy. `export` is of the tensor's storage."""
-    dtype = getattr(torch, tensor._dtype_name)
-    storage = _storage_of(export)
-    empty = torch.empty(0, dtype=dtype, device=storage.device)
-    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return _native.counted_view(_storage_of(export), tensor)
 
 
 def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:
@@ -91,12 +88,15 @@ def _teach_pytorch() -> None:
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
         """PyTorch would ask the driver for a handle of its own, without reducing the storage."""
-        plain = tensor.is_cuda and tensor.layout == torch.strided and not tensor.is_nested
+        plain = tensor.layout == torch.strided and not tensor.is_nested
         ours = plain and _export_behind(tensor.untyped_storage()) is not None
         if not ours or (tensor.requires_grad and not tensor.is_leaf):
             return reduce_their_tensor(tensor)
+        if not tensor.is_cuda:
+            return _autograd.rebuild_watched, reduce_their_tensor(tensor)
         layout = (tensor.storage_offset(), tensor.size(), tensor.stride(), tensor.requires_grad)
-        return reductions.rebuild_tensor, (type(tensor), tensor._typed_storage(), layout)  # type: ignore[no-untyped-call]
+        arguments = type(tensor), tensor._typed_storage(), layout  # type: ignore[no-untyped-call]
+        return _autograd.rebuild_watched, (reductions.rebuild_tensor, arguments)
 
     ForkingPickler.register(Storage, reduce)
     for kind in (torch.Tensor, torch.nn.Parameter):

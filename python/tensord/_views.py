@@ -26,6 +26,8 @@ def handle(x: object) -> Tensor | None:
         if isinstance(x, np.ndarray):
             if not x.dtype.isnative or any(stride % x.itemsize for stride in x.strides):
                 return None
+            if np.any(getattr(x, "mask", False)):
+                return None
             strides = [stride // x.itemsize for stride in x.strides]
             return _view_at(x.ctypes.data, name_of(x.dtype), x.itemsize, x.shape, strides)
         if is_torch(x):

@@ -43,7 +43,9 @@ constexpr std::array<Op, 39> kOps = {{
     {"copy a number", false, [](T a, T, T) { a.copy_(2.5); }},
     {"copy from the host", false, [](T a, T b, T) { a.copy_(b.cpu()); }},
     {"masked fill", false,
-     [](T a, T b, T) { a.masked_fill_(b.to(DType::kInt8).to(DType::kBool), 1); }},
+     [](T a, T b, T) {
+       a.masked_fill_(b.to(DType::kFloat32).clone().relu_().to(DType::kBool), 1);
+     }},
     {"add", false, [](T a, T b, T) { a.add_(b); }},
     {"add a number", false, [](T a, T, T) { a.add_(3); }},
     {"add from the host", false, [](T a, T b, T) { a.add_(b.cpu()).add_(first(b).cpu()); }},
@@ -109,7 +111,9 @@ class Cases {
     const std::int64_t offset = flat.value_or(pick(0, 3));
     std::vector<Complex> values(span + offset + 2);
     for (Complex& value : values) value = {number(dtype), number(dtype)};
-    const Tensor cpu = store_.put(kUnnamed, values, {.dtype = dtype});
+    // By way of int64, negative values wrap into an unsigned dtype rather than being refused.
+    const DType first = kind_of(dtype) == Kind::kInteger ? DType::kInt64 : dtype;
+    const Tensor cpu = store_.put(kUnnamed, values, {.dtype = first}).to(dtype);
     return latest_ = {cpu.as_strided(shape, strides, offset),
                       cpu.cuda().as_strided(shape, strides, offset)};
   }
@@ -204,8 +208,16 @@ TEST_P(Gpu, CopiesConvertBetweenEveryPairOfDTypes) {
     const Twins source = cases.make({3, 50}, static_cast<DType>(from), std::nullopt);
     for (int to = 1; to <= kDTypeCount; ++to) {
       const Twins target = cases.make({3, 50}, static_cast<DType>(to), std::nullopt);
-      target.cpu.copy_(source.cpu);
-      target.gpu.copy_(source.gpu);
+      const std::string refusal = outcome([&] { target.cpu.copy_(source.cpu); });
+      ASSERT_EQ(outcome([&] { target.gpu.copy_(source.gpu); }), refusal);
+      if (!refusal.empty()) {  // Some floats have no such integer, but these all have.
+        std::vector<double> fitting(150);
+        for (double& value : fitting) value = static_cast<double>(cases.pick(-3, 400)) / 4;
+        const Tensor tame =
+            store.put(kUnnamed, ArrayView(fitting, {3, 50}), {.dtype = source.cpu.dtype()});
+        target.cpu.copy_(tame);
+        target.gpu.copy_(tame.cuda());
+      }
       ASSERT_TRUE(agree(target, false))
           << to_string(source.cpu.dtype()) << " to " << to_string(target.cpu.dtype());
     }

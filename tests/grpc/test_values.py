@@ -255,6 +255,9 @@ def test_a_bad_op_changes_nothing(daemon):
         ("broadcast", {"op": pb.OP_ADD, "operands": [array(np.int32([1, 2, 3]))]}),
         ("int32", {"op": pb.OP_ADD, "operands": [scalar(0.5)]}),
         ("zero", {"op": pb.OP_DIV, "operands": [scalar(0)], "rounding": pb.ROUNDING_TRUNC}),
+        ("does not fit", {"op": pb.OP_ADD, "operands": [scalar(2**40)]}),
+        ("does not fit", {"op": pb.OP_COPY, "operands": [scalar(2**40)]}),
+        ("does not fit", {"op": pb.OP_COPY, "operands": [array(np.float32([1, np.nan]))]}),
         ("tensor or an array", {"op": pb.OP_MASKED_FILL, "operands": [scalar(1), scalar(1)]}),
     ]:
         with refused("INVALID_ARGUMENT", text):
