@@ -7,7 +7,6 @@
 #include <array>
 #include <cfenv>
 #include <condition_variable>
-#include <csignal>
 #include <cstdlib>
 #include <string_view>
 
@@ -15,6 +14,7 @@
 #include "core/parse_number.h"
 #include "os/deadline.h"
 #include "os/fork.h"
+#include "os/thread.h"
 
 namespace tensord::ops {
 namespace {
@@ -93,19 +93,9 @@ class Pool {
     if (!lock.owns_lock()) lock.lock();
   }
 
-  // The thread blocks every signal but faults, so that the program's handlers run on its own.
   bool start_thread() {
-    sigset_t blocked;
-    sigset_t before;
-    sigfillset(&blocked);
-    for (const int fault : {SIGBUS, SIGSEGV, SIGFPE, SIGILL}) sigdelset(&blocked, fault);
-    pthread_sigmask(SIG_SETMASK, &blocked, &before);
-    pthread_t thread{};
     const auto main = [](void* pool) -> void* { static_cast<Pool*>(pool)->serve(); };
-    const bool started = pthread_create(&thread, nullptr, main, this) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    if (started) pthread_detach(thread);
-    return started;
+    return start_background_thread(main, this);
   }
 
   [[noreturn]] void serve() {

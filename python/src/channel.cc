@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "python/src/argument.h"
+#include "python/src/autograd.h"
 #include "python/src/new_array.h"
 
 namespace tensord::python {
@@ -33,8 +34,14 @@ struct Held {
     return *view;
   }
 
+  Tensor field(std::optional<std::string_view> key) {
+    has_lent_tensor = true;
+    return key ? get()[*key] : get().tensor();
+  }
+
   nb::object ring;
   std::optional<View> view;
+  bool has_lent_tensor = false;
 };
 
 struct Sending : Held<Slot> {
@@ -158,6 +165,7 @@ void copy_exactly(Sending& self, std::optional<std::string> key, Handle value) {
   const std::int64_t count =
       std::reduce(field.shape.begin(), field.shape.end(), std::int64_t{1}, std::multiplies());
   call(work_on(count), [&] { key ? slot->copy_(*key, source.get()) : slot->copy_(source.get()); });
+  if (self.has_lent_tensor) tell_autograd(key ? (*slot)[*key] : slot->tensor());
 }
 
 template <typename Self>
@@ -178,14 +186,13 @@ void bind_view(nb::class_<Self>& type) {
   type.def("__enter__",
            [](nb::pointer_and_handle<Self> self) { return self.p->get(), nb::borrow(self.h); })
       .def_prop_ro(
-          "tensor", [](const Self& self) { return self.get().tensor(); },
+          "tensor", [](Self& self) { return self.field(std::nullopt); },
           "The field of a channel that has only one.")
       .def_prop_ro(
           "rows", [](const Self& self) { return self.get().rows(); }, "As given to send().")
       .def("numpy", array_of<Self>, "tensor.numpy()")
       .def(
-          "_field",
-          [](const Self& self, Handle key) { return self.get()[to_text(key, "the key")]; },
+          "_field", [](Self& self, Handle key) { return self.field(to_text(key, "the key")); },
           any("key"));
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -115,22 +115,49 @@ def _item(self: Slot | Message, key: Any) -> Tensor:
     return self._field(key) if isinstance(key, str) else self.tensor[key]
 
 
-def _assign(self: Slot, key: Any, value: Any) -> None:
+def _assign(self: Slot | Message, key: Any, value: Any) -> None:
     if not isinstance(key, str):
         self.tensor[key] = value
-    else:
+    elif isinstance(self, Slot):
         self._copy_field(key, value)
+    else:
+        self._field(key)[...] = value
 
 
-def _stand_for_the_tensor(kind: type) -> None:
-    def forward(name: str) -> Any:
-        return lambda self, *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
-
-    protocols = ("__array__", "__dlpack__", "__dlpack_device__")
-    methods = {"__getattr__": _attribute, "__getitem__": _item} | {p: forward(p) for p in protocols}
-    for name, function in (methods | ({"__setitem__": _assign} if kind is Slot else {})).items():
-        setattr(kind, name, function)
+def _forwarded(name: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
 
 
-_stand_for_the_tensor(Slot)
-_stand_for_the_tensor(Message)
+def _comparison(name: str) -> Callable[..., Any]:
+    """Two messages are equal only if they are one, so that they can be looked for in a list."""
+    compare = _forwarded(name)
+    return lambda self, other: (
+        NotImplemented
+        if other is None or isinstance(other, Slot | Message)
+        else compare(self, other)
+    )
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def apply(self: Slot | Message, other: object) -> Slot | Message:
+        getattr(self.tensor, name)(other)
+        return self
+
+    return apply
+
+
+_UPDATES = "add sub mul truediv floordiv pow mod matmul lshift rshift and or xor"
+
+# Left to itself, Python would answer these by identity, or rebind the name to a private array.
+_METHODS = {
+    "__getattr__": _attribute,
+    "__getitem__": _item,
+    "__setitem__": _assign,
+    "__bytes__": lambda self: bytes(self.tensor),
+    **{name: _forwarded(name) for name in ("__array__", "__dlpack__", "__dlpack_device__")},
+    **{f"__{name}__": _comparison(f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    **{f"__i{name}__": _in_place(f"__i{name}__") for name in _UPDATES.split()},
+}
+for _name, _method in _METHODS.items():
+    setattr(Slot, _name, _method)
+    setattr(Message, _name, _method)

@@ -134,3 +134,20 @@ def test_a_wait_answers_signals(store):
     process = multiprocessing.get_context("fork").Process(target=wait)
     process.start()
     finish(process)
+
+
+def test_operators_reach_the_field(store):
+    channel = store.channel(None, 2)
+    with channel.send() as slot:
+        slot.copy_([1, 2])
+        slot += np.ones(2, np.float32)
+        weight = torch.ones(2, requires_grad=True)
+        loss = (weight * slot.torch()).sum()
+        slot.copy_(slot * np.float32([1, 2]))
+        with pytest.raises(RuntimeError, match="inplace"):
+            loss.backward()
+    with channel.receive() as item:
+        item[""] -= 1
+        item[0] = 0
+        assert ((item == [0, 5]).tolist(), (item > 1).tolist()) == ([True, True], [False, True])
+        assert [slot, item].index(item) == 1
