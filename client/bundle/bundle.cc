@@ -1,15 +1,14 @@
+#include <tensord/pending_lock.h>
+
+#include <algorithm>
+
 #include "client/bundle/bundle_impl.h"
 
 namespace tensord {
 
-namespace {
+using internal::tensors_of;
 
-std::vector<Tensor> tensors_of(const Bundle& bundle) {
-  std::vector<Tensor> tensors;
-  tensors.reserve(bundle.size());
-  for (const Bundle::Item& item : bundle) tensors.push_back(item.second);
-  return tensors;
-}
+namespace {
 
 internal::Staging& checked(const std::unique_ptr<internal::Staging>& staging) {
   if (!staging) fail_invalid("the staged bundle was moved from");
@@ -17,6 +16,13 @@ internal::Staging& checked(const std::unique_ptr<internal::Staging>& staging) {
 }
 
 }  // namespace
+
+std::vector<Tensor> internal::tensors_of(const Bundle& bundle) {
+  std::vector<Tensor> tensors;
+  tensors.reserve(bundle.size());
+  for (const Bundle::Item& item : bundle) tensors.push_back(item.second);
+  return tensors;
+}
 
 Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                              Attached attached) {
@@ -52,6 +58,22 @@ std::size_t Bundle::size() const noexcept { return impl_->items.size(); }
 bool Bundle::contains(std::string_view key) const { return impl_->positions.contains(key); }
 Guard Bundle::read(Timeout timeout) const { return lock(tensors_of(*this), {}, timeout); }
 Guard Bundle::write(Timeout timeout) const { return lock({}, tensors_of(*this), timeout); }
+
+Guard Bundle::read(const ReadOptions& options) const {
+  return lock(tensors_of(*this), {}, LockOptions{options.timeout, options.allow_torn});
+}
+
+Guard Bundle::write(const WriteOptions& options) const {
+  return lock({}, tensors_of(*this), LockOptions{options.timeout, options.repair});
+}
+
+bool Bundle::torn() const {
+  return std::any_of(begin(), end(), [](const Item& item) { return item.second.torn(); });
+}
+
+void Bundle::clear_torn() const {
+  for (const Item& item : *this) item.second.clear_torn();
+}
 
 Tensor Bundle::operator[](std::string_view key) const {
   const auto found = impl_->positions.find(key);

@@ -32,6 +32,8 @@ inline StagedBundle Access::staged(std::unique_ptr<Staging> staging) {
 Bundle make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                    Attached attached);
 
+std::vector<Tensor> tensors_of(const Bundle& bundle);
+
 // What a bundle's member becomes when the caller asks for floats of some dtype.
 inline DType converted_dtype(DType dtype, std::optional<DType> floats) {
   return kind_of(dtype) == Kind::kReal ? floats.value_or(dtype) : dtype;

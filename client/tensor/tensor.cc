@@ -1,7 +1,11 @@
 // A tensor's description, and access to its elements.
+#include <algorithm>
+
 #include "client/store/draft.h"
 #include "client/tensor/tensor_impl.h"
+#include "client/tensor/torn.h"
 #include "ops/transfer.h"
+#include "shm/lock/guard_state.h"
 
 namespace tensord {
 
@@ -18,6 +22,24 @@ void check_on_host(const TensorImpl& impl, std::string_view verb) {
 }
 
 }  // namespace
+
+void internal::check_whole(const Tensor& tensor) {
+  const shm::Lockable& target = *impl_of(tensor).lock;
+  const shm::StorageLock lock = target.storage_lock();
+  // Asking whether a writer lives takes a system call, which our own are spared.
+  const shm::SessionId writer = lock.cell().word().owner();
+  const bool may_be_dead = writer != 0 && writer != target.segment->liveness().self();
+  if (!(may_be_dead ? lock.is_torn() : lock.is_marked_torn())) return;
+
+  const auto has_it = [&](const std::shared_ptr<shm::GuardState>& guard) {
+    return guard && guard->is_open() && guard->locks.find(target.key()) != nullptr;
+  };
+  if (has_it(Access::within(tensor)) || std::ranges::any_of(shm::guards_of_context(), has_it))
+    return;
+  fail(ErrorCode::kTorn, target.label(),
+       " is torn: its writer died or was interrupted; overwrite all of it with copy_, fill_ or "
+       "zero_, take a lock with repair or allow_torn, or call clear_torn");
+}
 
 Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
                              std::shared_ptr<const shm::Segment> segment, std::string name,
@@ -76,6 +98,7 @@ void* Tensor::checked_data(DType dtype, bool for_writing) const {
     fail(ErrorCode::kPermissionDenied, impl.lock->label(),
          " was opened read-only; ask for const elements");
   }
+  internal::check_whole(*this);
   return data_ptr();
 }
 

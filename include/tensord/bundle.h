@@ -41,8 +41,8 @@ class TENSORD_API Bundle {
   bool contains(std::string_view key) const;
   Tensor operator[](std::string_view key) const;  // Throws NotFound.
 
-  // As Tensor's, but with one mapping for all: a private write also stops the other members on its
-  // page from following the store. The starts of the members' storages are in the members' order.
+  // As Tensor's, with one call to the daemon. The starts of the members' storages are in the
+  // members' order. A write to one storage never stops another from following the store.
   std::vector<std::shared_ptr<void>> map_copy_on_write() const;
 
   // As Tensor's, for Store::claim_bundle(). It refers to this version.
@@ -52,7 +52,12 @@ class TENSORD_API Bundle {
 
   // Locks every member at once.
   [[nodiscard]] Guard read(Timeout timeout = kForever) const;
+  [[nodiscard]] Guard read(const ReadOptions& options) const;
   [[nodiscard]] Guard write(Timeout timeout = kForever) const;
+  [[nodiscard]] Guard write(const WriteOptions& options) const;
+
+  bool torn() const;        // Whether any member is.
+  void clear_torn() const;  // Accepts every member's data as it is.
 
  private:
   friend struct internal::Access;
