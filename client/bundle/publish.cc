@@ -110,11 +110,16 @@ class Plan {
                        [](std::int64_t stride) { return stride >= 0; });
   }
 
-  // One view under one key or several: only its elements are copied.
+  // One view under one key or several: only its elements are copied. If they are dense they keep
+  // their strides, as in PyTorch's clone, since a kernel may rely on a layout such as
+  // channels_last.
   void add_compact(const std::vector<std::size_t>& indices) {
     const ops::View& view = sources_[indices[0]];
-    const Layout layout =
+    Layout layout =
         contiguous_layout({view.shape.begin(), view.shape.end()}, stored_dtype(view.dtype));
+    if (numel(view.shape) > 1 && is_dense(view.shape, view.strides) &&
+        std::ranges::all_of(view.strides, [](std::int64_t stride) { return stride > 0; }))
+      layout.strides.assign(view.strides.begin(), view.strides.end());
     for (const std::size_t i : indices)
       members[i] = {"", sizes.size(), {layout.dtype, layout.shape, layout.strides}};
     sizes.push_back(nbytes(layout));

@@ -107,6 +107,64 @@ TEST_F(Bundles, OverlappingViewsStayTiedWhenConverted) {
   }
 }
 
+TEST_F(Bundles, DenseSourcesKeepTheirStrides) {
+  const Tensor table = store.create(kUnnamed, {2, 3}).uniform_();
+  const Tensor other = table.clone();
+  store.publish("model", {{"dense", table.t()}, {"gaps", other.slice(1, 0, 2).t()}});
+  const Bundle bundle = store.bundle("model");
+  EXPECT_THAT(bundle["dense"].stride(), ElementsAre(1, 3));
+  EXPECT_EQ(bundle["dense"].tolist<float>(), table.t().tolist<float>());
+  EXPECT_TRUE(bundle["gaps"].is_contiguous());
+}
+
+TEST_F(Bundles, APrivateWriteLeavesEveryOtherMemberFollowingTheStore) {
+  std::vector<MemberSpec> specs;
+  for (const std::int64_t size : {1, 0, 1, 3000, 1, 1024, 1, 0})
+    specs.push_back({std::to_string(specs.size()), {size}, DType::kInt32});
+  store.stage("model", specs).commit();
+  const Bundle writable = store.bundle("model", {.readonly = false});
+  for (std::size_t edited = 0; edited < specs.size(); ++edited) {
+    const std::vector<std::shared_ptr<void>> starts = store.bundle("model").map_copy_on_write();
+    const auto elements = [&](std::size_t i) {
+      return std::span(static_cast<int*>(starts[i].get()),
+                       static_cast<std::size_t>(specs[i].shape[0]));
+    };
+    std::ranges::fill(elements(edited), -1);
+    const int value = static_cast<int>(edited) + 1;
+    for (const auto& [key, tensor] : writable) tensor.fill_(value);
+    for (std::size_t i = 0; i < specs.size(); ++i) {
+      const std::span<int> seen = elements(i);
+      EXPECT_EQ(std::ranges::count(seen, i == edited ? -1 : value), std::ssize(seen)) << i;
+    }
+  }
+}
+
+TEST_F(Bundles, ATornMemberIsHandedOutOnlyInsideAGuardThatAcceptsIt) {
+  publish(1);
+  const Bundle bundle = store.bundle("model", {.readonly = false});
+  const Tensor member = bundle["z"];
+  member.write().tear();
+  EXPECT_TRUE(bundle.torn());
+  EXPECT_ERROR(kTorn, "\"model:z\" is torn", member.data<const float>());
+  EXPECT_ERROR(kTorn, "is torn", member.span<float>());
+  EXPECT_ERROR(kTorn, "is torn", member.at<float>({0}));
+  EXPECT_ERROR(kTorn, "is torn", member.map_copy_on_write());
+  EXPECT_ERROR(kTorn, "is torn", bundle.map_copy_on_write());
+  EXPECT_ERROR(kTorn, "is torn", bundle.read());
+  {
+    const Guard guard = bundle.read({.allow_torn = true});
+    EXPECT_EQ(member.at<float>({0}), 1);
+  }
+  {
+    const Guard guard = bundle.write({.repair = true});
+    member.span<float>()[0] = 2;
+  }
+  EXPECT_EQ(member.at<float>({0}), 2);
+  bundle.write().tear();
+  bundle.clear_torn();
+  EXPECT_FALSE(bundle.torn());
+}
+
 TEST_F(Bundles, AWatchReportsEachChangeOnceAcrossARestart) {
   const Signal ready;
   const Signal seen;
