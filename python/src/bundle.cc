@@ -114,6 +114,8 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def_prop_ro("name", &Bundle::name)
       .def_prop_ro("version", &Bundle::version)
       .def_prop_ro("stale", &Bundle::stale)
+      .def_prop_ro("torn", &Bundle::torn)
+      .def("clear_torn", [](const Bundle& self) { call(Work::kShort, [&] { self.clear_torn(); }); })
       .def_prop_ro("metadata", &Bundle::metadata)
       .def_prop_ro("connection", &Bundle::store)
       .def("tensors",

@@ -1,8 +1,11 @@
 #include "python/src/exports.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
 
 #include <map>
+#include <unordered_map>
 
 #include "core/dtypes.h"
 
@@ -10,9 +13,7 @@ namespace tensord::python {
 namespace {
 
 // Never destroyed: arrays may die after the statics have.
-using Index = std::map<const void*, Export*>;
-Index& by_address = *new Index;
-Index& private_by_shared_address = *new Index;
+auto& by_address = *new std::map<const void*, Export*>;
 
 static_assert(sizeof(long) == 8, "the buffer protocol's \"l\" stands for int64");
 
@@ -23,6 +24,19 @@ bool is_loaded(const char* name) {
 
 bool needs_private_mapping(const Tensor& tensor) {
   return tensor.readonly() && !tensor.device().is_cuda();
+}
+
+// PyTorch may get our memory by way of NumPy or DLPack, and must then know it for ours.
+void teach_pytorch() {
+  if (is_loaded("torch") && !is_loaded("tensord._torch"))
+    package_attribute("tensord._imports", "import_torch_hooks")();
+}
+
+// Outside any guard, since other tasks will share the Export.
+Tensor storage_of(const Tensor& tensor) { return tensor.storage().under({}); }
+
+nb::object make_export(Tensor storage, std::shared_ptr<void> private_mapping) {
+  return new_instance<Export>(std::move(storage), std::move(private_mapping));
 }
 
 struct BufferOwner {
@@ -96,58 +110,76 @@ int get_export_buffer(PyObject* self, Py_buffer* view, int flags) noexcept {
                            memory.is_writable() ? 0 : 1, flags);
 }
 
-// An object with __dlpack__, which nanobind implements in both its versions.
-nb::object dlpack_exporter(const Tensor& self) {
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `self` can be resized meanwhile
-  const Tensor tensor = self;
-  const nb::object memory = Export::of(tensor, true);
+// The start of DLPack's DLManagedTensorVersioned.
+struct VersionedHead {
+  std::array<std::uint32_t, 2> version;
+  void* context;
+  void (*deleter)(VersionedHead*);
+  std::uint64_t flags;
+};
+
+// A DLPack capsule with the tensor's shape and dtype, over memory that `owner` keeps alive.
+nb::object dlpack_capsule(const Tensor& tensor, nb::handle owner, std::uintptr_t address,
+                          const std::vector<std::int64_t>& strides, std::pair<int, int> device,
+                          nb::handle max_version, std::uint64_t flags) {
+  if (std::ssize(strides) != tensor.dim()) refuse_buffer("the tensor was resized meanwhile");
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
   const nb::dlpack::dtype dtype{info_of(tensor.dtype()).dlpack,
                                 static_cast<std::uint8_t>(8 * element_size(tensor.dtype())), 1};
-  // The offset is folded into the address, because consumers ignore DLPack's byte_offset.
-  return nb::ndarray<nb::array_api>(
-             nb::cast<Export&>(memory).first_element(tensor), shape.size(), shape.data(), memory,
-             tensor.stride().data(), dtype,
-             tensor.device().is_cuda() ? nb::device::cuda::value : nb::device::cpu::value,
-             tensor.device().index())
-      .cast(nb::rv_policy::reference);
+  nb::ndarray<nb::array_api> array(const_cast<void*>(to_address(address)), shape.size(),
+                                   shape.data(), owner, strides.data(), dtype, device.first,
+                                   device.second);
+  nb::object capsule =
+      array.cast(nb::rv_policy::reference).attr("__dlpack__")(nb::arg("max_version") = max_version);
+  // nanobind has no way to say that the memory is a copy.
+  if (const char* const name = "dltensor_versioned"; PyCapsule_IsValid(capsule.ptr(), name) != 0)
+    static_cast<VersionedHead*>(PyCapsule_GetPointer(capsule.ptr(), name))->flags = flags;
+  return capsule;
 }
 
 }  // namespace
 
-nb::object Export::find(const Tensor& storage, bool is_private) {
-  const Index& index = is_private ? private_by_shared_address : by_address;
-  const auto found = index.find(storage.data_ptr());
-  return found != index.end() && storage.numel() > 0 ? nb::find(found->second) : nb::object();
-}
-
-nb::object Export::find_or_make(const Tensor& storage, std::shared_ptr<void> private_mapping) {
-  // PyTorch may get this memory by way of NumPy or DLPack, and must then know it for ours.
-  if (is_loaded("torch") && !is_loaded("tensord._torch"))
-    package_attribute("tensord._imports", "import_torch_hooks")();
-  // Another thread may have made one while we were without the GIL.
-  if (nb::object found = find(storage, private_mapping != nullptr)) {
-    // On a GPU, read-only and writable handles have one address.
-    if (!storage.readonly()) nb::cast<Export&>(found).storage_ = storage;
-    return found;
-  }
-  return nb::cast(new Export(storage, std::move(private_mapping)), nb::rv_policy::take_ownership);
+nb::object Export::shared(const Tensor& tensor) {
+  Tensor storage = storage_of(tensor);
+  teach_pytorch();  // Before the search, since other threads run meanwhile.
+  const auto found = by_address.find(storage.data_ptr());
+  if (found == by_address.end() || storage.numel() == 0)
+    return make_export(std::move(storage), nullptr);
+  // On a GPU, read-only and writable handles have one address.
+  if (!storage.readonly()) found->second->storage_ = std::move(storage);
+  return nb::find(found->second);
 }
 
 nb::object Export::of(const Tensor& tensor, bool writable) {
-  const Tensor storage = tensor.storage().under({});  // Other tasks will share the Export.
-  if (!writable || !needs_private_mapping(storage)) return find_or_make(storage, nullptr);
-  if (nb::object found = find(storage, true)) return found;
-  return find_or_make(storage, call(Work::kLong, [&] { return storage.map_copy_on_write(); }));
+  const Tensor storage = tensor.storage();
+  if (writable && needs_private_mapping(storage)) {
+    teach_pytorch();
+    return make_export(storage_of(storage),
+                       call(Work::kLong, [&] { return storage.map_copy_on_write(); }));
+  }
+  call(Work::kShort, [&] { storage.data<const std::uint8_t>(); });  // It throws Torn.
+  return shared(storage);
 }
 
 nb::list Export::of(const Bundle& bundle) {
-  std::vector<std::shared_ptr<void>> mappings(bundle.size());
-  if (bundle.size() > 0 && needs_private_mapping(bundle.begin()->second))
-    mappings = call(Work::kLong, [&] { return bundle.map_copy_on_write(); });
   nb::list exports;
-  for (auto mapping = mappings.begin(); const Bundle::Item& item : bundle)
-    exports.append(find_or_make(item.second.storage(), std::move(*mapping++)));
+  if (bundle.size() == 0 || !needs_private_mapping(bundle.begin()->second)) {
+    for (const Bundle::Item& item : bundle) exports.append(of(item.second, true));
+    return exports;
+  }
+  teach_pytorch();
+  const auto starts = call(Work::kLong, [&] { return bundle.map_copy_on_write(); });
+  std::unordered_map<const void*, nb::handle> made;
+  for (auto start = starts.begin(); const Bundle::Item& item : bundle) {
+    Tensor storage = storage_of(item.second);
+    const bool is_empty = storage.numel() == 0;  // It may have its neighbour's address.
+    const auto tied = is_empty ? made.end() : made.find(start->get());
+    const nb::object memory =
+        tied != made.end() ? nb::borrow(tied->second) : make_export(std::move(storage), *start);
+    if (!is_empty) made.emplace(start->get(), memory);
+    exports.append(memory);
+    ++start;
+  }
   return exports;
 }
 
@@ -167,18 +199,11 @@ Export::Export(Tensor storage, std::shared_ptr<void> private_mapping)
                                                      : storage_.data_ptr())) {
   if (storage_.numel() == 0) return;  // It may have its neighbour's address.
   by_address[data_] = this;
-  if (private_mapping_) private_by_shared_address[storage_.data_ptr()] = this;
 }
 
 Export::~Export() {
   if (storage_.numel() == 0) return;
   by_address.erase(data_);
-  if (private_mapping_) private_by_shared_address.erase(storage_.data_ptr());
-}
-
-std::byte* Export::first_element(const Tensor& view) const {
-  return data_ +
-         (static_cast<std::byte*>(view.data_ptr()) - static_cast<std::byte*>(storage_.data_ptr()));
 }
 
 const PyType_Slot* tensor_buffer_slots() {
@@ -196,13 +221,16 @@ void bind_exports(nb::module_& module, TensorClass& tensor) {
       .def_prop_ro("storage", [](const Export& self) { return self.storage(); })
       .def_prop_ro("address",
                    [](const Export& self) { return reinterpret_cast<std::uintptr_t>(self.data()); })
+      .def_prop_ro("is_private", &Export::is_private)
       .def_rw("torch_storage", &Export::torch_storage);
   module.def("find_export", [](std::uintptr_t address) {
     const Export* const found = Export::containing(to_address(address));
     return found != nullptr ? nb::find(found) : nb::none();
   });
   tensor.def("_writable_export", [](const Tensor& self) { return Export::of(self, true); });
-  tensor.def("_dlpack_exporter", dlpack_exporter);
+  tensor.def("_shared_export", Export::shared);
+  tensor.def("_dlpack_capsule", dlpack_capsule, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg());
 }
 
 }  // namespace tensord::python

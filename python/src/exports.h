@@ -8,14 +8,18 @@
 namespace tensord::python {
 
 // One mapping of one storage. Every array and torch tensor over our memory keeps its Export alive,
-// and there is one at a time for each mapping. The GIL guards all of this.
+// and there is one at a time for each mapping. A private mapping is copy-on-write, and is never
+// lent a second time. The GIL guards all of this.
 class Export {
  public:
-  // With `writable`, a read-only tensor in host memory gets a copy-on-write mapping.
+  // With `writable`, a read-only tensor in host memory gets a new private mapping. Throws Torn.
   static nb::object of(const Tensor& tensor, bool writable);
 
-  // The writable one of each member, with one mapping for all that need a new one.
+  // The writable one of each member. Tied members have the same.
   static nb::list of(const Bundle& bundle);
+
+  // The store's own mapping, even of a torn tensor.
+  static nb::object shared(const Tensor& tensor);
 
   // The one whose memory contains the address, or null.
   static Export* containing(const void* address) noexcept;
@@ -27,17 +31,12 @@ class Export {
 
   const Tensor& storage() const noexcept { return storage_; }
   std::byte* data() const noexcept { return data_; }
-  bool is_writable() const { return private_mapping_ || !storage_.readonly(); }
-
-  // Where the first element of a view of the storage is in this mapping.
-  std::byte* first_element(const Tensor& view) const;
+  bool is_private() const noexcept { return private_mapping_ != nullptr; }
+  bool is_writable() const { return is_private() || !storage_.readonly(); }
 
   nb::object torch_storage = nb::none();  // A weak reference, for tensord._torch.
 
  private:
-  static nb::object find(const Tensor& storage, bool is_private);
-  static nb::object find_or_make(const Tensor& storage, std::shared_ptr<void> private_mapping);
-
   Tensor storage_;
   std::shared_ptr<void> private_mapping_;
   std::byte* data_;

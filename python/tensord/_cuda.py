@@ -85,8 +85,9 @@ def interface_of(tensor: Tensor) -> dict[str, Any]:
         raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
     if tensor._dtype_name in NOT_IN_NUMPY:
         raise Unsupported(f"__cuda_array_interface__ has no {tensor._dtype_name}; use DLPack")
+    export = tensor._writable_export()  # Each time, since the tensor may have been torn since.
     if id(tensor) not in _lent:
-        _lent[id(tensor)] = tensor._writable_export()
+        _lent[id(tensor)] = export
         weakref.finalize(tensor, _lent.pop, id(tensor)).atexit = False
     strides = tuple(stride * tensor.element_size() for stride in tensor.stride())
     return {

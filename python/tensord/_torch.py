@@ -2,7 +2,8 @@
 
 Left alone, `module.share_memory()` and every multiprocessing queue would copy such a storage into
 PyTorch's own shared memory, and silently move the sender's tensors there. Storages that are not
-ours are passed on to PyTorch untouched.
+ours are passed on to PyTorch untouched. A copy-on-write storage is not shared, since nobody else
+sees its writes: PyTorch may move it, and a queue sends a reference with the edits beside it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ import torch
 from torch.multiprocessing import reductions
 from torch.utils.dlpack import from_dlpack
 
-from tensord import _autograd, _native, _pickling
+from tensord import _autograd, _edits, _native, _pickling
 from tensord._native import Export, Tensor
 
 Storage = torch.UntypedStorage
@@ -42,6 +43,11 @@ def _export_behind(storage: Storage) -> Export | None:
     )
 
 
+def _is_shared_by_us(storage: Storage) -> bool:
+    export = _export_behind(storage)
+    return export is not None and not export.is_private
+
+
 def _storage_of(export: Export) -> Storage:
     """One torch storage for each of ours, so that ties survive and torch.save writes no more."""
     if export.torch_storage is not None:
@@ -61,9 +67,12 @@ def _part_of(export: Export, start: int, size: int) -> Storage:
     return torch.frombuffer(export, dtype=torch.uint8, offset=start, count=size).untyped_storage()
 
 
-def rebuild_storage(socket: bytes, reference: bytes, start: int, size: int) -> Storage:
+def rebuild_storage(
+    socket: bytes, reference: bytes, start: int, size: int, *edits: _edits.Edit
+) -> Storage:
     """Unpickles. Its name is in the pickles."""
     export = _pickling.claim(socket, reference)._writable_export()
+    _edits.apply(export, edits)
     return _storage_of(export) if size == export.storage.numel() else _part_of(export, start, size)
 
 
@@ -78,13 +87,14 @@ def _teach_pytorch() -> None:
         if export is None:
             return reduce_theirs(storage)
         part = (storage.data_ptr() - export.address, storage.nbytes())
-        return rebuild_storage, (*_pickling.reference_to(export.storage), *part)
+        edits = _edits.find(export, *part)
+        return rebuild_storage, (*_pickling.reference_to(export.storage), *part, *edits)
 
     def share_memory_(self: Storage, *args: Any, **kwargs: Any) -> Any:
-        return self if _export_behind(self) is not None else share_theirs(self, *args, **kwargs)
+        return self if _is_shared_by_us(self) else share_theirs(self, *args, **kwargs)
 
     def is_shared(self: Storage) -> bool:
-        return _export_behind(self) is not None or is_theirs_shared(self)
+        return _is_shared_by_us(self) or is_theirs_shared(self)
 
     def reduce_tensor(tensor: torch.Tensor) -> Any:
         """PyTorch would ask the driver for a handle of its own, without reducing the storage."""

@@ -1,24 +1,35 @@
-"""Finding our tensor behind an array or a torch tensor."""
+"""Finding our tensor behind an array or a torch tensor, and looking at one that may be torn."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tensord import _native
+from tensord import _edits, _native
 from tensord._arrays import is_torch
 from tensord._cuda import read_interface
-from tensord._dtypes import name_of
+from tensord._dtypes import NOT_IN_NUMPY, name_of
 from tensord._errors import Error
 from tensord._native import Tensor
+
+
+def peek(tensor: Tensor) -> NDArray[Any]:
+    """An array over a tensor in host memory, torn or not. A dtype that NumPy lacks is its bits."""
+    width, name = tensor.element_size(), tensor._dtype_name
+    offset = tensor.storage_offset() * width if tensor.numel() else 0
+    strides = [stride * width for stride in tensor.stride()]
+    memory = np.asarray(memoryview(tensor._shared_export()))
+    return np.ndarray(tensor.shape, NOT_IN_NUMPY.get(name, name), memory, offset, strides)
 
 
 def handle(x: object) -> Tensor | None:
     """The Tensor with the same elements as a torch tensor or an array over our memory, else None.
 
     It has their storage's lock and version. It is also None for a view that no Tensor can express,
-    such as a reversed array.
+    such as a reversed array, or a copy-on-write view that has been edited.
     """
     if isinstance(x, Tensor):
         return x
@@ -49,6 +60,9 @@ def _view_at(
     export = _native.find_export(address)
     if export is None or (address - export.address) % width:
         return None
-    storage = export.storage
+    storage, start = export.storage, address - export.address
     typed = storage[: storage.numel() // width * width]._view_dtype(dtype)
-    return typed.as_strided(shape, strides, (address - export.address) // width)
+    view = typed.as_strided(shape, strides, start // width)
+    reach = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    edits = _edits.find(export, start, (reach + 1) * width if view.numel() else 0)
+    return None if any(edits) else view
