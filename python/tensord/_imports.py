@@ -12,13 +12,15 @@ from _thread import RLock  # Importing threading would add a millisecond to `imp
 
 from tensord._errors import Unsupported
 
+LEAST_TORCH = (2, 4)  # As in pyproject.toml.
+
 lock = RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 
 @functools.cache
 def require_torch(what: str) -> None:
-    """Imports PyTorch, or raises Unsupported. Do not call it under `lock`.
+    """Imports PyTorch, or raises Unsupported if it is missing or too old. Not for under `lock`.
 
     By the time that a fork waits for `lock`, it may hold the lock of `logging`, which PyTorch's
     import takes. So it waits for this import earlier, in an audit hook.
@@ -26,14 +28,18 @@ def require_torch(what: str) -> None:
     if "torch" not in sys.modules:
         _watch_forks()
     try:
-        import torch  # noqa: F401
+        import torch
     except ImportError as error:
         raise Unsupported(f"{what} needs PyTorch: {error}") from error
+    if tuple(map(int, torch.__version__.split(".")[:2])) < LEAST_TORCH:
+        least = ".".join(map(str, LEAST_TORCH))
+        raise Unsupported(f"{what} needs PyTorch {least} or later, not {torch.__version__}")
 
 
 def import_torch_hooks() -> None:
-    """For the native module, before it hands out memory that PyTorch may get."""
-    require_torch("this")
+    """For the native module, before it hands out memory that PyTorch, of any version, may get."""
+    import torch  # noqa: F401  (Another thread may be importing it, so not under `lock`.)
+
     with lock:
         from tensord import _torch  # noqa: F401
 
