@@ -12,6 +12,7 @@ from tensord._native import Tensor
 if TYPE_CHECKING:
     import torch as pytorch
     from numpy.typing import NDArray
+    from torch.nn.modules.module import _IncompatibleKeys
 
 
 class Bundle(Mapping[str, Tensor]):
@@ -44,6 +45,15 @@ class Bundle(Mapping[str, Tensor]):
         return self._members.stale
 
     @property
+    def torn(self) -> bool:
+        """Whether any member is torn."""
+        return self._members.torn
+
+    def clear_torn(self) -> None:
+        """Accepts every member's data as it is. The bundle must be writable."""
+        self._members.clear_torn()
+
+    @property
     def metadata(self) -> dict[str, str]:
         """The text that was published with it."""
         return {
@@ -65,26 +75,34 @@ class Bundle(Mapping[str, Tensor]):
         views = {key: _torch.view(tensor, export) for (key, tensor), export in pairs}
         return _state.restore(views, self._members.metadata.get(_state.COMPOSITES))
 
-    def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> None:
-        """Makes the module's parameters and buffers views of this version, in its dtypes.
+    def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:
+        """module.load_state_dict, but its parameters and buffers become views of this version.
 
-        The module may be on the meta device. Parameters keep their identity, their ties and
-        `requires_grad`, and one key satisfies a tied group. A wrong shape, anything left on
-        meta, or if `strict` a missing or unexpected key, raises and changes nothing.
+        The module may be on the meta device, and takes the precision of the bundle's floats.
+        Parameters keep their identity and `requires_grad`, and one key satisfies a tied group. It
+        returns `missing_keys` and `unexpected_keys`. A wrong shape, anything left on meta, no
+        matching key, or if `strict` a missing or unexpected one, raises and changes nothing.
         """
-        state = self.torch()
+        _imports.require_torch("load_into")
         with _imports.lock:
-            from tensord import _modules
+            from tensord import _modules, _state
 
-        _modules.load_into(module, state, strict)
+        note = self._members.metadata.get(_state.MODULES, "{}")
+        writable = any(not tensor.readonly for tensor in self._tensors.values())
+        return _modules.load_into(
+            module, lambda: _state.ModuleState(self.torch(), note), strict, writable
+        )
 
-    def read(self, timeout: float | None = None) -> _native.Lock[None]:
+    def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:
         """The shared locks of all the members, for `with`."""
-        return _native.lock(read=self._tensors.values(), timeout=timeout)
+        return _native.lock_members(self._tensors.values(), (), timeout, allow_torn)
 
-    def write(self, timeout: float | None = None) -> _native.Lock[None]:
-        """The exclusive locks of all the members, for `with`."""
-        return _native.lock(write=self._tensors.values(), timeout=timeout)
+    def write(self, timeout: float | None = None, *, repair: bool = False) -> _native.Lock[None]:
+        """The exclusive locks of all the members, for `with`.
+
+        With `repair` it also locks torn members, which leaving without an exception mends.
+        """
+        return _native.lock_members((), self._tensors.values(), timeout, repair)
 
     def __getitem__(self, key: str) -> Tensor:
         try:

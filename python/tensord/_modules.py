@@ -1,89 +1,137 @@
-"""Making a module's parameters and buffers views of a bundle."""
+"""Bundle.load_into: a module's own load_state_dict, without the copies, and all or nothing."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
+from torch.nn.modules.module import Module, _IncompatibleKeys
 
-from tensord import _autograd
-from tensord._arrays import tensors_of
+from tensord import _shortcut
+from tensord._binding import Binder, rebind
 from tensord._errors import InvalidArgument, WrongType
+from tensord._places import Place, find_aliases, is_ordinary, places_in
+from tensord._state import ModuleState
+from tensord._undo import Undo
 
 
-def load_into(module: torch.nn.Module, state: dict[str, torch.Tensor], strict: bool) -> None:
-    if not isinstance(module, torch.nn.Module):
+def load_into(
+    module: Module, read_state: Callable[[], ModuleState], strict: bool, writable: bool
+) -> _IncompatibleKeys:
+    if not isinstance(module, Module):
         raise WrongType(f"load_into takes a torch.nn.Module, not {type(module).__name__}")
-    targets = dict(tensors_of(module))
-    saved = module.state_dict(keep_vars=True)
-    problems: dict[str, list[str]] = {}
+    with torch.inference_mode(False):  # Views that were made in it could never be trained.
+        state, places = read_state(), places_in(module)
+        _add_tied_keys(state, places)
+        if pairs := _shortcut.plan(module, places, state):
+            result, changed = _IncompatibleKeys([], []), [target for target, _ in pairs]
+            _rebind_all(pairs)
+        else:
+            with Undo(module, (place.tensor for place in places.values())) as undo:
+                binder = Binder(places, state, writable, undo)
+                result = _load_with(binder, module, places, state, strict)
+                changed = list(binder.bound.values())
+        for tensor in changed:
+            # A backward pass that saved the old values now raises, as after any copy_.
+            torch.autograd.graph.increment_version(tensor)
+    return result
 
-    def report(kind: str, key: str) -> None:
-        problems.setdefault(kind, []).append(key)
 
-    plan: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-    for keys in _tied_groups(targets):
-        source = next((state[key] for key in keys if key in state), None)
-        for key in keys:
-            target = targets[key]
-            if source is None:
-                if target.is_meta:
-                    report("left on the meta device", key)
-                elif strict and key in saved:
-                    report("missing", key)
-            elif source.shape != target.shape:
-                report(
-                    "of another shape", f"{key} is {list(source.shape)}, not {list(target.shape)}"
-                )
-            elif target.requires_grad and not (source.is_floating_point() or source.is_complex()):
-                report("unable to require gradients", f"{key} is {source.dtype}")
-            elif _needs_swap(target, source) and target._use_count() > 1:
-                report("referred to from elsewhere", key)
-            else:
-                plan[id(target)] = target, source
-    for prefix, part in module.named_modules():
-        for name, value in vars(part).items():
-            if isinstance(value, torch.Tensor) and value.is_meta and id(value) not in plan:
-                report("left on the meta device", f"{prefix}.{name}".lstrip("."))
-    for key in state if strict else ():
-        if key not in targets:
-            report("unexpected", key)
-    if problems:
-        lists = (
-            f"{kind}: {', '.join(keys[:5])}{', ...' * (len(keys) > 5)}"
-            for kind, keys in problems.items()
-        )
+def _rebind_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    done = []
+    try:
+        for target, view in pairs:
+            done.append(rebind(target, view))
+    except BaseException:  # Such as Ctrl-C.
+        for take_back in reversed(done):
+            take_back()
+        raise
+
+
+def _load_with(
+    binder: Binder, module: Module, places: dict[str, Place], state: ModuleState, strict: bool
+) -> _IncompatibleKeys:
+    non_persistent = {
+        key: state.pop(key)
+        for key, place in places.items()
+        if place.kind == "non-persistent" and isinstance(state.get(key), torch.Tensor)
+    }
+    result: _IncompatibleKeys = _run_own_loading(module, state, strict, places, binder)
+    for key, source in non_persistent.items():
+        binder.fill_non_persistent(key, places[key].tensor, source)
+    if result is not None:  # An override of load_state_dict may return nothing.
+        _check_keys(result, state, strict, binder)
+    binder.problems["left on the meta device"] = [
+        key for key, place in places_in(module).items() if place.tensor.is_meta
+    ]
+    _raise_for(binder.problems)
+    return result
+
+
+def _add_tied_keys(state: ModuleState, places: dict[str, Place]) -> None:
+    """Files leave out all but one key of a tied weight. Two objects that are one view are tied."""
+    absent = [key for key, place in places.items() if place.kind == "state" and key not in state]
+    if not absent:
+        return
+    given = {
+        id(place.tensor): state[key]
+        for key, place in reversed(places.items())
+        if isinstance(state.get(key), torch.Tensor)
+    }
+    aliases = find_aliases({id(place.tensor): place.tensor for place in places.values()}.values())
+    for key in absent:
+        tensor = places[key].tensor
+        same = (t for t in aliases.get(id(tensor), ()) if _view_of(t) == _view_of(tensor))
+        source = next((given[id(t)] for t in (tensor, *same) if id(t) in given), None)
+        if source is not None:
+            state[key] = source.detach()
+
+
+def _view_of(tensor: torch.Tensor) -> object:
+    return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _run_own_loading(
+    module: Module, state: ModuleState, strict: bool, places: dict[str, Place], binder: Binder
+) -> Any:
+    # We check the keys ourselves, unless an override may keep them from us.
+    leave_it_strict = strict and type(module).load_state_dict is not Module.load_state_dict
+    try:
+        with binder:
+            if leave_it_strict:
+                return module.load_state_dict(state)
+            return module.load_state_dict(state, strict=False)
+    except Exception as error:
+        for key, place in places.items():
+            target, source = place.tensor, state.get(key)
+            if not (isinstance(source, torch.Tensor) and is_ordinary(target)):
+                continue
+            if source.shape != target.shape:
+                binder.report_shape(key, target, source)
+        _raise_for(binder.problems)
+        raise InvalidArgument(
+            f"load_into changed nothing, because the module's own loading raised {error!r}"
+        ) from error
+
+
+def _check_keys(
+    result: _IncompatibleKeys, state: ModuleState, strict: bool, binder: Binder
+) -> None:
+    missing, unexpected = result.missing_keys, result.unexpected_keys
+    none_match = len(unexpected) >= len(state) and not binder.has_taken_a_member
+    unexpected[:] = [key for key in unexpected if key not in state.optional]
+    if strict or none_match:
+        binder.problems["missing"], binder.problems["unexpected"] = missing, unexpected
+
+
+def _raise_for(problems: Mapping[str, list[str]]) -> None:
+    lists = [
+        f"{kind}: {', '.join(keys[:5])}{', ...' * (len(keys) > 5)}"
+        for kind, keys in problems.items()
+        if keys
+    ]
+    if lists:
         raise InvalidArgument(
             "load_into changed nothing, because of keys that are " + "; ".join(lists)
         )
-    for target, source in plan.values():
-        _rebind(target, source)
-
-
-def _tied_groups(targets: dict[str, torch.Tensor]) -> list[list[str]]:
-    """The keys of each tensor. Two objects that are the same view count as one."""
-    groups: dict[object, list[str]] = {}
-    for key, tensor in targets.items():
-        identity: object = id(tensor)
-        if tensor.layout == torch.strided and tensor.numel() > 0:
-            view = (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype)
-            identity = (tensor.untyped_storage()._cdata, *view)
-        groups.setdefault(identity, []).append(key)
-    return list(groups.values())
-
-
-def _needs_swap(target: torch.Tensor, source: torch.Tensor) -> bool:
-    """Assigning to `.data` cannot change a tensor's kind, or take it off the meta device."""
-    plain = all(t.layout == torch.strided and not t.is_quantized for t in (target, source))
-    return not (plain and not target.is_meta)
-
-
-def _rebind(target: torch.Tensor, source: torch.Tensor) -> None:
-    if (target.dtype, target.device) != (source.dtype, source.device) or _needs_swap(
-        target, source
-    ):
-        target.grad = None
-    if not _needs_swap(target, source):
-        target.data = source
-        _autograd.watch(target)
-        return
-    # torch.utils.swap_tensors would refuse what has weak references, as an RNN's weights do.
-    torch._C._swap_tensor_impl(target, source.detach().requires_grad_(target.requires_grad))

@@ -152,12 +152,13 @@ def test_load_into_keeps_identity_and_ties_and_swaps_versions(store, device):
         model = network()
     parameters = list(model.parameters())
     model[0].weight.note = "kept"
-    for _ in range(2):
-        source = network()
+    sources = [network(), network()]
+    scale = (sources[0] if device == "meta" else model).scale.item()
+    for source in sources:
         store.publish("m", source)
         store.bundle("m").load_into(model)
         assert torch.equal(model(torch.arange(5)), source(torch.arange(5)))
-        assert model.scale == source.scale
+        assert model.scale == scale
     assert all(
         a is b and type(a) is torch.nn.Parameter
         for a, b in zip(parameters, model.parameters(), strict=True)
@@ -229,7 +230,7 @@ def test_sparse_and_quantized_tensors_come_back_as_they_were(store, tmp_path):
             torch.testing.assert_close(restored[key], tensor, rtol=0, atol=0)
         assert not restored["repeats"].is_coalesced()
         assert tensord.handle(restored["csr"].values()) is not None
-        assert restored["q"].is_shared()
+        assert tensord._native.find_export(restored["q"].data_ptr()) is not None
 
 
 @pytest.mark.parametrize(
