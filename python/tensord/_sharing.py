@@ -29,8 +29,9 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
     """Moves a torch tensor, a module, or a list or dict of those into a store. Returns `x`.
 
     Each whole storage is copied once, and the tensors in `x` are rebound to the copy. They keep
-    their device, identity, ties and `requires_grad`. Other aliases of the old storage stay valid
-    and private. Tensors that are in the store already stay put, unless they need the name.
+    their device, identity, ties and `requires_grad`. A module's attributes that are views of them
+    follow, and other aliases of the old storage stay valid and private. Tensors that are in the
+    store already stay put, unless they need the name or are copy-on-write.
 
     With a name, any process can open a tensor as NAME, and those of anything else as NAME:KEY. The
     name must be free. `store=None` means `connect()`. If this raises, nothing has moved.
@@ -39,7 +40,8 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
         raise WrongType(f"store must be a tensord.Store, not {type(store).__name__}")
     if isinstance(x, Tensor) and name is None:
         return x
-    tensors = list(_find_tensors(x, "", ()))
+    attributes: list[torch.Tensor] = []
+    tensors = list(_find_tensors(x, "", (), attributes))
     for _, tensor in tensors:
         check_plain(tensor)
         name_of(tensor.dtype)
@@ -60,19 +62,21 @@ def share_memory_(x: T, name: str | None = None, store: Store | None = None) -> 
         copies = (
             [_copy_named(x, name, store)] if is_torch(x) else _copy_bundle(tensors, name, store)
         )
-    _rebind(moving, copies)
+    _rebind(moving, copies, attributes)
     return x
 
 
 def _find_tensors(
-    x: object, key: str, parents: tuple[int, ...]
+    x: object, key: str, parents: tuple[int, ...], attributes: list[torch.Tensor]
 ) -> Iterator[tuple[str, torch.Tensor]]:
+    """It adds to `attributes` the tensors of modules that are neither parameters nor buffers."""
     if is_torch(x):
         yield key, x
         return
     items: list[tuple[object, object]]
     if is_module(x):
         items = list(tensors_of(x))
+        attributes += (v for part in x.modules() for v in vars(part).values() if is_torch(v))
     elif isinstance(x, Mapping):
         items = list(x.items())
     elif isinstance(x, list | tuple):
@@ -86,12 +90,14 @@ def _find_tensors(
         )
     if id(x) not in parents:
         for part, item in items:
-            yield from _find_tensors(item, f"{key}.{part}" if key else str(part), (*parents, id(x)))
+            path = f"{key}.{part}" if key else str(part)
+            yield from _find_tensors(item, path, (*parents, id(x)), attributes)
 
 
 def _storage_behind(tensor: torch.Tensor) -> Tensor | None:
+    """None for a copy-on-write view too, whose writes reach nobody."""
     export = _native.find_export(tensor.untyped_storage().data_ptr())
-    return None if export is None else export.storage
+    return None if export is None or export.is_private else export.storage
 
 
 def _is_in(tensor: torch.Tensor, store: Store | None) -> bool:
@@ -178,13 +184,20 @@ def _copy_bundle(tensors: list[tuple[str, torch.Tensor]], name: str, store: Stor
         raise AlreadyExists(f"share_memory_ {name!r}: the name is taken") from None
 
 
-def _rebind(tensors: list[torch.Tensor], copies: list[Tensor]) -> None:
+def _rebind(
+    tensors: list[torch.Tensor], copies: list[Tensor], attributes: list[torch.Tensor]
+) -> None:
     if not tensors:
         return
     with _imports.lock:
         from tensord import _autograd, _torch
+        from tensord._places import is_ordinary, is_strided, storage_id
 
-    views = [_torch.like(tensor, copy) for tensor, copy in zip(tensors, copies, strict=True)]
-    for tensor, view in zip(tensors, views, strict=True):
+    moves = list(zip(tensors, copies, strict=True))
+    copy_of = {storage_id(tensor): copy for tensor, copy in moves}
+    for tensor in attributes:
+        if is_ordinary(tensor) and is_strided(tensor) and storage_id(tensor) in copy_of:
+            moves.append((tensor, copy_of[storage_id(tensor)]))
+    for tensor, view in [(tensor, _torch.like(tensor, copy)) for tensor, copy in moves]:
         tensor.data = view
         _autograd.watch(tensor)

@@ -51,6 +51,15 @@ def test_a_module_keeps_its_parameters_ties_and_optimizer(store, name):
     assert store.status().used_bytes == used
 
 
+@pytest.mark.parametrize("name", [None, "model"])
+def test_an_attribute_that_is_a_view_of_a_weight_stays_one(store, name):
+    model = torch.nn.Linear(2, 3)
+    model.transposed, model.unrelated = model.weight.data.t(), torch.ones(1)
+    tensord.share_memory_(model, name).weight.data.add_(1)
+    assert torch.equal(model.transposed, model.weight.t())
+    assert not model.unrelated.is_shared()
+
+
 def test_an_unrelated_process_opens_what_has_a_name(store):
     model = tensord.share_memory_(tied_model(), "model")
     column = tensord.share_memory_(torch.arange(6).reshape(2, 3)[:, 1], name="column")
