@@ -1,4 +1,4 @@
-// Handing a tensor or a bundle to another process, or to code that may write to it.
+// Handing a tensor or a bundle to another process.
 #include "client/bundle/bundle_impl.h"
 #include "client/channel/channel_impl.h"
 #include "client/store/attach.h"
@@ -62,22 +62,6 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
   });
 }
 
-// A range of the segment's data area.
-std::shared_ptr<std::byte> map_private(StoreImpl& store, const shm::Segment& segment,
-                                       std::uint64_t offset, std::uint64_t size) {
-  return with_context("map_copy_on_write", [&] {
-    if (segment.external() != nullptr)
-      fail(ErrorCode::kUnsupported, "a GPU has no copy-on-write mappings");
-    const auto fds =
-        store.link().fetch_descriptors({.segment = segment.id(), .ticket = segment.key().ticket});
-    const std::uint64_t lead = offset % page_bytes();
-    const auto mapping = std::make_shared<Mapping>(
-        fds[0].get(), segment.data_offset() + offset - lead,
-        round_up(lead + std::max<std::uint64_t>(size, 1), page_bytes()), MapMode::kCopyOnWrite);
-    return std::shared_ptr<std::byte>(mapping, mapping->data() + lead);
-  });
-}
-
 }  // namespace
 
 std::string Tensor::make_reference(Timeout lifetime) const {
@@ -113,22 +97,6 @@ Tensor Store::claim(const std::string& reference) const {
 Bundle Store::claim_bundle(const std::string& reference) const {
   auto [name, attached] = redeem(*impl_, reference, EntryKind::kBundle);
   return make_bundle(impl_, name, std::move(attached));
-}
-
-std::shared_ptr<void> Tensor::map_copy_on_write() const {
-  // Only this storage's pages, so that a write cannot leave a neighbour's view stale.
-  const TensorImpl& impl = impl_of(*this);
-  return map_private(*impl.store, impl.segment(), impl.storage.byte_offset, impl.storage.byte_size);
-}
-
-std::vector<std::shared_ptr<void>> Bundle::map_copy_on_write() const {
-  const std::shared_ptr<std::byte> data =
-      map_private(*impl_->store, *impl_->segment, 0, impl_->segment->data().size());
-  std::vector<std::shared_ptr<void>> starts;
-  starts.reserve(size());
-  for (const Item& item : *this)
-    starts.emplace_back(data, data.get() + impl_of(item.second).storage.byte_offset);
-  return starts;
 }
 
 }  // namespace tensord

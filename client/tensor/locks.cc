@@ -193,8 +193,13 @@ void Tensor::clear_torn() const {
 }
 
 Guard lock(const std::vector<Tensor>& read, const std::vector<Tensor>& write, Timeout timeout) {
-  std::vector<shm::LockRequest> requests = requests_for(read, write, false);
-  return Access::guard(requests, timeout);
+  return lock(read, write, LockOptions{timeout});
+}
+
+Guard lock(const std::vector<Tensor>& read, const std::vector<Tensor>& write,
+           const LockOptions& options) {
+  std::vector<shm::LockRequest> requests = requests_for(read, write, options.allow_torn);
+  return Access::guard(requests, options.timeout);
 }
 
 void set_nested_lock_timeout(Timeout timeout) noexcept { shm::set_nested_lock_timeout(timeout); }

@@ -13,6 +13,9 @@ struct LockOptions {
   bool allow_torn = false;  // As ReadOptions::allow_torn, and WriteOptions::repair.
 };
 
+[[nodiscard]] TENSORD_API Guard lock(const std::vector<Tensor>& read,
+                                     const std::vector<Tensor>& write, const LockOptions& options);
+
 // lock(), for an event loop: a wait that never sleeps. It holds nothing, so destroying it is all
 // that cancelling takes.
 class TENSORD_API PendingLock {

@@ -48,9 +48,10 @@ class TENSORD_API Tensor {
 
   // --- Direct access. It takes no lock, and changes the version only under write(). T must be the
   // dtype's element type, and const if the tensor is read-only. On a GPU the addresses are the
-  // device's, and span() and at() are refused.
+  // device's, and span() and at() are refused. A torn tensor throws Torn, except inside a guard
+  // that was taken with allow_torn or repair.
 
-  void* data_ptr() const;
+  void* data_ptr() const;  // Only an address: it checks none of that.
 
   template <typename T>
   T* data() const {

@@ -99,7 +99,7 @@ class Lock {
     const One* const one = std::get_if<One>(&target_);
     if (one == nullptr) {
       const auto& [read, write] = std::get<Several>(target_);
-      return lock(read, write, options_.timeout);
+      return lock(read, write, options_);
     }
     // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it can be resized while we wait
     const Tensor own = tensor();
@@ -318,6 +318,13 @@ void bind_locks(nb::module_& module, TensorClass& tensor) {
       },
       any("read") = nb::tuple(), any("write") = nb::tuple(), timeout,
       "Several locks at once, for `with` or `async with`, in an order that cannot deadlock.");
+  module.def(
+      "lock_members",
+      [](nb::handle read, nb::handle write, nb::handle seconds, nb::handle accepts_torn) {
+        return new_lock(Several{to_tensors(read, "read"), to_tensors(write, "write")},
+                        {to_timeout(seconds), to_flag(accepts_torn)});
+      },
+      any("read"), any("write"), any("timeout"), any("accepts_torn"));
   module.def(
       "set_nested_lock_timeout",
       [](nb::handle seconds) { set_nested_lock_timeout(to_timeout(seconds)); }, any("seconds"),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from tensord import _autograd
 from tensord._places import (
     Place,
     Span,
@@ -213,6 +214,7 @@ def rebind(target: Tensor, view: Tensor) -> Callable[[], None]:
     if gradient is not None and (data.dtype, data.device) != (view.dtype, view.device):
         target.grad = None
     target.data = view
+    _autograd.watch(target)
 
     def take_back() -> None:
         target.data = data

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tensord import _cuda, _imports, _pickling, _torch_functions
+from tensord import _cuda, _dlpack, _imports, _pickling, _torch_functions, _views
 from tensord._arrays import is_torch, read_array, snapshot
 from tensord._cuda import is_torch_device
 from tensord._dtypes import (
@@ -49,9 +49,9 @@ def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
             with contextlib.suppress(Error), self.read(timeout=0, allow_torn=True):
                 return snapshot(self)
         return None
+    values = _views.peek(self)
     if self._dtype_name not in NOT_IN_NUMPY:
-        return self.numpy()
-    values = _bits(self)
+        return values
     if summarise:  # One item stands for the middle of each dimension.
         edges = [*range(_EDGE_ITEMS + 1), *range(-_EDGE_ITEMS, 0)]
         values = values[np.ix_(*(edges if n > len(edges) else range(n) for n in values.shape))]
@@ -162,15 +162,7 @@ class _Methods:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        # On a GPU our own work has finished, so the consumer's stream has nothing to wait for.
-        if self.is_cuda and dl_device == (1, 0):
-            if copy is False:
-                raise BufferError("a tensor on a GPU reaches the CPU only as a copy")
-            self, copy, stream = self.cpu(), False, None
-        if not self.is_cuda and stream not in (None, -1):
-            raise InvalidArgument("a tensor on the CPU has no stream")
-        exporter = (self.clone() if copy else self)._dlpack_exporter()
-        return exporter.__dlpack__(max_version=max_version, dl_device=dl_device)
+        return _dlpack.capsule(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self: Tensor) -> tuple[int, int]:
         return (2, int(self.device.removeprefix("cuda:"))) if self.is_cuda else (1, 0)

@@ -98,7 +98,6 @@ class Worker {
       std::size_t index, const std::function<void()>& meanwhile = [] {}) {
     Model::Counter& counter = model_.counters[index];
     const Tensor& tensor = open(index);
-    const std::span<std::int64_t> values = tensor.span<std::int64_t>();
     auto guard = unless(ErrorCode::kTorn, [&] {
       return pick(4) == 0 ? lock({open_to_read(index ^ 1)}, {tensor}) : tensor.write();
     });
@@ -108,6 +107,7 @@ class Worker {
     for (const std::atomic<Life>& reader : counter.readers)
       require(is_gone(reader), "a writer got in beside a reader");
 
+    const std::span<std::int64_t> values = tensor.span<std::int64_t>();
     const std::int64_t next =
         1 + (repairs ? *std::max_element(values.begin(), values.end()) : checked_value(index));
     const std::uint64_t version = tensor.version() + 1;

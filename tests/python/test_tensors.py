@@ -211,12 +211,12 @@ def test_read_only_views_cannot_change_the_store(store):
         tensor[0] = 2
     view, neighbour = tensor.torch(), store.open("neighbour", readonly=True).torch()
     view[-1] = 5
-    np.from_dlpack(tensor)[-2] = 6
+    torch.from_dlpack(tensor)[-2] = 6
     assert writable[-2:].tolist() == [1, 1]
     writable.fill_(2)
     store.open("neighbour").fill_(3)
     assert (view[0], view[-1], neighbour[0]) == (2, 5, 3)
-    assert tensord.handle(view).readonly
+    assert tensord.handle(view[:1]).readonly
 
 
 @pytest.mark.parametrize(

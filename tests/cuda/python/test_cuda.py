@@ -104,6 +104,18 @@ def test_dlpack_describes_the_devices_memory(store):
     assert np.from_dlpack(store.tensor([1, 2], device="cuda"), device="cpu").tolist() == [1, 2]
 
 
+def test_a_torn_tensor_is_lent_by_no_protocol(store):
+    tensor = store.create(None, 2, device="cuda")
+    address = tensor.__cuda_array_interface__["data"][0]
+    with pytest.raises(KeyboardInterrupt), tensor.write():
+        raise KeyboardInterrupt
+    for lend in (lambda: tensor.__cuda_array_interface__, tensor.__dlpack__):
+        with pytest.raises(tensord.Torn):
+            lend()
+    with tensor.read(allow_torn=True):
+        assert tensor.__cuda_array_interface__["data"][0] == address
+
+
 def test_the_array_interface_works_both_ways(store):
     tensor = store.put("x", np.arange(6, dtype=np.int32).reshape(2, 3), device="cuda")
     assert tensor[1].__cuda_array_interface__ == {
