@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tensord import _imports
 from tensord._bundle import Bundle
 from tensord._cuda import device_name
 from tensord._errors import Error, InvalidArgument, Unavailable
+from tensord._manifest import Manifest, take_apart
 from tensord._native import Tensor
 from tensord._store import Store, connect
 
@@ -21,16 +21,7 @@ __all__ = ["broadcast"]
 
 _CHUNK_BYTES = 16 << 20
 _Result = TypeVar("_Result")
-
-
-@dataclass
-class _Manifest:
-    """What a receiver needs. A member is (key, storage, (dtype, shape, strides, offset))."""
-
-    is_bundle: bool
-    sizes: list[int]
-    members: list[tuple[str, int, Any]]
-    metadata: dict[str, str]
+_Offer = tuple[bool, Manifest]  # Whether it is a bundle, and what is in it.
 
 
 class _Ranks:
@@ -122,7 +113,7 @@ class _Transfer:
         self.storages: list[Tensor] = []
         self.commit: Callable[[], object] = lambda: None
 
-    def offer(self) -> _Manifest:
+    def offer(self) -> _Offer:
         """Takes the read locks, and describes what is under them."""
         kinds = {entry.name: entry.kind for entry in self.store.list(self.name)}
         source: Bundle | Tensor
@@ -133,21 +124,13 @@ class _Transfer:
             source = self.store.open(self.name)
             tensors, metadata = {"": source}, {}
         self.cleanup.enter_context(source.read())
-        members = []
-        indices: dict[tuple[int, int], int] = {}
-        for key, tensor in tensors.items():
-            storage = tensor._storage()
-            index = indices.setdefault((storage.data_ptr(), storage.numel()), len(indices))
-            if index == len(self.storages):
-                self.storages.append(storage)
-            placement = str(tensor.dtype), tensor.shape, tensor.stride(), tensor.storage_offset()
-            members.append((key, index, placement))
-        sizes = [storage.numel() for storage in self.storages]
-        return _Manifest(isinstance(source, Bundle), sizes, members, metadata)
+        manifest, self.storages = take_apart(tensors, metadata)
+        return isinstance(source, Bundle), manifest
 
-    def make_room(self, manifest: _Manifest, device: str) -> None:
+    def make_room(self, offer: _Offer, device: str) -> None:
+        is_bundle, manifest = offer
         connection = self.store._connection
-        if not manifest.is_bundle:
+        if not is_bundle:
             received = self.store.create(None, manifest.sizes, "uint8", device)
             placement = manifest.members[0][2]
             self.storages = [received]
@@ -155,13 +138,7 @@ class _Transfer:
                 self.name, received, None, None, placement, True, None
             )
             return
-        staging = connection.stage_placed(
-            self.name, manifest.sizes, manifest.members, manifest.metadata, device
-        )
-        tensors = staging.members.tensors()
-        self.storages = list(
-            {i: tensors[key]._storage() for key, i, _ in manifest.members}.values()
-        )
+        staging, self.storages = manifest.stage(connection, self.name, device)
         self.commit = staging.commit
 
 
@@ -183,17 +160,17 @@ def broadcast(
     with contextlib.ExitStack() as cleanup:
         transfer: _Transfer
 
-        def introduce() -> tuple[int, str, int, _Manifest | None]:
+        def introduce() -> tuple[int, str, int, _Offer | None]:
             nonlocal transfer
             if src not in ranks.all:
                 raise InvalidArgument(f"broadcast: src is {src!r}, which is no rank of the group")
             transfer = _Transfer(store or connect(), name, cleanup)
-            manifest = transfer.offer() if ranks.rank == src else None
-            return transfer.store.status().store_id, name, src, manifest
+            offer = transfer.offer() if ranks.rank == src else None
+            return transfer.store.status().store_id, name, src, offer
 
         introductions = ranks.gather(introduce)
-        manifest = introductions[src][3]
-        if manifest is None or any(told[1:3] != (name, src) for told in introductions.values()):
+        offer = introductions[src][3]
+        if offer is None or any(told[1:3] != (name, src) for told in introductions.values()):
             raise InvalidArgument("broadcast: the ranks differ in `name` or `src`")
         agents = {introductions[src][0]: src}
         for rank, (store_id, *_) in introductions.items():
@@ -201,9 +178,7 @@ def broadcast(
         chain = list(agents.values())
 
         receives = ranks.rank in chain[1:]
-        ranks.gather(
-            lambda: transfer.make_room(manifest, device_name(device)) if receives else None
-        )
+        ranks.gather(lambda: transfer.make_room(offer, device_name(device)) if receives else None)
         if len(chain) > 1 and ranks.rank in chain:
             ranks.relay(transfer.storages, chain)
 
@@ -211,4 +186,5 @@ def broadcast(
         transfer.commit()
 
     ranks.gather(commit)
-    return transfer.store.bundle(name) if manifest.is_bundle else transfer.store.open(name)
+    is_bundle, _ = offer
+    return transfer.store.bundle(name) if is_bundle else transfer.store.open(name)
