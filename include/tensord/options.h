@@ -44,7 +44,7 @@ struct PutOptions {
   std::optional<DType> dtype{};    // Converts as copy_ does.
   // Makes the tensor this view of the copied bytes, and not the contiguous copy itself.
   std::optional<Placement> placement{};
-  bool overwrite = false;  // Rebind the name. Holders of the old tensor keep it.
+  bool overwrite = false;  // Rebind the name. Holders of the old tensor can only read it.
   CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 

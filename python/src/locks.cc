@@ -282,8 +282,10 @@ void bind_locks(nb::module_& module, TensorClass& tensor) {
            "`repair` it also locks a torn tensor, which leaving without an exception mends.")
       .def("read", lock_one<false>, timeout, nb::kw_only(), any("allow_torn") = false,
            "The shared lock, for `with` or `async with`. It yields a handle, as write() does.")
-      .def_prop_ro("stale", &Tensor::stale,
-                   "Whether its name has been deleted, or given to another tensor.")
+      .def_prop_ro(
+          "stale", &Tensor::stale,
+          "Whether its name has been deleted, or given to another tensor.\n\n"
+          "In the second case it can still be read, but a write or a wait raises Conflict.")
       .def_prop_ro("version", &Tensor::version,
                    "How many write locks on the storage have been released.")
       .def_prop_ro("torn", &Tensor::torn,

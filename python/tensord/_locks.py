@@ -99,7 +99,10 @@ async def wait(tensor: Tensor, newer_than: int, timeout: float) -> int:
     me = _Sleeper()
     end = me.loop.time() + timeout
     key = me.loop, _identity(tensor)
-    while (seen := tensor.version) <= newer_than and not tensor.torn:
+    while True:
+        seen = tensor.version
+        with contextlib.suppress(Timeout):
+            return tensor.wait(newer_than, timeout=0)
         if (left := end - me.loop.time()) <= 0:
             label = "an unnamed tensor" if tensor.name is None else repr(tensor.name)
             raise Timeout(f"{label} is still at version {seen} after {timeout:g} s")
@@ -111,7 +114,6 @@ async def wait(tensor: Tensor, newer_than: int, timeout: float) -> int:
             await me.sleep(left)
         finally:
             sleepers.discard(me)
-    return tensor.wait(newer_than, timeout=0)
 
 
 def _start_watch(key: Hashable, tensor: Tensor, seen: int, loop: asyncio.AbstractEventLoop) -> None:

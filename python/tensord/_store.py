@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from tensord import _imports, _native
 from tensord._arrays import describe
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
 from tensord._dtypes import DType, name_of
-from tensord._errors import Error, InvalidArgument, WrongType, context
+from tensord._errors import AlreadyExists, Conflict, Error, InvalidArgument, WrongType, context
 from tensord._native import Tensor
 from tensord._views import handle
 
@@ -105,6 +107,17 @@ def _specs(layout: object, what: str) -> dict[str, tuple[Any, str]]:
     return specs
 
 
+def _difference(bundle: Bundle, specs: dict[str, tuple[Any, str]]) -> str | None:
+    """The first way in which its members are not those, in whatever order."""
+    for key, (shape, dtype) in specs.items():
+        if key not in bundle:
+            return f"that lacks {key!r}"
+        member, sizes = bundle[key], np.ravel(shape).tolist()
+        if (member.dtype, list(member.shape)) != (dtype, sizes):
+            return f"whose {key!r} is {member.dtype} {list(member.shape)}, not {dtype} {sizes}"
+    return next((f"that also has {key!r}" for key in bundle if key not in specs), None)
+
+
 class Store:
     """A connection to a daemon, from connect() or temporary().
 
@@ -159,8 +172,8 @@ class Store:
     ) -> Tensor:
         """A contiguous copy of an array, a tensor or a list. The name appears once all of it is in.
 
-        `overwrite` rebinds a name that is taken. Holders of the old tensor keep it. The device is
-        the array's own by default.
+        `overwrite` rebinds a name that is taken. Holders of the old tensor can still read it, but
+        their writes and waits raise Conflict. The device is the array's own by default.
         """
         return self._connection.put(
             name,
@@ -288,19 +301,41 @@ class Store:
         """The bundle of that name. If there is none, one caller builds it while the others wait.
 
         `build()` returns what publish() takes or, given a layout, `build(staged)` fills one. If it
-        raises or its process dies, another caller builds.
+        raises or its process dies, another caller builds. A bundle that is there with another
+        layout, or on another device than the one given, raises AlreadyExists.
         """
         if not callable(build):
             raise WrongType(f"build must be callable, not {type(build).__name__}")
 
-        def publish() -> None:
-            if layout is None:
-                self.publish(name, build(), device=device)
-            else:
-                with self.stage(name, layout, device=device or "cpu") as staged:
-                    build(staged)
+        specs = None if layout is None else _specs(layout, "the layout")
+        wanted = _optional_device(device)
 
-        return Bundle(self._connection.get_or_publish(name, publish, timeout))
+        def publish() -> None:
+            # What someone publishes during the build must stay. A lost bundle is in the way.
+            is_lost = any(entry.lost and entry.name == name for entry in self.list(name))
+            if_version = None if is_lost else 0
+            if layout is None:
+                built = build()
+                with contextlib.suppress(Conflict):
+                    self.publish(name, built, if_version=if_version, device=device)
+            else:
+                with self.stage(name, layout, if_version, device=device or "cpu") as staged:
+                    build(staged)
+                    with contextlib.suppress(Conflict):
+                        if staged.version == 0:
+                            staged.commit()
+
+        bundle = Bundle(self._connection.get_or_publish(name, publish, timeout))
+        difference = None if specs is None else _difference(bundle, specs)
+        where = next((tensor.device for tensor in bundle.values()), wanted)
+        if wanted not in (None, where):
+            difference = f"on {where}, not on {wanted}"
+        if difference is not None:
+            raise AlreadyExists(
+                f"get_or_publish {name!r}: the name is taken by a bundle {difference}; delete it, "
+                "or use another name"
+            )
+        return bundle
 
     def channel(
         self,

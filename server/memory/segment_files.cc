@@ -129,9 +129,10 @@ void SegmentFiles::fill(const shm::Header& header, std::uint64_t offset, std::ui
   write_pattern(open_existing(header.id).get(), header.data_offset + offset, size, pattern);
 }
 
-void SegmentFiles::retire(const SegmentRecord& segment, std::uint32_t lock_index) const noexcept {
+void SegmentFiles::retire(const SegmentRecord& segment, std::uint32_t lock_index,
+                          shm::Retirement how) const noexcept {
   try {
-    write_at(open_existing(segment.header.id).get(), bytes_of(std::uint32_t{1}),
+    write_at(open_existing(segment.header.id).get(), bytes_of(how),
              segment.is_slab() ? cell_offset(lock_index) + offsetof(shm::LockCell, retired)
                                : offsetof(shm::Header, retired));
   } catch (const std::exception&) {  // Clients are told when they open it.
@@ -152,6 +153,7 @@ std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells)
     Versions versions;
     for (const shm::LockCell& cell : read_cells(open_existing(cells.segment).get(), cells)) {
       versions.highest = std::max(versions.highest, cell.version.load());
+      versions.sum += cell.version.load();
       versions.were_reported = versions.were_reported || cell.reported != 0;
     }
     return versions.highest < kUnreachable ? std::optional(versions) : std::nullopt;

@@ -38,11 +38,13 @@ class SegmentFiles {
 
   // Tells clients that a name is gone: in a slab by the tensor's cell, and otherwise by the header.
   // Best effort, since a damaged segment has nobody to tell.
-  void retire(const SegmentRecord& segment, std::uint32_t lock_index) const noexcept;
+  void retire(const SegmentRecord& segment, std::uint32_t lock_index,
+              shm::Retirement how) const noexcept;
   bool is_retired(shm::SegmentId id) const noexcept;
 
   struct Versions {
     std::uint64_t highest = 0;
+    std::uint64_t sum = 0;
     bool were_reported = false;  // See LockCell::reported.
   };
 

@@ -6,6 +6,14 @@
 
 namespace tensord::server {
 
+Cells cells_of(const Binding& binding) {
+  const EntryRecord& record = binding.record;
+  if (record.kind == EntryKind::kTensor)
+    return {record.segment, record.contents.members[0].storage.lock_index, 1};
+  return {record.segment, 0,
+          record.kind == EntryKind::kBundle ? binding.lease.record().header.lock_count : 0};
+}
+
 Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const MemorySpace& space,
                            bool exist_ok) {
   check_fits(fill, layout.dtype);

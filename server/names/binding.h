@@ -17,6 +17,9 @@ struct Binding {
 
 using BindingPtr = std::shared_ptr<const Binding>;
 
+// Those whose versions users see.
+Cells cells_of(const Binding& binding);
+
 struct Blueprint {
   EntryKind kind = EntryKind::kTensor;
   Contents contents;  // Only a channel's members have their storages yet.

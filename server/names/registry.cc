@@ -12,15 +12,6 @@
 namespace tensord::server {
 namespace {
 
-// Those whose versions users see.
-Cells cells_of(const Binding& binding) {
-  const EntryRecord& record = binding.record;
-  if (record.kind == EntryKind::kTensor)
-    return {record.segment, record.contents.members[0].storage.lock_index, 1};
-  return {record.segment, 0,
-          record.kind == EntryKind::kBundle ? binding.lease.record().header.lock_count : 0};
-}
-
 // gRPC clients know a tensor by its name and version alone. If they have used this one, the name's
 // next tensors start above it, so that no version stands for two states.
 Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files) {
@@ -80,7 +71,9 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
       waiters_(limits.waiting_calls),
       log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
+  shm::Retirement last_change = shm::kDeleted;
   for (auto& [name, record] : snapshot.entries) {
+    if (record.revision == catalog.revision()) last_change = shm::kReplaced;
     const auto [known, is_new] = damage.try_emplace(record.segment);
     if (is_new) known->second = files.damage(record.segment);
     // The name stays, so that opening it explains the damage and deleting it works.
@@ -95,7 +88,7 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   // The last daemon may have died between its last change and telling the clients.
   for (const Unbinding& last : snapshot.unbindings) {
     if (last.revision == catalog.revision() && table.data_bytes(last.segment) != 0)
-      files.retire(table.keep(last.segment, nullptr).record(), last.lock_index);
+      files.retire(table.keep(last.segment, nullptr).record(), last.lock_index, last_change);
   }
 }
 
@@ -233,7 +226,8 @@ BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> bi
   }
   if (old) {
     count(*old, -1);
-    files_.retire(old->lease.record(), unbinding->lock_index);
+    files_.retire(old->lease.record(), unbinding->lock_index,
+                  binding ? shm::kReplaced : shm::kDeleted);
   }
   log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});
   waiters_.wake(name);

@@ -169,6 +169,9 @@ const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWa
         if (run.lock(i).is_marked_torn()) fail_torn(*request_for(sorted, run, i).target);
       }
     }
+    for (const LockRequest& request : sorted) {
+      if (request.mode == Mode::kWrite) request.target->check_not_replaced();
+    }
   } catch (...) {
     release();
     throw;
@@ -196,8 +199,8 @@ bool LockSet::try_take_again(const LockRequest& request, Hazard& hazard) {
   } else {
     run.record = claim_record(segment, self, target.index, 1);
   }
-  if ((request.mode == Mode::kRead && !lock.confirm_read(run.record)) || lock.is_marked_torn())
-      [[unlikely]] {
+  if ((request.mode == Mode::kRead ? !lock.confirm_read(run.record) : target.is_replaced()) ||
+      lock.is_marked_torn()) [[unlikely]] {
     unlock(run, 1);
     return false;
   }
@@ -335,10 +338,15 @@ std::string label_in(GuardState& guard, LockKey key) {
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout) {
   const StorageLock lock = target.storage_lock();
   const Deadline deadline(timeout);
-  while (lock.wait(newer_than, deadline)) {
+  target.check_not_replaced();
+  while (true) {
+    const Deadline next_look(deadline.remaining(kInterruptInterval));  // A rebinding wakes nobody.
+    const bool has_changed = lock.wait(newer_than, next_look);
+    target.check_not_replaced();
     const std::uint64_t version = lock.version();
     if (lock.is_marked_torn()) fail_torn(target);
     if (version > newer_than) return version;
+    if (!has_changed && (!next_look.expired() || deadline.should_give_up())) break;
   }
   fail(ErrorCode::kTimeout, target.label(), " is still at version ", lock.version(),
        is_interrupted() ? "" : " after " + format_duration(timeout.duration()));

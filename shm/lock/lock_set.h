@@ -68,7 +68,7 @@ class LockSet {
   // Puts requests in the order for try_take(). They may name a storage more than once.
   static void sort(std::span<LockRequest> requests);
 
-  // For an empty set. Sorts `requests`. Throws Timeout or Torn, and then holds nothing.
+  // For an empty set. Sorts `requests`. Throws Timeout, Torn or Conflict, and then holds nothing.
   void take(std::span<LockRequest> requests, Timeout timeout);
 
   // One attempt, which never sleeps. Returns null, or the request whose lock could not be had.
@@ -110,7 +110,7 @@ class LockSet {
 // What messages call the guard's hold on that lock.
 std::string label_in(GuardState& guard, LockKey key);
 
-// Waits for a version above `newer_than`, and returns it. Throws Torn or Timeout.
+// Waits for a version above `newer_than`, and returns it. Throws Torn, Conflict or Timeout.
 std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than, Timeout timeout);
 
 }  // namespace tensord::shm

@@ -4,18 +4,38 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "core/text.h"
+#include "core/fail.h"
 
 namespace tensord::shm {
 namespace {
 
 constinit Hazard* first_hazard = nullptr;  // Of a list, under fork_mutex().
 
+// Only in a slab does each storage have a name of its own. A bundle's members are called NAME:KEY.
+const std::atomic<std::uint32_t>& retired_word(const Segment& segment, std::uint32_t index,
+                                               std::string_view name) {
+  const bool is_in_slab = segment.lock_count() > 1 && name.find(':') == std::string_view::npos;
+  if (is_in_slab) return segment.cell(index).retired;
+  return *reinterpret_cast<std::atomic<std::uint32_t>*>(segment.control().data() +
+                                                        offsetof(Header, retired));
+}
+
 }  // namespace
 
 std::shared_ptr<const Lockable> Lockable::make(std::shared_ptr<const Segment> segment,
                                                std::uint32_t index, std::string name) {
   return {new Lockable(std::move(segment), index, std::move(name)), Hazard::retire};
+}
+
+Lockable::Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
+    : segment(std::move(segment)),
+      index(index),
+      name(std::move(name)),
+      retired_(retired_word(*this->segment, index, this->name)) {}
+
+void Lockable::fail_replaced() const {
+  fail(ErrorCode::kConflict, label(),
+       " has been replaced, so this one can only be read; open the rebound name again");
 }
 
 std::string Lockable::label() const { return name.empty() ? "an unnamed tensor" : quote(name); }

@@ -27,15 +27,25 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
   StorageLock storage_lock() const noexcept { return {*segment, index}; }
   std::string label() const;
 
+  // Throws Conflict if its name has been given to another tensor or bundle. Whoever uses the name
+  // would then miss a write here, and would end no wait here.
+  void check_not_replaced() const {
+    if (is_replaced()) [[unlikely]]
+      fail_replaced();
+  }
+  bool is_replaced() const noexcept { return retired_.load() == kReplaced; }
+
   const std::shared_ptr<const Segment> segment;
   const std::uint32_t index;
   const std::string name;  // Empty if the storage has none.
 
  private:
   friend class Hazard;
-  Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
-      : segment(std::move(segment)), index(index), name(std::move(name)) {}
+  Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name);
 
+  [[noreturn]] void fail_replaced() const;
+
+  const std::atomic<std::uint32_t>& retired_;  // The header's or the cell's.
   mutable std::atomic<bool> was_protected_{false};
 };
 

@@ -311,6 +311,18 @@ TEST_F(Locks, ATensorIsStaleOnceItsNameHasMovedOn) {
   EXPECT_TRUE(member.stale());
 }
 
+TEST_F(Locks, AReplacedTensorCanOnlyBeRead) {
+  const Tensor old = store.create("x", {});
+  for (int i = 0; i < 3; ++i) old.write().release();  // From here on, by the shortcut.
+  const Tensor current = store.put("x", 5, {.overwrite = true});
+  EXPECT_ERROR(kConflict, "has been replaced", old.write());
+  EXPECT_ERROR(kConflict, "has been replaced", old.add_(1));
+  EXPECT_ERROR(kConflict, "has been replaced", old.wait(0));
+  EXPECT_EQ(std::pair(old.item<int>(), old.version()), std::pair(0, std::uint64_t{3}));
+  store.remove("x");
+  EXPECT_EQ(current.add_(1).item<int>(), 6);
+}
+
 TEST_F(Locks, WaitReturnsTheNewVersion) {
   const Tensor x = store.create("x", {});
   EXPECT_ERROR(kTimeout, "still at version 0", x.wait(0, 5ms));

@@ -107,7 +107,7 @@ std::pair<int, std::vector<std::uint32_t>> retired_in(const Daemon& daemon) {
       bytes.copy(reinterpret_cast<char*>(&value), sizeof value, offset);
       return value;
     };
-    retired.first += static_cast<int>(word(offsetof(shm::Header, retired)));
+    retired.first += word(offsetof(shm::Header, retired)) != 0 ? 1 : 0;
     for (std::uint32_t i = 0; i < word(offsetof(shm::Header, lock_count)); ++i) {
       if (word(shm::kLocksOffset + i * sizeof(shm::LockCell) + offsetof(shm::LockCell, retired)) !=
           0)
@@ -145,6 +145,27 @@ TEST_F(CrashPoints, ATensorIsRetiredExactlyIfItHasLostItsName) {
   EXPECT_THAT(dying_where("a change is committed", "4"), Pair(2, ElementsAre(1, 2, 4)));
   EXPECT_THAT(dying_where("a change is written", "7"), Pair(2, ElementsAre(1, 2, 4)));
   EXPECT_THAT(dying_where("a change is committed", "7"), Pair(3, ElementsAre(1, 2, 4)));
+}
+
+TEST_F(CrashPoints, TheNextDaemonTellsAReplacementFromADeletion) {
+  const TemporaryFolder folder;
+  write_file(folder / "hold", "");
+  const auto dying_after = [&](const std::function<void()>& change) {
+    start_hooked(daemon, {{"TENSORD_TEST_WAIT_AT", "a change is committed"},
+                          {"TENSORD_TEST_WAIT_FILE", folder / "hold"}});
+    {
+      const Child client(change);
+      require(eventually([&] { return daemon.log().find("waiting where") != std::string::npos; }));
+    }
+    daemon.kill();
+    daemon.start();
+  };
+  const Tensor replaced = store.create("replaced", {});
+  const Tensor deleted = store.create("deleted", {});
+  dying_after([&] { store.put("replaced", 0, {.overwrite = true}); });
+  dying_after([&] { store.remove("deleted"); });
+  EXPECT_ERROR(kConflict, "has been replaced", replaced.add_(1));
+  EXPECT_TRUE(deleted.add_(1).stale());
 }
 
 TEST_F(CrashPoints, OfAPublisher) {
