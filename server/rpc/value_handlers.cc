@@ -45,12 +45,16 @@ Receive<std::string> data_of(Request& first, const Receive<Request>& receive) {
 void handle(const CallContext& call, const v1::ReadRequest& request,
             const Send<v1::ReadResponse>& send) {
   v1::ReadResponse response;
-  const auto describe = [&](const Layout& layout, std::uint64_t version) {
+  const auto describe = [&](const Layout& layout, std::uint64_t version,
+                            std::uint64_t bundle_version) {
     response.set_dtype(static_cast<v1::DType>(layout.dtype));
     response.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
     response.set_version(version);
+    response.set_bundle_version(bundle_version);
   };
-  read_values(call, selection_in(request), request.allow_torn(), describe, [&](std::string piece) {
+  ReadConditions conditions{request.allow_torn()};
+  if (request.has_if_bundle_version()) conditions.bundle_version = request.if_bundle_version();
+  read_values(call, selection_in(request), conditions, describe, [&](std::string piece) {
     response.set_data(std::move(piece));
     send(response);
   });
@@ -118,10 +122,13 @@ void handle(const CallContext& call, const v1::LockRequest& request,
                            request.allow_torn(),
                            request.repair(),
                            request.has_wait_micros() ? Timeout(wait) : kForever};
-  hold_locks(call, std::move(wanted), [&](const std::string& token, const Versions& versions) {
+  hold_locks(call, std::move(wanted), [&](const std::string& token, const HeldLock& held) {
     v1::LockResponse response;
     response.set_lock_token(token);
-    for (const auto& [name, version] : versions) (*response.mutable_versions())[name] = version;
+    for (const auto& [name, version] : held.versions())
+      (*response.mutable_versions())[name] = version;
+    for (const auto& [name, binding] : held.bindings())
+      (*response.mutable_revisions())[name] = binding->record.revision;
     send(response);
   });
 }

@@ -66,13 +66,17 @@ std::vector<Target> Attachments::find(const std::string& address, bool may_be_bu
       [&] {
         const Address parsed = parse_address(address);
         while (true) {
-          const BindingPtr binding = store_.registry().open(parsed.name);
+          const auto known = bindings_.find(parsed.name);
+          const bool is_known = known != bindings_.end();
+          const BindingPtr binding = is_known ? known->second : store_.registry().open(parsed.name);
           if (binding->record.kind == EntryKind::kBundle && !parsed.key && !may_be_bundle)
             fail_invalid("it is a bundle, not a tensor; name one of its members as NAME:KEY");
           std::vector<Target> targets = tensors(*binding, parsed);
           for (const Target& target : targets) target.storage_lock().cell().reported.store(1);
           // A rebinding just now may have missed the marks.
-          if (store_.registry().open(parsed.name) == binding) return targets;
+          if (!is_known && store_.registry().open(parsed.name) != binding) continue;
+          bindings_.emplace(parsed.name, binding);
+          return targets;
         }
       });
 }

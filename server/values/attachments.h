@@ -25,8 +25,10 @@ struct Target {
   shm::StorageLock storage_lock() const noexcept { return {*lock->segment, lock->index}; }
 };
 
-// Maps each segment once, so that overlap shows in the addresses, and keeps it alive. Not
-// thread-safe.
+using Bindings = std::map<std::string, BindingPtr, std::less<>>;
+
+// Maps each segment once, so that overlap shows in the addresses, and keeps it alive. It also looks
+// each name up once, so that a bundle's members are of one version. Not thread-safe.
 class Attachments {
  public:
   // Locks on the targets are held in the session of `liveness`.
@@ -43,6 +45,10 @@ class Attachments {
   // The same, or every member of a bundle.
   std::vector<Target> tensors(const std::string& address);
   std::vector<Target> tensors(const Binding& binding, const Address& address);
+
+  // What the names have stood for so far. Setting them decides what later look-ups find.
+  const Bindings& bindings() const noexcept { return bindings_; }
+  void set_bindings(Bindings bindings) noexcept { bindings_ = std::move(bindings); }
 
   // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
   // budget.
@@ -66,6 +72,7 @@ class Attachments {
 
   ServerState& store_;
   std::shared_ptr<shm::Liveness> liveness_;
+  Bindings bindings_;
   std::vector<SegmentTable::Lease> leases_;
   std::map<shm::SegmentId, std::shared_ptr<const Mapped>> segments_;
   std::vector<std::vector<std::byte>> small_buffers_;

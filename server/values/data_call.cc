@@ -13,16 +13,19 @@ constexpr std::chrono::nanoseconds kNestedWait = std::chrono::seconds(10);
 
 }  // namespace
 
+void DataCall::use_names_of(const std::string& token) {
+  if (!token.empty()) attachments.set_bindings(call_.held_locks.find(token)->bindings());
+}
+
 void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& token) {
+  attachments.set_bindings({});  // Status would count what they keep as still having its name.
   Timeout timeout = call_.time_left();
   if (!token.empty()) {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
     const shm::Lockable& first = *requests.front().target;
     const std::optional<shm::Mode> held = held_->mode_of(first);
-    if (!held)
-      fail_invalid("the lock token does not cover ", first.label(),
-                   ", or that name has been rebound since");
+    if (!held) fail_invalid("the lock token does not cover ", first.label());
     if (*held < requests.front().mode)
       fail(ErrorCode::kPermissionDenied, "the lock token holds ", first.label(),
            " only for reading");

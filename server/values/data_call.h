@@ -17,6 +17,9 @@ class DataCall : Interrupter {
 
   Attachments attachments;
 
+  // Makes `attachments` find what the token has locked, if there is a token. Call it first.
+  void use_names_of(const std::string& token);
+
   // Takes the locks, or uses those of the token, which must cover the first request. Call it once.
   void lock(std::vector<shm::LockRequest> requests, const std::string& token);
   void unlock() noexcept;

@@ -34,6 +34,9 @@ class HeldLock {
   Turn take_turn();
   bool is_awaited() const noexcept { return waiting_ > 0; }
 
+  // What the names stood for when they were locked.
+  const Bindings& bindings() const noexcept { return attachments_.bindings(); }
+
   // These need the turn.
   const std::shared_ptr<shm::GuardState>& guard() const noexcept { return guard_; }
   std::optional<shm::Mode> mode_of(const shm::Lockable& lock) const;  // Nothing if it is not held.

@@ -48,14 +48,14 @@ std::shared_ptr<HeldLock> take_locks(const CallContext& call, const HeldLock::Re
 }  // namespace
 
 void hold_locks(const CallContext& call, HeldLock::Request request,
-                const std::function<void(const std::string&, const Versions&)>& grant) {
+                const std::function<void(const std::string&, const HeldLock&)>& grant) {
   if (request.read.empty() && request.write.empty()) fail_invalid("there is no name to lock");
   const StopGate::Pass pass = call.stop.admit_lock();
   if (const Timeout time_left = call.time_left(); time_left.duration() < request.timeout.duration())
     request.timeout = time_left;
   const std::shared_ptr<HeldLock> held = take_locks(call, request);
   const Token token(call.held_locks, held);
-  grant(token.text(), held->versions());
+  grant(token.text(), *held);
   while (!held->await_release(kRevocationInterval)) {
     if (call.cancelled()) throw Interrupted();
   }

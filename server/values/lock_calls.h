@@ -9,7 +9,7 @@ namespace tensord::server {
 // Takes the locks, passes on their token, and returns once unlock() has released them. If it
 // throws instead, they are revoked.
 void hold_locks(const CallContext& call, HeldLock::Request request,
-                const std::function<void(const std::string&, const Versions&)>& grant);
+                const std::function<void(const std::string&, const HeldLock&)>& grant);
 
 Versions unlock(const CallContext& call, const std::string& token);
 

@@ -7,7 +7,10 @@
 namespace tensord::server {
 namespace {
 
+using namespace std::chrono_literals;
+
 Target select(DataCall& data, const Selection& selection) {
+  data.use_names_of(selection.lock_token);
   Target target = data.attachments.tensor(selection.address);
   target.layout = selection.slice(std::move(target.layout));
   return target;
@@ -27,15 +30,31 @@ bool await_change(const CallContext& call, const Binding& binding, const std::st
   }
 }
 
+// It rises with each write to any of them. Damage counts as none, and is for the export to report.
+std::uint64_t count_writes(const CallContext& call, const Cells& cells) {
+  return call.store.files().versions(cells).value_or(SegmentFiles::Versions()).sum;
+}
+
 BindingPtr await_other_state(const CallContext& call, const std::string& name, const Stamp& known) {
   Registry& registry = call.store.registry();
   const std::uint64_t revision = known.store_id == call.store.id() ? known.revision : 0;
-  if (BindingPtr binding = registry.open(name, 0, kForever, call.cancelled);
-      binding->record.revision != revision || (binding->record.kind == EntryKind::kTensor &&
-                                               await_change(call, *binding, name, known.version))) {
-    return binding;
+  while (true) {
+    BindingPtr binding = registry.open(name, 0, kForever, call.cancelled);
+    const Cells cells = cells_of(*binding);
+    if (binding->record.revision != revision || count_writes(call, cells) != known.version)
+      return binding;
+    if (binding->record.kind == EntryKind::kTensor) {
+      if (await_change(call, *binding, name, known.version)) return binding;
+      continue;
+    }
+    // No one futex tells of a write to any member, so look again: the more members, the later.
+    binding.reset();
+    try {
+      return registry.open(name, revision, 50ms + cells.count * 2us, call.cancelled);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kTimeout) throw;
+    }
   }
-  return registry.open(name, revision, kForever, call.cancelled);
 }
 
 // A stream's pieces, as one run of exactly `total` bytes.
@@ -76,13 +95,19 @@ class Payload {
 
 }  // namespace
 
-void read_values(const CallContext& call, const Selection& selection, bool allow_torn,
-                 const std::function<void(const Layout&, std::uint64_t)>& describe,
+void read_values(const CallContext& call, const Selection& selection,
+                 const ReadConditions& conditions,
+                 const std::function<void(const Layout&, std::uint64_t, std::uint64_t)>& describe,
                  const std::function<void(std::string)>& send) {
   DataCall data(call);
   const Target target = select(data, selection);
-  data.lock({{target.lock.get(), shm::Mode::kRead, allow_torn}}, selection.lock_token);
-  describe(target.layout, data.version(target));
+  const std::uint64_t bundle_version = parse_address(selection.address).key ? target.revision : 0;
+  if (conditions.bundle_version && *conditions.bundle_version != bundle_version) {
+    fail(ErrorCode::kConflict, target.lock->label(), " is of bundle version ", bundle_version,
+         " but version ", *conditions.bundle_version, " was expected");
+  }
+  data.lock({{target.lock.get(), shm::Mode::kRead, conditions.allow_torn}}, selection.lock_token);
+  describe(target.layout, data.version(target), bundle_version);
   stream_values(data, std::array{target.view()}, send);
 }
 
@@ -94,7 +119,7 @@ void export_values(const CallContext& call, const std::string& name, std::option
       unless ? await_other_state(call, name, *unless) : call.store.registry().open(name);
   DataCall data(call);
   const std::vector<Target> members = data.attachments.tensors(*binding, {name, {}});
-  const bool is_tensor = binding->record.kind == EntryKind::kTensor;
+  const Cells cells = cells_of(*binding);
   Stamp stamp{call.store.id(), binding->record.revision};
   describe(binding->record);
   binding.reset();
@@ -110,7 +135,7 @@ void export_values(const CallContext& call, const std::string& name, std::option
     views.push_back(storage.view());
   }
   data.lock(std::move(requests), "");
-  if (is_tensor) stamp.version = data.version(members.front());
+  stamp.version = count_writes(call, cells);
   stream_values(data, views, [&](std::string piece) { send(stamp, std::move(piece)); });
 }
 

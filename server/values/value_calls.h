@@ -16,12 +16,19 @@ struct Selection {
 struct Stamp {
   std::uint64_t store_id = 0;
   std::uint64_t revision = 0;
-  std::uint64_t version = 0;  // A tensor's.
+  std::uint64_t version = 0;  // A tensor's, or the sum of a bundle's.
 };
 
-// Calls `describe` with the layout and the version, and then `send` as stream_values() does.
-void read_values(const CallContext& call, const Selection& selection, bool allow_torn,
-                 const std::function<void(const Layout&, std::uint64_t)>& describe,
+struct ReadConditions {
+  bool allow_torn = false;
+  std::optional<std::uint64_t> bundle_version{};
+};
+
+// Calls `describe` with the layout, the version and the bundle's version or 0, and then `send` as
+// stream_values() does.
+void read_values(const CallContext& call, const Selection& selection,
+                 const ReadConditions& conditions,
+                 const std::function<void(const Layout&, std::uint64_t, std::uint64_t)>& describe,
                  const std::function<void(std::string)>& send);
 
 // The same for a name's storages, each once and in the order of their locks. With `unless`, it

@@ -330,6 +330,55 @@ def test_a_change_that_was_waiting_for_a_replaced_tensor_is_refused(daemon, call
     assert (old.item(), old.version, new.item()) == (0, 0, 5)
 
 
+def test_a_read_names_the_bundles_version_and_can_insist_on_it(daemon):
+    def bundle_version(name, **fields):
+        (response,) = daemon.rpc.Read(pb.ReadRequest(name=name, **fields))
+        return response.bundle_version
+
+    first = daemon.store.publish("b", {"x": [1]})
+    assert bundle_version("b:x") == bundle_version("b:x", if_bundle_version=first) == first
+    second = daemon.store.publish("b", {"x": [2]})
+    assert bundle_version("b:x") == second
+    with refused("ABORTED", f"bundle version {second} but version {first}"):
+        bundle_version("b:x", if_bundle_version=first)
+    daemon.store.create("x", 1)
+    assert bundle_version("x") == 0
+
+
+@pytest.mark.parametrize("how", ["published", "deleted"])
+def test_a_lock_keeps_the_version_that_it_has_locked(daemon, how):
+    total = daemon.store.create("total", 1)
+    version = daemon.store.publish("b", {"x": [1.0], "y": [2.0], "z": [3.0]})
+    _stream, granted = daemon.lock(read=["b"], write=["total", "b:z"])
+    token = {"lock_token": granted.lock_token}
+    assert (set(granted.revisions), granted.revisions["b"]) == ({"b", "total"}, version)
+    if how == "published":
+        daemon.store.publish("b", {"x": [10.0], "z": [30.0]})
+    else:
+        daemon.store.delete("b")
+    assert daemon.read("b:y", if_bundle_version=version, **token).tolist() == [2]
+    operands = [stored("b:x"), stored("b:y")]
+    daemon.rpc.Apply(pb.ApplyRequest(name="total", op=pb.OP_ADDCMUL, operands=operands, **token))
+    with refused("ABORTED" if how == "published" else "NOT_FOUND"):
+        daemon.add("b:z", **token)
+    daemon.unlock(granted)
+    assert total.item() == 2
+
+
+def test_the_operands_of_one_op_are_of_one_version(daemon):
+    count = daemon.store.create("count", 1)
+    daemon.store.publish("b", {"x": [1.0], "y": [1.0]})
+    request = pb.ApplyRequest(
+        name="count", op=pb.OP_ADDCDIV, operands=[stored("b:x"), stored("b:y")]
+    )
+    with ThreadPoolExecutor() as pool:
+        states = ({"x": [float(i)], "y": [float(i)]} for i in range(2, 500))
+        publishing = pool.submit(lambda: [daemon.store.publish("b", each) for each in states])
+        while not publishing.done():
+            assert daemon.rpc.Apply(request).version == count.item()
+        publishing.result()
+
+
 def test_an_op_cannot_be_made_to_run_for_ever(daemon):
     one = np.ones(1, np.int8)
     daemon.store.publish("b", {"one": one, "vast": np.broadcast_to(one, (2**25, 2**25))})

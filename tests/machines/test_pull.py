@@ -174,13 +174,15 @@ def test_an_interrupted_pull_leaves_the_old_version(source, daemon, fault):
     eventually(lambda: daemon.store.status().unnamed_bytes == 0)
 
 
-@pytest.mark.parametrize("kind", ["bundle", "tensor"])
+@pytest.mark.parametrize("kind", ["bundle", "members", "tensor"])
 def test_follow_outlasts_deletion_and_restarts(source, daemon, token_file, kind):
     address = source.address
 
     def put(value):
-        if kind == "bundle":
-            source.store.publish("m", {"w": [value]})
+        if kind == "members" and source.store.list():
+            source.store.open("m:w").fill_(value)
+        elif kind != "tensor":
+            source.store.publish("m", {"unwritten": [0], "w": [value]})
         elif source.store.list():
             source.store.open("m").fill_(value)
         else:
@@ -188,7 +190,7 @@ def test_follow_outlasts_deletion_and_restarts(source, daemon, token_file, kind)
 
     def expect(value):
         assert json.loads(follower.stdout.readline())["name"] == "m"
-        assert daemon.store.open("m:w" if kind == "bundle" else "m").item() == value
+        assert daemon.store.open("m" if kind == "tensor" else "m:w").item() == value
 
     command = [
         TENSORCTL,
