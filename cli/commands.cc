@@ -271,6 +271,10 @@ void run_status(const Invocation& call) {
   print(call, report);
 }
 
+void run_holders(const Invocation& call) {
+  print(call, describe(connect(call.socket, {.start_daemon = false}).pins()));
+}
+
 void run_shutdown(const Invocation& call) {
   // Only a daemon can free what a stopped one has kept.
   connect(call.socket, {.start_daemon = call.purge}).shutdown(call.purge);

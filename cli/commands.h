@@ -42,6 +42,7 @@ void run_save(const Invocation& call);
 void run_watch(const Invocation& call);
 void run_rm(const Invocation& call);
 void run_status(const Invocation& call);
+void run_holders(const Invocation& call);
 void run_shutdown(const Invocation& call);
 
 // One line on the standard error.

@@ -106,6 +106,10 @@ class CommandLine {
 
     command("status", "Show the daemon's memory and counts", run_status);
 
+    command("holders", "Show what unclaimed references keep, and who sent them", run_holders,
+            "These are tensors in queues. If the sender has gone, they are freed when the\n"
+            "store needs the room.");
+
     command("top", "Show what takes the memory, and who holds which locks", run_top,
             "On a terminal it is redrawn every second, until Ctrl-C.")
         ->add_flag("--once", call_.once, "Print it once, also on a terminal");

@@ -160,6 +160,18 @@ Json describe(const std::vector<HeldLock>& locks) {
   return rows;
 }
 
+Json describe(const std::vector<Pinned>& pins) {
+  Json rows = Json::array();
+  for (const Pinned& each : pins) {
+    rows.push_back({{"pinned", each.name.empty() ? Json() : Json(each.name)},
+                    {"nbytes", each.nbytes},
+                    {"references", each.reference_count},
+                    {"holder", each.sender.empty() ? Json() : Json(each.sender)},
+                    {"gone", each.sender_has_gone}});
+  }
+  return rows;
+}
+
 void print_json(std::ostream& out, const Json& report) {
   out << report.dump(-1, ' ', false, Json::error_handler_t::replace)
       << '\n';  // A path may not be UTF-8.

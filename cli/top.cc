@@ -30,8 +30,11 @@ Json survey(const Store& store) {
   LockReport report = store.locks();
   std::stable_sort(report.held.begin(), report.held.end(),
                    [](const HeldLock& a, const HeldLock& b) { return a.held_for > b.held_for; });
+  std::vector<Pinned> pins = store.pins();
+  pins.resize(std::min(pins.size(), kLargestShown));
   return {{"status", describe(store.status())},
           {"largest", std::move(largest)},
+          {"pins", describe(pins)},
           {"locks", describe(report.held)},
           {"torn", report.torn},
           {"truncated", report.truncated}};
@@ -48,7 +51,7 @@ void draw(std::ostream& out, const Json& report) {
   for (const Json& gpu : status["gpus"])
     out << printable(gpu["uuid"].get<std::string>()) << ": " << format_bytes(gpu["used_bytes"])
         << " of " << format_bytes(gpu["limit_bytes"]) << " used\n";
-  for (const char* table : {"largest", "locks"}) {
+  for (const char* table : {"largest", "pins", "locks"}) {
     if (!report[table].empty()) print_text(out << '\n', report[table]);
   }
   if (!report["torn"].empty()) print_text(out << '\n', {{"torn", report["torn"]}});

@@ -39,11 +39,19 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       segments_(recovery.snapshot.segments, files_),
       handover_(segments_, files_, gpus_),
       budget_(limit_bytes),
-      reclaimer_(catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_),
+      reclaimer_(catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_,
+                 [this](const cuda::Gpu* gpu, std::uint64_t bytes) {
+                   return pins_.give_up_orphans(gpu, bytes);
+                 }),
       allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
       registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
-      pins_(catalog_, recovery.snapshot.pins, segments_),
+      pins_(catalog_, recovery.snapshot.pins, segments_, *liveness_),
       janitor_(reclaimer_.start_janitor()) {}
+
+Usage ServerState::usage() {
+  pins_.expire();
+  return reclaimer_.usage();
+}
 
 Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
                                             std::span<const std::uint64_t> sizes,

@@ -22,7 +22,7 @@ class ServerState {
   Pins& pins() noexcept { return pins_; }
   Registry& registry() noexcept { return registry_; }
 
-  Usage usage() { return reclaimer_.usage(); }
+  Usage usage();
 
   // For a client that is going to attach: the memory is kept for it meanwhile.
   Allocation allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,

@@ -1,4 +1,8 @@
 // Handing a tensor or a bundle to another process.
+#include "client/store/references.h"
+
+#include <unistd.h>
+
 #include "client/bundle/bundle_impl.h"
 #include "client/channel/channel_impl.h"
 #include "client/store/attach.h"
@@ -10,12 +14,34 @@ namespace tensord {
 
 using internal::Attached;
 using internal::impl_of;
+using internal::Route;
 using internal::StoreImpl;
 using internal::TensorImpl;
 
 namespace {
 
-std::string pin(StoreImpl& store, const std::string& name, const Attached& what, Timeout lifetime) {
+// This process's session. One ordinarily ends with the last tensor of its store, but a sender may
+// drop what it has sent, and must still be seen to live. So this one lasts until a purge.
+shm::SessionId lasting_session(const StoreImpl& store, const shm::Segment& segment) {
+  static constinit std::map<std::string, std::shared_ptr<shm::Liveness>>* by_socket = nullptr;
+  const shm::SessionId session = segment.liveness().self();
+  const std::lock_guard lock(fork_mutex());
+  if (by_socket == nullptr) by_socket = new std::map<std::string, std::shared_ptr<shm::Liveness>>;
+  if (by_socket->insert_or_assign(store.socket(), segment.shared_liveness()).second) {
+    std::erase_if(*by_socket, [&](const auto& each) {
+      return each.first != store.socket() && access(lock_file_path(each.first).c_str(), F_OK) != 0;
+    });
+  }
+  return session;
+}
+
+std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
+                const Route& route) {
+  if (store.is_private()) {
+    fail_invalid(
+        "it was computed from what pickle loaded, and is in no store, so other processes "
+        "cannot share it; copy it into one with store.tensor or store.publish");
+  }
   client::finish_writes(*what.segment);
   wire::Reference reference;
   client::encode(*what.segment, *reference.mutable_segment());
@@ -29,7 +55,12 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
   v1::PinRequest request;
   request.set_pin_id(reference.pin_id());
   *request.mutable_segment() = reference.segment();
-  request.set_lifetime_micros(static_cast<std::uint64_t>(lifetime.duration().count()) / 1000);
+  request.set_lifetime_micros(static_cast<std::uint64_t>(route.lifetime.duration().count()) / 1000);
+  v1::Sender& sender = *request.mutable_sender();
+  sender.set_session(lasting_session(store, *what.segment));
+  sender.set_carrier(route.carrier);
+  sender.set_is_needed_to_claim(route.ends_with_sender);
+  sender.set_name(name);
   v1::PinResponse response;
   with_context("make_reference", [&] { store.link().call("Pin", request, response); });
   return reference.SerializeAsString();
@@ -50,7 +81,8 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
                       proto::decode(reference.contents())};
     if (!attached.segment) {
       fail(ErrorCode::kNotFound,
-           "it has been freed: its reference expired or was claimed already, and nobody holds it");
+           "it has been freed: nobody holds it, and its reference was claimed already, expired, or "
+           "outlived its sender");
     }
     attached.check();
 
@@ -64,23 +96,39 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
 
 }  // namespace
 
-std::string Tensor::make_reference(Timeout lifetime) const {
-  const TensorImpl& impl = impl_of(*this);
-  return pin(*impl.store, name(),
+std::string internal::make_reference(const Tensor& tensor, const Route& route) {
+  const TensorImpl& impl = impl_of(tensor);
+  return pin(*impl.store, tensor.name(),
              {EntryKind::kTensor, 0, impl.lock->segment, {{{"", impl.storage, impl.layout}}, {}}},
-             lifetime);
+             route);
+}
+
+std::string internal::make_reference(const Bundle& bundle, const Route& route) {
+  const BundleImpl& impl = Access::impl(bundle);
+  Attached whole{EntryKind::kBundle, impl.version, impl.segment, {{}, impl.metadata}};
+  for (const auto& [key, tensor] : bundle)
+    whole.contents.members.push_back({key, impl_of(tensor).storage, impl_of(tensor).layout});
+  return pin(*impl.store, impl.name, whole, route);
+}
+
+void internal::drop_references(const Store& store, std::uint64_t carrier) {
+  v1::UnpinRequest request;
+  request.set_carrier(carrier);
+  v1::UnpinResponse response;
+  Access::impl(store).link().call("Unpin", request, response);
+}
+
+std::string Tensor::make_reference(Timeout lifetime) const {
+  return internal::make_reference(*this, {lifetime});
 }
 
 std::string Bundle::make_reference(Timeout lifetime) const {
-  Attached whole{EntryKind::kBundle, version(), impl_->segment, {{}, metadata()}};
-  for (const auto& [key, tensor] : *this)
-    whole.contents.members.push_back({key, impl_of(tensor).storage, impl_of(tensor).layout});
-  return pin(*impl_->store, name(), whole, lifetime);
+  return internal::make_reference(*this, {lifetime});
 }
 
 std::string Channel::make_reference(Timeout lifetime) const {
   return pin(*impl_->store, name(), {EntryKind::kChannel, 0, impl_->segment, impl_->contents},
-             lifetime);
+             {lifetime});
 }
 
 Channel Store::claim_channel(const std::string& reference) const {

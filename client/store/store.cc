@@ -166,6 +166,10 @@ LockReport Store::locks(std::string_view prefix) const {
   });
 }
 
+std::vector<Pinned> Store::pins() const {
+  return with_context("pins", [&] { return impl_->pins(); });
+}
+
 void Store::ping() const {
   with_context("ping", [&] { impl_->ping(true); });
 }

@@ -134,6 +134,12 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   return allocated;
 }
 
+Fd StoreImpl::open_data(const shm::Segment& segment, std::uint64_t /*offset*/,
+                        std::uint64_t /*size*/) {
+  return std::move(
+      link_.fetch_descriptors({.segment = segment.id(), .ticket = segment.key().ticket})[0]);
+}
+
 std::shared_ptr<const shm::Segment> StoreImpl::current_slab(const std::string& place) {
   const std::lock_guard lock(fork_mutex());
   if (std::exchange(slab_generation_, fork_generation()) != fork_generation()) slabs_.clear();
@@ -249,6 +255,16 @@ LockReport StoreImpl::locks(std::string_view prefix) {
     report.held.push_back({lock.name(), lock.key(), lock.storage_count(), lock.write(),
                            lock.holder(), std::chrono::seconds(lock.held_seconds())});
   return report;
+}
+
+std::vector<Pinned> StoreImpl::pins() {
+  v1::ListPinsResponse response;
+  link_.call("ListPins", v1::ListPinsRequest(), response);
+  std::vector<Pinned> pins;
+  for (const v1::Pinned& each : response.pinned())
+    pins.push_back(
+        {each.name(), each.byte_size(), each.pin_count(), each.sender(), each.sender_has_gone()});
+  return pins;
 }
 
 void StoreImpl::shutdown(bool purge) {

@@ -49,6 +49,9 @@ class StoreImpl {
 
   const std::string& socket() const noexcept { return link_.socket(); }
 
+  // Whether it is private_store(), which has no daemon.
+  bool is_private() const noexcept { return socket().empty(); }
+
   client::DaemonLink& link() noexcept { return link_; }
 
   // Ends a daemon that this store owns.
@@ -59,8 +62,11 @@ class StoreImpl {
   Attached create_channel(Name name, const Contents& one_slot, const ChannelOptions& options);
 
   // Without a kind, for an unnamed tensor.
-  Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
-                     const Place& place, Initial initial);
+  virtual Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                             const Place& place, Initial initial);
+
+  // A file that has this range of the segment's data area, at the same place as the segment's own.
+  virtual Fd open_data(const shm::Segment& segment, std::uint64_t offset, std::uint64_t size);
 
   std::uint64_t commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                        const Contents& contents, bool overwrite,
@@ -77,6 +83,7 @@ class StoreImpl {
              const std::function<void()>& on_ready);
   Status status();
   LockReport locks(std::string_view prefix);
+  std::vector<Pinned> pins();
   void shutdown(bool purge);
 
  private:

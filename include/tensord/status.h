@@ -1,4 +1,4 @@
-// What a Store reports: its names and their changes, its memory and its locks.
+// What a Store reports: its names and their changes, its memory, its locks and its pins.
 #pragma once
 
 #include <tensord/dtype.h>
@@ -71,6 +71,15 @@ struct LockReport {
   std::vector<HeldLock> held;
   std::vector<std::string> torn;  // NAME or NAME:KEY.
   bool truncated = false;
+};
+
+// What one process's unclaimed references keep: of one name, or of all that has none.
+struct Pinned {
+  std::string name;
+  std::uint64_t nbytes = 0;  // With slabs and bundles whole. Others may hold them too.
+  std::uint64_t reference_count = 0;
+  std::string sender;  // As HeldLock::holder. Empty if it is unknown.
+  bool sender_has_gone = false;
 };
 
 }  // namespace tensord

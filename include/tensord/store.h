@@ -100,8 +100,8 @@ class TENSORD_API Store {
   std::uint64_t pull(std::string_view name, std::string_view from,
                      const PullOptions& options = {}) const;
 
-  // Pulls now and after each change there, until `on_version` returns false. It outlasts either
-  // daemon's restart, and keeps the copy while the name is missing there.
+  // Pulls now and after each publication or locked write there, until `on_version` returns false.
+  // It outlasts either daemon's restart, and keeps the copy while the name is missing there.
   void follow(std::string_view name, std::string_view from,
               const std::function<bool(std::uint64_t)>& on_version,
               const PullOptions& options = {}) const;
@@ -111,6 +111,9 @@ class TENSORD_API Store {
   // Who holds the locks of the names with the prefix, or of exactly NAME:KEY. It may be out of date
   // on return.
   LockReport locks(std::string_view prefix = {}) const;
+
+  // What unclaimed references keep: the largest 1,000, largest first.
+  std::vector<Pinned> pins() const;
 
   // An empty round trip.
   void ping() const;

@@ -77,8 +77,9 @@ class TENSORD_API Tensor {
   // --- Passing it on
 
   // Bytes from which Store::claim() makes this view again, in any process. Until the first claim,
-  // or for `lifetime` at most, they keep the memory even if every holder has gone.
-  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
+  // or for `lifetime` at most, they keep the memory even if every holder has gone. Once this
+  // process has ended, they keep it only until the store needs the room.
+  std::string make_reference(Timeout lifetime = kForever) const;
 
   // --- Reading a copy, under the read lock. These convert as copy_ does.
 
@@ -125,6 +126,7 @@ class TENSORD_API Tensor {
   std::uint64_t wait(std::uint64_t newer_than, Timeout timeout = kForever) const;
 
   // Whether its name has been deleted, or given to another tensor. It makes no call to the daemon.
+  // In the second case it can still be read, but a write or a wait throws Conflict.
   bool stale() const;
 
   // Whether a writer died or was interrupted. Overwriting the whole storage with copy_, fill_ or

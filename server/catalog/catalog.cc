@@ -35,11 +35,16 @@ constexpr const char* kSchema = R"(
   PRAGMA user_version = 1;
 )";
 
-// Format 1 may lack this table, and a daemon that does not know it passes it by.
-constexpr const char* kUnbindings = R"(
+// Format 1 may lack these tables, and a daemon that does not know them passes them by.
+// `sent_pins` has the pins that have a sender.
+constexpr const char* kAdditions = R"(
   CREATE TABLE IF NOT EXISTS unbindings (
     name_hash INTEGER PRIMARY KEY, first_version INTEGER NOT NULL, revision INTEGER NOT NULL,
     segment INTEGER NOT NULL, lock_index INTEGER NOT NULL);
+  CREATE TABLE IF NOT EXISTS sent_pins (
+    id INTEGER PRIMARY KEY, segment INTEGER NOT NULL, expiry_unix_micros INTEGER NOT NULL,
+    session INTEGER NOT NULL, carrier INTEGER NOT NULL, is_needed_to_claim INTEGER NOT NULL,
+    name BLOB, since_unix_micros INTEGER NOT NULL);
 )";
 
 // A new catalog is left in its first transaction.
@@ -47,8 +52,13 @@ sqlite::Database open(const std::string& path) {
   sqlite::Database database(path);
   database.execute(kSettings);
   if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
-  database.execute(kUnbindings);
+  database.execute(kAdditions);
   return database;
+}
+
+std::uint64_t unix_micros(WallClock::time_point time) {
+  return static_cast<std::uint64_t>(
+      std::chrono::ceil<std::chrono::microseconds>(time.time_since_epoch()).count());
 }
 
 std::string serialized(const Contents& contents) {
@@ -114,14 +124,17 @@ void Catalog::remove_segment(shm::SegmentId id) {
 }
 
 void Catalog::add_pin(const PinRecord& pin) {
-  const auto expiry = std::chrono::ceil<std::chrono::microseconds>(pin.expiry.time_since_epoch());
+  const Sender& sender = pin.sender;
   const MutexLock lock(mutex_);
-  insert_pin_.run(pin.id, pin.segment, static_cast<std::uint64_t>(expiry.count()));
+  if (sender.session == 0) return insert_pin_.run(pin.id, pin.segment, unix_micros(pin.expiry));
+  insert_sent_pin_.run(pin.id, pin.segment, unix_micros(pin.expiry), sender.session, sender.carrier,
+                       std::uint64_t{sender.is_needed_to_claim}, sender.name,
+                       unix_micros(pin.since));
 }
 
-void Catalog::remove_pin(std::uint64_t id) {
+void Catalog::remove_pin(const PinRecord& pin) {
   const MutexLock lock(mutex_);
-  delete_pin_.run(id);
+  (pin.sender.session == 0 ? delete_pin_ : delete_sent_pin_).run(pin.id);
 }
 
 std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,

@@ -30,7 +30,7 @@ class Catalog {
   void remove_segment(shm::SegmentId id);
 
   void add_pin(const PinRecord& pin);
-  void remove_pin(std::uint64_t id);
+  void remove_pin(const PinRecord& pin);
 
   // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
   // remembers the request. Returns the new revision, under which `entry` is stored. The
@@ -71,6 +71,9 @@ class Catalog {
   sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
   sqlite::Statement insert_pin_{database_, "REPLACE INTO pins VALUES (?, ?, ?)"};
   sqlite::Statement delete_pin_{database_, "DELETE FROM pins WHERE id = ?"};
+  sqlite::Statement insert_sent_pin_{database_,
+                                     "REPLACE INTO sent_pins VALUES (?, ?, ?, ?, ?, ?, ?, ?)"};
+  sqlite::Statement delete_sent_pin_{database_, "DELETE FROM sent_pins WHERE id = ?"};
   sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
   sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
   sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};

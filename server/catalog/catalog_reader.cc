@@ -30,6 +30,11 @@ SegmentRecord to_segment(const Row& row) {
   return segment;
 }
 
+WallClock::time_point to_time(std::uint64_t unix_micros) {
+  constexpr std::uint64_t kLatest = INT64_MAX / 1000;  // That the clock can hold.
+  return WallClock::time_point(std::chrono::microseconds(std::min(unix_micros, kLatest)));
+}
+
 class Reader {
  public:
   explicit Reader(const std::string& path) : database_(path, sqlite::Database::kLeaveAlone) {}
@@ -90,8 +95,7 @@ class Reader {
     scan("SELECT position, revision, request_id FROM changes", [&](const Row& row) {
       snapshot.changes.push_back({row.integer(1), row.integer(2)});
     });
-    if (database_.query_integer("SELECT count(*) FROM sqlite_master WHERE name = 'unbindings'") !=
-        0) {
+    if (has_table("unbindings")) {
       scan("SELECT name_hash, first_version, revision, segment, lock_index FROM unbindings",
            [&](const Row& row) {
              snapshot.unbindings.push_back({row.integer(0), row.integer(1), row.integer(2),
@@ -100,14 +104,31 @@ class Reader {
            });
     }
     scan("SELECT id, segment, expiry_unix_micros FROM pins", [&](const Row& row) {
-      constexpr std::uint64_t kLatest = INT64_MAX / 1000;  // That the clock can hold.
-      const std::chrono::microseconds expiry(std::min(row.integer(2), kLatest));
-      snapshot.pins.push_back({row.integer(0), row.integer(1), WallClock::time_point(expiry)});
+      snapshot.pins.push_back({row.integer(0), row.integer(1), to_time(row.integer(2))});
     });
+    if (has_table("sent_pins")) {
+      scan(
+          "SELECT id, segment, expiry_unix_micros, session, carrier, is_needed_to_claim, name, "
+          "since_unix_micros FROM sent_pins",
+          [&](const Row& row) {
+            snapshot.pins.push_back(
+                {row.integer(0),
+                 row.integer(1),
+                 to_time(row.integer(2)),
+                 {row.integer(3), row.integer(4), row.integer(5) != 0, row.bytes(6)},
+                 to_time(row.integer(7))});
+          });
+    }
     scan("SELECT id FROM strays",
          [&](const Row& row) { snapshot.strays.push_back(row.integer(0)); });
     if (Row check(database_, "PRAGMA quick_check(1)"); check.next_row() && check.bytes(0) != "ok")
       result_.problems.push_back(quote(check.bytes(0)));
+  }
+
+  bool has_table(std::string_view name) {
+    const std::string query =
+        str_cat("SELECT count(*) FROM sqlite_master WHERE name = '", name, "'");
+    return database_.query_integer(query.c_str()) != 0;
   }
 
   // Up to the first bad page. The first column is the key, which damage can repeat.

@@ -38,10 +38,20 @@ struct EntryRecord {
 // Unlike the steady clock, it means the same to the next daemon in any namespace.
 using WallClock = std::chrono::system_clock;
 
+// The process that has sent a reference, as in tensord.v1.Sender.
+struct Sender {
+  shm::SessionId session = 0;  // 0 if it is unknown.
+  std::uint64_t carrier = 0;
+  bool is_needed_to_claim = false;
+  std::string name{};
+};
+
 struct PinRecord {
   std::uint64_t id = 0;
   shm::SegmentId segment = 0;
   WallClock::time_point expiry;
+  Sender sender{};
+  WallClock::time_point since{};  // Kept only with a sender.
 };
 
 using RequestId = std::uint64_t;  // 0 if the client gave none.

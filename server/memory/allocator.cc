@@ -126,7 +126,11 @@ GpuBuffer Allocator::allocate_on_gpu(shm::SegmentId id, const MemorySpace& space
     try {
       return gpus_.allocate(id, space, bytes);
     } catch (const Error& error) {
-      if (error.code() != ErrorCode::kOutOfMemory || attempt == 2) throw;
+      if (error.code() != ErrorCode::kOutOfMemory) throw;
+      if (attempt == 2) {
+        if (!reclaimer_.make_room_on(*space.gpu, space.gpu->padded(bytes, space.sharing))) throw;
+        attempt = 0;
+      }
     }
     // The first sweep only starts the grace of memory that is shared by a classic handle.
     if (attempt == 1) std::this_thread::sleep_for(gpus_.grace());

@@ -26,6 +26,13 @@ struct statvfs tmpfs_status() {
   return status;
 }
 
+// A little is kept back, so that the catalog can record the deletions that make room.
+std::uint64_t room_in_tmpfs() {
+  const struct statvfs tmpfs = tmpfs_status();
+  const std::uint64_t available = tmpfs.f_bavail * tmpfs.f_frsize;
+  return available - std::min(available, kCatalogHeadroom);
+}
+
 // The least number in `file` of the cgroup and its ancestors. In a container, the cgroup's own
 // folder may be mounted as the root.
 std::uint64_t least_limit(const std::string& mount, std::filesystem::path cgroup,
@@ -63,10 +70,7 @@ std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const Machin
 }
 
 std::optional<std::string> Budget::try_charge(std::uint64_t bytes) {
-  // A little is kept back, so that the catalog can record the deletions that make room.
-  const struct statvfs tmpfs = tmpfs_status();
-  const std::uint64_t available = tmpfs.f_bavail * tmpfs.f_frsize;
-  const std::uint64_t room = available - std::min(available, kCatalogHeadroom);
+  const std::uint64_t room = room_in_tmpfs();
   for (std::uint64_t charged = charged_;;) {
     if (const std::uint64_t free = limit_bytes_ - std::min(limit_bytes_, charged); bytes > free)
       return str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(free), " of ",
@@ -77,6 +81,12 @@ std::optional<std::string> Budget::try_charge(std::uint64_t bytes) {
                      kShmFolder, "; delete tensors or enlarge it (Docker: --shm-size)");
     if (charged_.compare_exchange_weak(charged, charged + bytes)) return std::nullopt;
   }
+}
+
+std::uint64_t Budget::missing_for(std::uint64_t bytes) const {
+  const std::uint64_t needed = charged_ + bytes;
+  return std::max(needed - std::min(needed, limit_bytes_),
+                  bytes - std::min(bytes, room_in_tmpfs()));
 }
 
 }  // namespace tensord::server

@@ -30,6 +30,9 @@ class Budget {
   // If the limit or the tmpfs has no room, it says instead what is needed and what is free.
   std::optional<std::string> try_charge(std::uint64_t bytes);
 
+  // How much must be freed before that many can be charged.
+  std::uint64_t missing_for(std::uint64_t bytes) const;
+
   void charge(std::uint64_t bytes) noexcept { charged_ += bytes; }  // For memory that exists.
   void refund(std::uint64_t bytes) noexcept { charged_ -= bytes; }
 

@@ -11,13 +11,15 @@ namespace tensord::server {
 using Probe = SegmentTable::Probe;
 
 Reclaimer::Reclaimer(Catalog& catalog, const Snapshot& snapshot, SegmentTable& table,
-                     Handover& handover, const SegmentFiles& files, GpuMemory& gpus, Budget& budget)
+                     Handover& handover, const SegmentFiles& files, GpuMemory& gpus, Budget& budget,
+                     GiveUp give_up)
     : catalog_(catalog),
       table_(table),
       handover_(handover),
       files_(files),
       gpus_(gpus),
-      budget_(budget) {
+      budget_(budget),
+      give_up_(std::move(give_up)) {
   gpus.adopt(snapshot.segments);
   for (const SegmentRecord& record : snapshot.segments)
     budget.charge(shm::file_bytes(record.header));
@@ -45,13 +47,24 @@ std::optional<shm::SegmentId> Reclaimer::reserve(std::uint64_t bytes) {
     const bool is_last = attempt >= 2 && pool_.bytes() == 0;
     const std::optional<std::string> shortage = budget_.try_charge(bytes);
     if (!shortage) return std::nullopt;
-    if (is_last) throw Error(ErrorCode::kOutOfMemory, *shortage);
-    if (attempt == 0) {
+    if (is_last && !give_up_(nullptr, budget_.missing_for(bytes)))
+      throw Error(ErrorCode::kOutOfMemory, *shortage);
+    if (attempt == 0 || is_last) {
       sweep(Probe::kAll);
     } else {
       empty_pool(Clock::time_point::max());
     }
   }
+}
+
+bool Reclaimer::make_room_on(const cuda::Gpu& gpu, std::uint64_t bytes) {
+  for (const GpuUsage& usage : gpus_.usage()) {
+    if (usage.properties.uuid != gpu.properties().uuid) continue;
+    // Within the budget, it is the driver that has refused, and it does not say what it lacks.
+    const std::uint64_t needed = usage.used_bytes + bytes;
+    return give_up_(&gpu, needed > usage.limit_bytes ? needed - usage.limit_bytes : bytes);
+  }
+  return false;
 }
 
 void Reclaimer::sweep(Probe probe) {

@@ -99,6 +99,13 @@ void SegmentTable::bar_from_pool(const Lease& lease) {
   lease.row_->may_be_pooled = false;
 }
 
+bool SegmentTable::is_kept_only_by(const Lease& lease, std::size_t lease_count) {
+  const MutexLock lock(mutex_);
+  const Row& row = *lease.row_;
+  return row.leases == lease_count && row.kept_until <= Clock::now() &&
+         !files_.is_in_use(row.record.header.id);
+}
+
 std::vector<SegmentTable::Unused> SegmentTable::take_unused(Probe probe) {
   std::vector<Unused> unused;
   const MutexLock lock(mutex_);

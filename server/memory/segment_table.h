@@ -88,6 +88,9 @@ class SegmentTable {
   // For a segment that may be mapped by name, where the kernel tells us nothing of its users.
   void bar_from_pool(const Lease& lease);
 
+  // Whether the segment would be freed if that many leases ended, of which this is one.
+  bool is_kept_only_by(const Lease& lease, std::size_t lease_count);
+
   // Forgets the probed segments that nobody needs. The caller must free them.
   std::vector<Unused> take_unused(Probe probe);
 

@@ -1,5 +1,8 @@
-// Pins keep a segment for a reference that is on its way to another process, where the kernel
-// cannot see it. They are in the catalog, so they survive a restart.
+// A pin keeps a segment for a reference that is on its way to another process, where the kernel
+// cannot see it. Pins are in the catalog, so they survive a restart.
+//
+// A pin ends when its reference is claimed, or at its expiry. Once its sender has gone it is an
+// *orphan*: the reference may still be in a queue, so it is given up only to make room.
 #pragma once
 
 #include <set>
@@ -7,6 +10,7 @@
 
 #include "server/catalog/catalog.h"
 #include "server/memory/segment_table.h"
+#include "shm/liveness.h"
 
 namespace tensord::server {
 
@@ -15,29 +19,53 @@ class Pins {
  public:
   static constexpr std::size_t kMost = 1'000'000;
 
-  Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table);
+  // One sender's pins under one name.
+  struct Group {
+    std::string name;
+    shm::SessionId session = 0;
+    std::uint64_t bytes = 0;
+    std::uint64_t count = 0;
+  };
 
-  // Both do nothing the second time. A pin lasts a year at most.
+  Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table,
+       const shm::Liveness& liveness);
+
+  // Both do nothing the second time. A pin without a sender lasts a year at most.
   void add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& ticket,
-           std::uint64_t lifetime_micros);
+           std::uint64_t lifetime_micros, Sender sender = {});
   void remove(std::uint64_t id);
+
+  void remove_carried_by(std::uint64_t carrier);
+
+  // Ends those that nobody can claim any longer. It also happens in the background.
+  void expire();
+
+  // Ends the oldest orphans that alone keep that many bytes on the GPU, or on the host if it is
+  // null. If all of them would not be enough, it ends none and returns false.
+  bool give_up_orphans(const cuda::Gpu* gpu, std::uint64_t bytes);
+
+  // Largest first.
+  std::vector<Group> survey();
 
  private:
   struct Pin {
+    PinRecord record;
     SegmentTable::Lease lease;
-    WallClock::time_point expiry;
   };
 
-  void insert(const PinRecord& record, SegmentTable::Lease lease) TENSORD_REQUIRES(mutex_);
+  void insert(PinRecord record, SegmentTable::Lease lease) TENSORD_REQUIRES(mutex_);
   void erase(std::uint64_t id) TENSORD_REQUIRES(mutex_);
   void schedule() TENSORD_REQUIRES(mutex_);
-  void expire();
+  void make_room() TENSORD_REQUIRES(mutex_);
+  std::vector<const Pin*> orphans() const TENSORD_REQUIRES(mutex_);  // Oldest first.
 
   Catalog& catalog_;
   SegmentTable& table_;
+  const shm::Liveness& liveness_;
   Mutex mutex_;
   std::unordered_map<std::uint64_t, Pin> pins_ TENSORD_GUARDED_BY(mutex_);
   std::set<std::pair<WallClock::time_point, std::uint64_t>> expiries_ TENSORD_GUARDED_BY(mutex_);
+  std::set<std::uint64_t> ending_with_sender_ TENSORD_GUARDED_BY(mutex_);
   Alarm alarm_;
   std::jthread thread_;
 };

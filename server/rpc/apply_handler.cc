@@ -116,6 +116,7 @@ void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyR
   check_arguments(op, request);
   const ops::Options options = options_of(request);
   DataCall data(call);
+  data.use_names_of(request.lock_token());
   const Target target = part_of(request.name(), request.slice(), data.attachments);
   const Operands operands(request, data.attachments);
   const bool only_clears = op.effect == ops::Effect::kAcceptTorn;

@@ -15,6 +15,8 @@ namespace {
 // The longest name and shape take under 700 bytes, so a page stays below gRPC's default of 4 MiB.
 constexpr std::uint32_t kLargestPage = 2000;
 
+constexpr std::size_t kLongestLabel = 2048;  // More than any NAME:KEY.
+
 template <typename Request>
 MemorySpace space_for(const ServerState& store, const Request& request) {
   return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
@@ -160,14 +162,35 @@ void handle(const CallContext& call, const v1::DeleteRequest& request,
 }
 
 void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& /*response*/) {
-  call.store.pins().add(request.pin_id(), request.segment().id(),
-                        proto::decode_ticket(request.segment().ticket()),
-                        request.lifetime_micros());
+  const v1::Sender& sender = request.sender();
+  if (sender.name().size() > kLongestLabel) fail_invalid("the sender's name is too long");
+  if (request.has_sender() && sender.session() == 0) fail_invalid("the sender has no session");
+  call.store.pins().add(
+      request.pin_id(), request.segment().id(), proto::decode_ticket(request.segment().ticket()),
+      request.lifetime_micros(),
+      {sender.session(), sender.carrier(), sender.is_needed_to_claim(), sender.name()});
 }
 
 void handle(const CallContext& call, const v1::UnpinRequest& request,
             v1::UnpinResponse& /*response*/) {
+  if (request.carrier() != 0) return call.store.pins().remove_carried_by(request.carrier());
   call.store.pins().remove(request.pin_id());
+}
+
+void handle(const CallContext& call, const v1::ListPinsRequest& /*request*/,
+            v1::ListPinsResponse& response) {
+  constexpr int kMostListed = 1000;
+  const shm::Liveness& liveness = *call.store.liveness();
+  for (const Pins::Group& group : call.store.pins().survey()) {
+    if (response.pinned_size() == kMostListed) break;
+    v1::Pinned& out = *response.add_pinned();
+    out.set_name(group.name);
+    out.set_byte_size(group.bytes);
+    out.set_pin_count(group.count);
+    if (group.session == 0) continue;
+    out.set_sender(liveness.describe(group.session));
+    out.set_sender_has_gone(!liveness.is_alive(group.session));
+  }
 }
 
 void handle(const CallContext& call, const v1::StatusRequest& /*request*/,

@@ -109,6 +109,7 @@ class Service final : public v1::TensorService::Service {
   TENSORD_UNARY(Delete, Sort::kControl)
   TENSORD_UNARY(Pin, Sort::kLocalControl)
   TENSORD_UNARY(Unpin, Sort::kLocalControl)
+  TENSORD_UNARY(ListPins, Sort::kControl)
   TENSORD_SENDING(Read, Sort::kData)
   TENSORD_RECEIVING(Write, Sort::kData)
   TENSORD_UNARY(Apply, Sort::kData)
