@@ -19,6 +19,10 @@ using internal::write_request;
 
 namespace {
 
+constexpr std::string_view kIsPickledCopy =
+    " is a read-only copy that pickle made; pickle x.reference() to share the tensor, or clone() "
+    "this one";
+
 [[gnu::always_inline]] inline Guard lock_one(shm::LockRequest&& request, Timeout timeout) {
   if (!request.allow_torn && !*request.within && request.target->segment->external() == nullptr) {
     if (std::shared_ptr<shm::GuardState> state = shm::try_reopen_guard(request)) [[likely]]
@@ -146,7 +150,8 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
   const TensorImpl& impl = impl_of(tensor);
   if (impl.readonly()) [[unlikely]] {
     fail(ErrorCode::kPermissionDenied, impl.lock->label(),
-         " was opened read-only; open it with readonly set to false");
+         impl.store->is_private() ? kIsPickledCopy
+                                  : " was opened read-only; open it with readonly set to false");
   }
   return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor)};
 }
@@ -177,7 +182,10 @@ Tensor Tensor::under(const Guard& guard) const {
 std::uint64_t Tensor::version() const { return impl_of(*this).lock->storage_lock().version(); }
 
 std::uint64_t Tensor::wait(std::uint64_t newer_than, Timeout timeout) const {
-  return shm::wait_for_version(*impl_of(*this).lock, newer_than, timeout);
+  const internal::TensorImpl& impl = impl_of(*this);
+  if (impl.readonly() && impl.store->is_private())
+    fail_invalid("wait: ", impl.lock->label(), kIsPickledCopy);
+  return shm::wait_for_version(*impl.lock, newer_than, timeout);
 }
 
 bool Tensor::stale() const {

@@ -4,6 +4,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/store/private_store.h"
+#include "client/store/references.h"
 #include "python/src/argument.h"
 
 namespace tensord::python {
@@ -83,6 +85,35 @@ nb::list put_bundle(const Store& store, Handle name, const nb::list& storages,
   return tensors;
 }
 
+internal::Bytes span_of(const nb::bytes& bytes) {
+  return std::as_bytes(std::span(bytes.c_str(), bytes.size()));
+}
+
+Tensor private_tensor(const nb::bytes& storage, Handle placement) {
+  return call(Work::kLong, [bytes = span_of(storage), placed = to_placement(placement)] {
+    return internal::private_tensor(bytes, placed);
+  });
+}
+
+Bundle private_bundle(const std::string& name, std::uint64_t version,
+                      const std::vector<nb::bytes>& storages, const nb::list& members,
+                      const Metadata& metadata) {
+  std::vector<internal::Bytes> spans;
+  spans.reserve(storages.size());
+  for (const nb::bytes& storage : storages) spans.push_back(span_of(storage));
+  return call(Work::kLong, [&, placed = to_placed(members)] {
+    return internal::private_bundle(name, version, spans, placed, metadata);
+  });
+}
+
+template <typename Target>
+nb::bytes make_reference(const Target& target, Handle lifetime, std::uint64_t carrier,
+                         bool ends_with_sender) {
+  const internal::Route route{to_timeout(lifetime), carrier, ends_with_sender};
+  return from_bytes(
+      call(Work::kLong, [&, held = target] { return internal::make_reference(held, route); }));
+}
+
 nb::list list(const Store& store, Handle prefix) {
   nb::list rows;
   for (const Entry& entry :
@@ -135,6 +166,10 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
             call(Work::kLong, [&, text = to_text(name, "the name")] { self.remove(text); });
           },
           value)
+      .def("drop_references",
+           [](const Store& self, std::uint64_t carrier) {
+             call(Work::kLong, [&] { internal::drop_references(self, carrier); });
+           })
       .def("list", list, value)
       .def("status", status)
       .def(
@@ -156,16 +191,11 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   module.def("temporary", [](Handle limit) {
     return call(Work::kLong, [text = to_text(limit, "memory_limit")] { return temporary({text}); });
   });
-  tensor.def_prop_ro("_connection", &Tensor::store)
-      .def("_storage", &Tensor::storage)
-      .def(
-          "_reference",
-          [](const Tensor& self, Handle lifetime) {
-            return from_bytes(call(Work::kLong, [held = self, limit = to_timeout(lifetime)] {
-              return held.make_reference(limit);
-            }));
-          },
-          value);
+  module.def("make_reference", make_reference<Tensor>, nb::arg(), value, nb::arg(), nb::arg())
+      .def("make_reference", make_reference<Bundle>, nb::arg(), value, nb::arg(), nb::arg())
+      .def("private_tensor", private_tensor)
+      .def("private_bundle", private_bundle);
+  tensor.def_prop_ro("_connection", &Tensor::store).def("_storage", &Tensor::storage);
 }
 
 }  // namespace tensord::python

@@ -9,7 +9,8 @@
 Importing this package imports neither PyTorch nor gRPC.
 """
 
-from tensord import _locks, _native, _tensor, distributed  # noqa: F401  (these complete _native)
+# Importing _locks and _tensor completes _native.
+from tensord import _locks, _native, _pickling, _tensor, distributed  # noqa: F401
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel, ChannelStatus
 from tensord._cuda import stream
@@ -44,6 +45,8 @@ from tensord._store import Entry, GpuStatus, Status, Store, connect, temporary
 from tensord._views import handle
 
 __version__: str = _native.version
+
+_pickling.teach_multiprocessing()
 
 __all__ = [
     "AlreadyExists",

@@ -98,24 +98,102 @@ def test_data_loader_workers_share_one_copy(store, method):
     assert [row.data_ptr() for row in rows] == [row.data_ptr() for row in data]
 
 
-def test_a_pickle_keeps_the_view_and_its_access_but_not_the_name(store):
+def test_a_reference_keeps_the_view_and_its_access_but_not_the_name(store):
     store.put("x", np.arange(6).reshape(2, 3))
-    pickled = pickle.dumps(store.open("x", readonly=True).t()[1:])
+    pickled = pickle.dumps(store.open("x", readonly=True).t()[1:].reference())
     store.put("x", [0], overwrite=True)
     loaded = pickle.loads(pickled)
     assert (loaded.tolist(), loaded.readonly, len(pickled) < 500) == ([[1, 4], [2, 5]], True, True)
     assert tensord.handle(pickle.loads(pickle.dumps(loaded.numpy()))) is None
 
 
-def test_an_unclaimed_pickle_expires(store):
+def test_a_reference_expires_if_asked_to(store):
     tensord.set_pickle_lifetime(0.2)
     try:
-        pickled = pickle.dumps(store.create(None, 2**20))
+        pickled = pickle.dumps(store.create(None, 2**20).reference())
     finally:
-        tensord.set_pickle_lifetime(600)
+        tensord.set_pickle_lifetime(None)
     eventually(lambda: store.status().used_bytes == 0)
     with pytest.raises(tensord.NotFound, match="expired"):
         pickle.loads(pickled)
+
+
+def send_and_exit(queue, make):
+    sender = fork.Process(target=lambda: queue.put(make()))
+    sender.start()
+    finish(sender)
+
+
+def test_only_what_dead_senders_left_makes_room_and_only_if_that_helps():
+    with tensord.temporary("64MiB") as store:
+
+        def mebibytes(count, name=None):
+            return store.create(name, count * 2**20, "uint8", fill=count)
+
+        queue = fork.SimpleQueue()
+        queue.put(mebibytes(10))
+        send_and_exit(queue, lambda: mebibytes(11, "named"))
+        send_and_exit(queue, lambda: mebibytes(12))
+        send_and_exit(queue, lambda: mebibytes(13))
+        with pytest.raises(tensord.OutOfMemory):
+            mebibytes(50)
+        assert store.status().used_bytes >> 20 == 46
+        mebibytes(20)
+        assert [queue.get()[0].item() for _ in range(2)] == [10, 11]
+        with pytest.raises(tensord.NotFound, match="outlived its sender"):
+            queue.get()
+        assert queue.get()[0].item() == 13
+
+
+@pytest.mark.parametrize("kind", ["Queue", "SimpleQueue", "Pipe"])
+def test_memory_returns_when_nobody_can_read_the_queue(store, kind):
+    def send(size):
+        if kind == "Pipe":
+            reader, writer = fork.Pipe(duplex=False)
+            writer.send(store.create(None, size, fill=1))
+            return reader.recv
+        queue = getattr(fork, kind)()
+        queue.put(store.create(None, size, fill=1).torch())
+        eventually(lambda: not queue.empty())
+        return queue.get
+
+    # Only the child can still read the first queue, and nobody the second.
+    receive, proceed = send(2**20), fork.Semaphore(0)
+    child = fork.Process(target=lambda get: proceed.acquire() and get(), args=[receive])
+    child.start()
+    del receive
+    send(2**22)
+    eventually(lambda: store.status().used_bytes >> 20 == 4)
+    proceed.release()
+    finish(child)
+    assert store.status().used_bytes == 0
+
+
+class Batches(torch.utils.data.Dataset):
+    def __init__(self, store, aside):
+        self.store, self.aside = store, aside
+
+    def __len__(self):
+        return 100
+
+    def __getitem__(self, i):
+        if i == 0:
+            self.aside.put(self.store.create(None, 2**18, fill=5))
+        return self.store.create(None, 2**20).torch()
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_data_loader_that_is_left_early_pins_no_batch(store, method):
+    context = multiprocessing.get_context(method)
+    aside = context.SimpleQueue()
+    for _batch in torch.utils.data.DataLoader(
+        Batches(store, aside), batch_size=None, num_workers=1, multiprocessing_context=context
+    ):
+        eventually(lambda: store.status().used_bytes >> 20 == 13)
+        break
+    del _batch
+    assert store.status().used_bytes >> 20 == 1
+    assert aside.get()[0].item() == 5
 
 
 def test_memory_returns_when_every_holder_is_killed(store):

@@ -1,0 +1,70 @@
+"""Pickling and copying by value.
+
+The names and arguments of load_tensor and load_bundle are in users' files, so they must stay.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import OrderedDict
+from typing import Any
+
+import tensord
+from tensord import _native, _queues
+from tensord._manifest import take_apart
+from tensord._native import Tensor
+
+
+def _is_for_torch_save() -> bool:
+    """Its files get torch tensors, since torch.load refuses other classes by default."""
+    frame = _queues.caller()
+    return frame is not None and frame.f_globals.get("__name__") == "torch.serialization"
+
+
+def reduce_tensor(tensor: Tensor) -> Any:
+    """Only its own elements, as they are at one moment."""
+    if _is_for_torch_save():
+        with tensor.read():
+            snapshot: object = tensor.torch().clone()
+        return snapshot.__reduce_ex__(2)
+    return load_tensor, (str(tensor.dtype), tensor.shape, tensor._row_major_bytes())
+
+
+def load_tensor(dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
+    strides = tuple(math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+    return _native.private_tensor(data, (dtype, shape, strides, 0))
+
+
+def reduce_bundle(bundle: tensord.Bundle) -> Any:
+    """All of it at one moment, with its ties and metadata."""
+    with bundle.read():
+        if _is_for_torch_save():
+            state = copy.deepcopy(bundle.torch())
+            return OrderedDict, (), {"metadata": dict(bundle.metadata)}, None, iter(state.items())
+        (_, members, metadata), storages = take_apart(bundle, bundle._members.metadata)
+        data = [storage._row_major_bytes() for storage in storages]
+    return load_bundle, (bundle.name, bundle.version, data, members, metadata)
+
+
+def load_bundle(
+    name: str,
+    version: int,
+    data: list[bytes],
+    members: list[tuple[str, int, Any]],
+    metadata: dict[str, str],
+) -> tensord.Bundle:
+    return tensord.Bundle(_native.private_bundle(name, version, data, members, metadata))
+
+
+def clone_bundle(bundle: tensord.Bundle) -> tensord.Bundle:
+    """A writable copy in the same store and on the same device, which no name stands for."""
+    manifest, sources = take_apart(bundle, bundle._members.metadata)
+    device = sources[0].device if sources else "cpu"
+    staging, storages = manifest.stage(bundle._members.connection, bundle.name, device)
+    with bundle.read():
+        for storage, source in zip(storages, sources, strict=True):
+            storage.copy_(source)
+    clone = tensord.Bundle(staging.members)
+    clone._version = bundle.version
+    return clone
