@@ -1,7 +1,10 @@
 #include "server/catalog/catalog.h"
 
+#include <fcntl.h>
+
 #include "core/names.h"
 #include "os/crash_point.h"
+#include "os/file.h"
 #include "proto/convert.h"
 
 namespace tensord::server {
@@ -47,12 +50,21 @@ constexpr const char* kAdditions = R"(
     name BLOB, since_unix_micros INTEGER NOT NULL);
 )";
 
+// So that a deletion can be recorded when others have filled the tmpfs. Best effort. SQLite has no
+// locks on this file, so closing it releases none.
+void reserve_log(const std::string& path) {
+  constexpr off_t kLogBytes = 1 << 20;
+  const Fd log(::open((path + "-wal").c_str(), O_WRONLY | O_CLOEXEC));
+  if (log) fallocate(log.get(), FALLOC_FL_KEEP_SIZE, 0, kLogBytes);
+}
+
 // A new catalog is left in its first transaction.
 sqlite::Database open(const std::string& path) {
   sqlite::Database database(path);
   database.execute(kSettings);
   if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
   database.execute(kAdditions);
+  reserve_log(path);
   return database;
 }
 
