@@ -159,6 +159,12 @@ TEST_F(Fuzz, Requests) {
     return std::unique_ptr<pb::Message>(
         pb::MessageFactory::generated_factory()->GetPrototype(type)->New());
   };
+  // By chance alone, a whole run may have no op whose operands and options fit.
+  v1::ApplyRequest addition;
+  addition.set_name("a");
+  addition.set_op(v1::OP_ADD);
+  addition.add_operands()->mutable_scalar()->set_bool_value(true);
+  generator.learn(addition);
   std::map<std::string, std::map<grpc::StatusCode, int>> outcomes;
   for (int i = 0; i < scaled(40'000); ++i) {
     const pb::MethodDescriptor& method =
