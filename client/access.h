@@ -22,6 +22,8 @@ struct Access {
   static const auto& within(const Tensor& tensor) { return tensor.within_; }
   static const auto& within(const Operand& operand) { return operand.within_; }
   static const auto& value(const Operand& operand) { return operand.value_; }
+  static StoreImpl& impl(const Store& store) { return *store.impl_; }
+  static const BundleImpl& impl(const Bundle& bundle) { return *bundle.impl_; }
   static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
   static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
   static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }

@@ -19,6 +19,9 @@ using SessionId = std::uint64_t;  // 60 random bits, not 0.
 inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
 inline constexpr std::uint32_t kSegmentFormat = 1;
 
+// How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for both.
+enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2 };
+
 // Written by the daemon before anyone maps the segment. Only `retired` changes afterwards.
 struct Header {
   std::array<char, 8> magic = kMagic;
@@ -27,7 +30,7 @@ struct Header {
   SegmentId id = 0;
   std::uint64_t data_offset = 0;  // A multiple of the page size.
   std::uint64_t data_bytes = 0;   // Likewise, and not 0.
-  std::uint32_t retired = 0;      // 1 once its one name has been rebound or deleted.
+  std::uint32_t retired = 0;      // A Retirement, once its one name has gone.
   std::array<std::uint32_t, 5> reserved{};
 };
 
@@ -109,8 +112,8 @@ struct alignas(64) LockCell {
   std::atomic<std::uint32_t> seat;      // A futex: the number of the first in line, or 0.
   std::atomic<std::uint32_t> arrivals;  // The last number drawn.
   std::atomic<std::uint32_t> since;     // When the writer came, as in ReadRange.
-  // For a tensor in a slab, whose Header::retired cannot speak for it: 1 once its name has been
-  // rebound or deleted. The daemon writes it.
+  // For a tensor in a slab, whose Header::retired cannot speak for it: a Retirement, once its name
+  // has gone. The daemon writes it.
   std::atomic<std::uint32_t> retired;
   std::atomic<std::uint32_t> heartbeat;  // When the first in line last looked, in milliseconds.
   // Bit g is set if the first record of group g covers this lock, should its range be kScattered.

@@ -46,7 +46,7 @@ class TENSORD_API Bundle {
   std::vector<std::shared_ptr<void>> map_copy_on_write() const;
 
   // As Tensor's, for Store::claim_bundle(). It refers to this version.
-  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
+  std::string make_reference(Timeout lifetime = kForever) const;
 
   Store store() const;
 

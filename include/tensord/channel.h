@@ -190,7 +190,7 @@ class TENSORD_API Channel {
   void close_send() const noexcept;
 
   // As Tensor's, for Store::claim_channel().
-  std::string make_reference(Timeout lifetime = std::chrono::minutes(10)) const;
+  std::string make_reference(Timeout lifetime = kForever) const;
 
  private:
   friend struct internal::Access;

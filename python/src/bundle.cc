@@ -124,15 +124,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
              for (const auto& [key, tensor] : self) tensors[nb::cast(key)] = nb::cast(tensor);
              return tensors;
            })
-      .def("writable_exports", [](const Bundle& self) { return Export::of(self); })
-      .def(
-          "reference",
-          [](const Bundle& self, Handle lifetime) {
-            return from_bytes(call(Work::kLong, [&, limit = to_timeout(lifetime)] {
-              return self.make_reference(limit);
-            }));
-          },
-          value);
+      .def("writable_exports", [](const Bundle& self) { return Export::of(self); });
   nb::class_<StagedBundle>(module, "Staging")
       .def_prop_ro("members", [](const StagedBundle& self) { return self.members(); })
       .def("commit",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensord import _imports, _native, _pickling
+from tensord import _copies, _imports, _native, _pickling
 from tensord._errors import InvalidArgument, NotFound, WrongType
 from tensord._native import Tensor
 
@@ -19,7 +19,7 @@ class Bundle(Mapping[str, Tensor]):
     """One version of a bundle, from Store.bundle(). Its members are ordinary tensors, in order.
 
     It stays whole for as long as it or a view of it is held, whatever is published meanwhile. It
-    pickles by reference.
+    pickles as a Tensor does.
     """
 
     def __init__(self, members: _native.Members) -> None:
@@ -124,9 +124,18 @@ class Bundle(Mapping[str, Tensor]):
     __eq__ = object.__eq__  # A Mapping would compare the tensors.
     __hash__ = object.__hash__
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        reference = self._members.reference(_pickling.lifetime())
-        return _claim, (self._members.connection.socket, reference)
+    def reference(self) -> _pickling.Reference:
+        """What any pickler takes by reference, and loads as this. Plain pickle stores values."""
+        return _pickling.Reference(self, _pickling.reduce_bundle)
+
+    def __reduce__(self) -> Any:
+        return _copies.reduce_bundle(self)
+
+    def __copy__(self) -> Bundle:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Bundle:
+        return _copies.clone_bundle(self)
 
     def __repr__(self) -> str:
         return f"tensord.Bundle({self.name!r}, version={self.version}, {len(self)} members)"

@@ -93,6 +93,10 @@ class Channel:
         """
         return self._ring.messages()
 
+    def reference(self) -> _pickling.Reference:
+        """As Tensor's. A channel has no values, so it also pickles by reference as it is."""
+        return _pickling.Reference(self, Channel.__reduce__)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _claim, (self._ring.connection.socket, self._ring.reference(_pickling.lifetime()))
 

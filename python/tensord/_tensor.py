@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tensord import _cuda, _dlpack, _imports, _pickling, _torch_functions, _views
+from tensord import _copies, _cuda, _dlpack, _imports, _pickling, _torch_functions, _views
 from tensord._arrays import is_torch, read_array, snapshot
 from tensord._cuda import is_torch_device
 from tensord._dtypes import (
@@ -243,8 +243,12 @@ class _Methods:
     def __reversed__(self: Tensor) -> Iterator[Tensor]:
         return (self[i] for i in reversed(range(len(self))))
 
-    def __reduce__(self: Tensor) -> tuple[Any, ...]:
-        return _pickling.claim, _pickling.reference_to(self)
+    def reference(self: Tensor) -> _pickling.Reference:
+        """What any pickler takes by reference, and loads as this. Plain pickle stores values."""
+        return _pickling.Reference(self, _pickling.reduce_tensor)
+
+    def __reduce__(self: Tensor) -> Any:
+        return _copies.reduce_tensor(self)
 
     def __copy__(self: Tensor) -> Tensor:
         return self[...]

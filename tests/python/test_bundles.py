@@ -92,7 +92,7 @@ def test_a_whole_bundle_locks_and_pickles(store):
     bundle = store.bundle("m", readonly=False)
     with Holder(bundle.read), pytest.raises(tensord.Timeout):
         bundle.write(timeout=0).__enter__()
-    pickled, version = pickle.dumps(bundle), bundle.version
+    pickled, version = pickle.dumps(bundle.reference()), bundle.version
     del bundle
     store.delete("m")
     loaded = pickle.loads(pickled)

@@ -148,7 +148,7 @@ def test_bundles(store, sharing, tmp_path):
         staged["a"].copy_(store.bundle("m")["a"]).mul_(2)
     store.save("n", tmp_path / "n.safetensors")
     store.load("o", tmp_path / "n.safetensors", device="cuda", cuda_sharing=sharing)
-    bundle = pickle.loads(pickle.dumps(store.bundle("o")))
+    bundle = pickle.loads(pickle.dumps(store.bundle("o").reference()))
     with bundle.read():
         assert (bundle["a"].device, bundle["a"].tolist()) == ("cuda:0", [2, 2, 2])
     assert store.get_or_publish("p", lambda: {"a": [1]}, device="cuda")["a"].is_cuda
