@@ -1,4 +1,5 @@
 // Private mappings of a tensor or a bundle, for code that may write to what is read-only.
+#include <algorithm>
 #include <map>
 
 #include "client/bundle/bundle_impl.h"
@@ -52,12 +53,13 @@ std::vector<std::shared_ptr<void>> map_private(const std::vector<Tensor>& tensor
   }
   if (ranges.empty()) ranges.push_back({0, page_bytes()});  // An empty storage has an address too.
 
-  const auto fds = first.store->link().fetch_descriptors(
-      {.segment = segment.id(), .ticket = segment.key().ticket});
+  const std::uint64_t start = ranges[0].begin;
+  const std::uint64_t stop = std::ranges::max(ranges, {}, &Pages::end).end;
+  const Fd file = first.store->open_data(segment, start, stop - start);
   std::vector<std::shared_ptr<Mapping>> mappings;
   mappings.reserve(ranges.size());
   for (const auto& [begin, end] : ranges) {
-    mappings.push_back(std::make_shared<Mapping>(fds[0].get(), segment.data_offset() + begin,
+    mappings.push_back(std::make_shared<Mapping>(file.get(), segment.data_offset() + begin,
                                                  end - begin, MapMode::kCopyOnWrite));
   }
   std::vector<std::shared_ptr<void>> starts;

@@ -55,8 +55,7 @@ ChannelImpl::ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view give
       contents(std::move(attached.contents)),
       rows(common_rows(contents)),
       ring(*segment, contents),
-      file(std::move(store->link().fetch_descriptors(
-          {.segment = segment->id(), .ticket = segment->key().ticket})[0])),
+      file(store->open_data(*segment, 0, segment->data().size())),
       spares(shm::channel_lock_count(contents)) {
   tensors.reserve(shm::channel_lock_count(contents));
   for (std::uint32_t slot = 0; slot < contents.queue->slots; ++slot) {

@@ -57,6 +57,7 @@ std::shared_ptr<std::byte> allocate(std::size_t size) {
   struct alignas(kLargestElement) Block {
     std::array<std::byte, kLargestElement> bytes;
   };
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): its size is known only now
   const auto blocks = std::make_shared_for_overwrite<Block[]>(size / sizeof(Block) + 1);
   return {blocks, blocks[0].bytes.data()};
 }

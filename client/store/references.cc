@@ -35,8 +35,8 @@ shm::SessionId lasting_session(const StoreImpl& store, const shm::Segment& segme
   return session;
 }
 
-std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
-                const Route& route) {
+std::string pin(StoreImpl& store, const std::string& name, const Attached& what, const Route& route,
+                bool is_a_copy = false) {
   if (store.is_private()) {
     fail_invalid(
         "it was computed from what pickle loaded, and is in no store, so other processes "
@@ -46,7 +46,7 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
   wire::Reference reference;
   client::encode(*what.segment, *reference.mutable_segment());
   proto::encode(what.contents, *reference.mutable_contents());
-  reference.set_readonly(what.segment->access() == MapMode::kReadOnly);
+  reference.set_readonly(is_a_copy || what.segment->access() == MapMode::kReadOnly);
   reference.set_pin_id(random_u64());
   reference.set_name(name);
   reference.set_kind(static_cast<v1::Kind>(what.kind));
@@ -97,10 +97,18 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
 }  // namespace
 
 std::string internal::make_reference(const Tensor& tensor, const Route& route) {
-  const TensorImpl& impl = impl_of(tensor);
-  return pin(*impl.store, tensor.name(),
+  const shm::Home home = impl_of(tensor).segment().home();
+  if (home == shm::Home::kSlot) {
+    fail_invalid(
+        "make_reference: a sender's view of a slot cannot go to another process; let that "
+        "process call send, or pass a clone");
+  }
+  // A message's slot moves on. Its copy is read-only, or a write to it would be lost silently.
+  const Tensor shared = home == shm::Home::kMessage ? tensor.clone() : tensor;
+  const TensorImpl& impl = impl_of(shared);
+  return pin(*impl.store, shared.name(),
              {EntryKind::kTensor, 0, impl.lock->segment, {{{"", impl.storage, impl.layout}}, {}}},
-             route);
+             route, home == shm::Home::kMessage);
 }
 
 std::string internal::make_reference(const Bundle& bundle, const Route& route) {

@@ -69,7 +69,7 @@ std::int64_t Tensor::numel() const { return tensord::numel(shape()); }
 std::uint64_t Tensor::nbytes() const { return tensord::nbytes(impl_of(*this).layout); }
 std::int64_t Tensor::storage_offset() const { return impl_of(*this).layout.offset; }
 bool Tensor::is_contiguous() const { return tensord::is_contiguous(shape(), stride()); }
-bool Tensor::is_shared() const { return impl_of(*this).lock != nullptr; }
+bool Tensor::is_shared() const { return impl_of(*this).segment().home() != shm::Home::kMessage; }
 bool Tensor::readonly() const { return impl_of(*this).readonly(); }
 
 void* Tensor::data_ptr() const {

@@ -41,7 +41,7 @@ class TENSORD_API Tensor {
   std::uint64_t nbytes() const;  // Of this view's elements.
   std::int64_t storage_offset() const;
   bool is_contiguous() const;
-  bool is_shared() const;  // Always.
+  bool is_shared() const;  // True, except for a field of a received message.
   bool readonly() const;
   bool shares_storage(const Tensor& other) const;
   Store store() const;

@@ -9,7 +9,7 @@
 // Our destructors would then touch Python's objects without it. That can be under any call into
 // Python, so the linker sends all unwinding of this module through here, and such a thread sleeps
 // until the process ends, as it does by itself from Python 3.14 on.
-// NOLINTBEGIN(*-reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
+// NOLINTBEGIN(*reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
 extern "C" {
 _Unwind_Reason_Code __real___gxx_personality_v0(int, _Unwind_Action, _Unwind_Exception_Class,
                                                 _Unwind_Exception*, _Unwind_Context*);
@@ -23,7 +23,7 @@ _Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action acti
   while (true) pause();
 }
 }
-// NOLINTEND(*-reserved-identifier,cert-dcl*,readability-identifier-naming)
+// NOLINTEND(*reserved-identifier,cert-dcl*,readability-identifier-naming)
 
 namespace tensord::python {
 namespace {

@@ -90,7 +90,7 @@ void bind_description(TensorClass& tensor) {
           "The address of the first element in this process.")
       .def("is_contiguous", &Tensor::is_contiguous,
            "Whether the elements are row-major, without gaps.")
-      .def("is_shared", &Tensor::is_shared, "Always True.")
+      .def("is_shared", &Tensor::is_shared, "True, except for a field of a received message.")
       .def(
           "shares_storage",
           [](const Tensor& self, nb::handle other) {

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeGuard
 
 import numpy as np
 
+from tensord import _imports
 from tensord._cuda import read_interface
 from tensord._dtypes import NOT_IN_NUMPY, Kind, decode, holder_of, kind_of, name_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
@@ -214,7 +215,13 @@ def check_plain(tensor: torch.Tensor) -> None:
 def _describe_torch(tensor: torch.Tensor) -> Description:
     dtype = name_of(tensor.dtype)
     check_plain(tensor)
-    tensor = (tensor if tensor.is_cuda else tensor.cpu()).detach().resolve_conj().resolve_neg()
+    # PyTorch sets up each op on first use, and a child that is forked meanwhile can never use it.
+    with _imports.lock:
+        tensor = tensor.detach()
+    if not (tensor.is_cpu or tensor.is_cuda):
+        tensor = tensor.cpu()
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
     if tensor.data_ptr() % min(tensor.element_size(), 8):
         tensor = tensor.clone()
     return Description(

@@ -95,9 +95,10 @@ def _find_tensors(
 
 
 def _storage_behind(tensor: torch.Tensor) -> Tensor | None:
-    """None for a copy-on-write view too, whose writes reach nobody."""
+    """None for a copy-on-write view or a received message too, whose writes reach nobody."""
     export = _native.find_export(tensor.untyped_storage().data_ptr())
-    return None if export is None or export.is_private else export.storage
+    is_shared = export is not None and not export.is_private and export.storage.is_shared()
+    return export.storage if export is not None and is_shared else None
 
 
 def _is_in(tensor: torch.Tensor, store: Store | None) -> bool:

@@ -45,7 +45,7 @@ def _export_behind(storage: Storage) -> Export | None:
 
 def _is_shared_by_us(storage: Storage) -> bool:
     export = _export_behind(storage)
-    return export is not None and not export.is_private
+    return export is not None and not export.is_private and export.storage.is_shared()
 
 
 def _storage_of(export: Export) -> Storage:

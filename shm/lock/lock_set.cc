@@ -91,8 +91,8 @@ bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_rea
                                        std::span<const std::shared_ptr<GuardState>> context,
                                        bool shares_reads) {
   if (request.within != nullptr && try_enter(run, *request.within)) return;
-  for (auto guard = context.rbegin(); guard != context.rend(); ++guard) {
-    if (try_enter(run, *guard)) return;
+  for (std::size_t i = context.size(); i-- > 0;) {
+    if (try_enter(run, context[i])) return;
   }
   if (!shares_reads || run.mode != Mode::kRead) return;
   for (const std::shared_ptr<GuardState>& guard : guards_of_thread()) {

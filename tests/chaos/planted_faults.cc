@@ -17,16 +17,16 @@ bool is_planted(std::string_view fault) {
 }  // namespace
 
 // NOLINTNEXTLINE(cert-dcl50-cpp): the C library's signature
-extern "C" [[gnu::visibility("default")]] int fcntl(int fd, int command, ...) {
+extern "C" [[gnu::visibility("default")]] int fcntl(int fd, int cmd, ...) {
   static const auto real = reinterpret_cast<int (*)(int, int, ...)>(dlsym(RTLD_NEXT, "fcntl"));
   va_list arguments;
-  va_start(arguments, command);
+  va_start(arguments, cmd);
   auto* const range = va_arg(arguments, struct flock*);
   va_end(arguments);
   // A lock on byte 0 says that a segment is mapped, and one on a later byte that a session lives.
-  if (command != F_OFD_GETLK || range->l_len != 1 ||
+  if (cmd != F_OFD_GETLK || range->l_len != 1 ||
       !is_planted(range->l_start == 0 ? "MappedMemoryLooksUnused" : "TheLivingLookDead"))
-    return real(fd, command, range);
+    return real(fd, cmd, range);
   range->l_type = F_UNLCK;
   return 0;
 }

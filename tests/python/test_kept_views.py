@@ -2,9 +2,11 @@
 
 import multiprocessing
 import os
+import pickle
 import random
 import signal
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
@@ -266,3 +268,20 @@ def test_threads_that_keep_views_at_random_never_see_them_change(store, seed):
     for thread in receivers:
         thread.join(PATIENCE)
     assert (sorted(seen), wrong) == (list(range(200)), [])
+
+
+@sizes
+def test_another_process_gets_a_read_only_copy_of_a_received_view(store, size):
+    channel = store.channel(None, size, "int64", slots=1)
+    with channel.send() as slot:
+        slot.fill_(1)
+        for view in (slot.tensor, slot.torch()):
+            with pytest.raises(tensord.InvalidArgument, match="sender's view"):
+                ForkingPickler.dumps(view)
+    with channel.receive() as item:
+        pickles = [ForkingPickler.dumps(view) for view in (item[1:], item.torch()[1:])]
+        moved = tensord.share_memory_(item.torch(), store=store)
+    send(channel, 2)
+    ours, theirs = map(pickle.loads, pickles)
+    assert (ours.readonly, value_of(ours), value_of(theirs)) == (True, 1, 1)
+    assert (tensord.handle(moved).is_shared(), value_of(moved)) == (True, 1)
