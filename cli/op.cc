@@ -89,8 +89,15 @@ void run(const ops::Op& op, const Words& words, const Store& store, const Tensor
   std::array<std::optional<Operand>, ops::kMaxOperands> operands;
   std::vector<std::int64_t> index;  // An operand may point to it.
   ops::Options options;
+  std::optional<Bundle> bundle;  // So that two of its members are of one publication.
+  const auto open = [&](std::string_view text) {
+    const std::string_view name = text.substr(0, text.find(':'));
+    if (name == text) return store.open(name, {.readonly = true});
+    if (!bundle || bundle->name() != name) bundle = store.bundle(name);
+    return (*bundle)[text.substr(name.size() + 1)];
+  };
   const auto operand = [&](const std::string& word, bool is_index) -> Operand {
-    if (word.starts_with('@')) return store.open(word.substr(1), {.readonly = true});
+    if (word.starts_with('@')) return open(word.substr(1));
     if (!is_index) return parse_scalar(word);
     return index = parse_shape(word);
   };
