@@ -13,7 +13,6 @@
 namespace tensord {
 
 using internal::Attached;
-using internal::impl_of;
 using internal::Route;
 using internal::StoreImpl;
 using internal::TensorImpl;

@@ -9,21 +9,18 @@
 // Our destructors would then touch Python's objects without it. That can be under any call into
 // Python, so the linker sends all unwinding of this module through here, and such a thread sleeps
 // until the process ends, as it does by itself from Python 3.14 on.
-// NOLINTBEGIN(*reserved-identifier,cert-dcl*,readability-identifier-naming): the linker's names
-extern "C" {
-_Unwind_Reason_Code __real___gxx_personality_v0(int, _Unwind_Action, _Unwind_Exception_Class,
-                                                _Unwind_Exception*, _Unwind_Context*);
+using Personality = _Unwind_Reason_Code(int, _Unwind_Action, _Unwind_Exception_Class,
+                                        _Unwind_Exception*, _Unwind_Context*);
+Personality real_personality asm("__real___gxx_personality_v0");
+Personality wrap_personality asm("__wrap___gxx_personality_v0");
 
-_Unwind_Reason_Code __wrap___gxx_personality_v0(int version, _Unwind_Action actions,
-                                                _Unwind_Exception_Class kind,
-                                                _Unwind_Exception* exception,
-                                                _Unwind_Context* frame) {
+_Unwind_Reason_Code wrap_personality(int version, _Unwind_Action actions,
+                                     _Unwind_Exception_Class kind, _Unwind_Exception* exception,
+                                     _Unwind_Context* frame) {
   if ((actions & _UA_FORCE_UNWIND) == 0)
-    return __real___gxx_personality_v0(version, actions, kind, exception, frame);
+    return real_personality(version, actions, kind, exception, frame);
   while (true) pause();
 }
-}
-// NOLINTEND(*reserved-identifier,cert-dcl*,readability-identifier-naming)
 
 namespace tensord::python {
 namespace {

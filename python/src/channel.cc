@@ -222,9 +222,8 @@ void bind_slots(nb::module_& module) {
   nb::class_<Sending> slot(
       module, "Slot", nb::is_final(),
       "A message in the making, from Channel.send(). With one field it stands for that tensor;\n"
-      "otherwise index it by key. A field that you never ask for is sent as zeros. Fill all of "
-      "one\n"
-      "that you do ask for.\n\n"
+      "otherwise index it by key. A field that you never ask for is sent as zeros. Fill all\n"
+      "of one that you do ask for.\n\n"
       "Leaving its `with` block sends it, unless an exception is what leaves it. Its views keep\n"
       "their values after that, and no longer change the message.");
   bind_view(slot);
