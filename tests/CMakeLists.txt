@@ -4,13 +4,13 @@ include(GoogleTest)
 
 add_library(tensord_test_support STATIC support/expect.cc)
 target_link_libraries(tensord_test_support PUBLIC tensord_test_processes GTest::gmock GTest::gtest_main)
-# Tests compare with plain literals, and gain nothing from the time that optimising them takes.
-target_compile_options(tensord_test_support PUBLIC -Wno-sign-compare -O0)
+target_compile_options(tensord_test_support PUBLIC -Wno-sign-compare)  # Tests compare with plain literals.
 
 # The tests of SUBJECT_tests are SUBJECT.Suite.Name to ctest. They see no GPU, even where there is one.
 function(tensord_add_tests target)
   add_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE tensord_test_support)
+  target_compile_options(${target} PRIVATE -O0)  # Most would take longer to optimise than to run.
   string(REGEX REPLACE "_tests$" "." prefix ${target})
   gtest_discover_tests(${target} TEST_PREFIX ${prefix} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60
     NO_PRETTY_VALUES PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1)

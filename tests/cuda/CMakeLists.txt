@@ -20,6 +20,7 @@ add_executable(cuda_tests
 target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(cuda_tests PRIVATE TENSORD_CUDA_STUB="${CUDA_cuda_driver_LIBRARY}")
 target_link_libraries(cuda_tests PRIVATE tensord_test_support tensord_core tensord_shm tensord_proto ${CMAKE_DL_LIBS})
+target_compile_options(cuda_tests PRIVATE -O0)
 add_dependencies(cuda_tests simulated_cuda tensorctl)
 
 # One suite, on both drivers. Without a GPU, the second reports a skip.
