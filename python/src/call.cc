@@ -67,6 +67,15 @@ LockContext current_context() {
   return capsule != nullptr ? *context_in(capsule) : LockContext();
 }
 
+// One whose guards have all been closed is as good as empty, so it can give up their memory.
+LockContext context_to_extend() {
+  PyObject* const capsule = current_capsule();
+  if (capsule == nullptr) return {};
+  LockContext& present = *context_in(capsule);
+  if (present.is_inside_any()) return present;
+  return std::move(present);
+}
+
 // Nothing resets it, since a guard may be left in another context. A closed guard counts for
 // nothing.
 void set_current_context(LockContext context) {

@@ -14,6 +14,7 @@ namespace nb = nanobind;
 
 // The guards that the running code is inside. They are kept in a contextvars.ContextVar.
 LockContext current_context();
+LockContext context_to_extend();  // The same, for a guard to join before it is set again.
 void set_current_context(LockContext context);
 void create_context_variable();
 

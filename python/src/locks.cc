@@ -30,6 +30,37 @@ double to_seconds(Timeout timeout) {
                               : std::chrono::duration<double>(timeout.duration()).count();
 }
 
+// What `with t.write()` yields. Most blocks drop it at once, and then the next gets the same
+// object, which saves a fifth of their time.
+class LentHandle {
+ public:
+  nb::object lend(Tensor handle) {
+    if (is_unseen()) {
+      std::swap(*nb::inst_ptr<Tensor>(object_), handle);
+    } else {
+      Py_XSETREF(object_, new_instance<Tensor>(std::move(handle)).release().ptr());
+    }
+    return nb::borrow(object_);
+  }
+
+  // Call when a block ends. It keeps no tensor's memory after that.
+  void take_back() noexcept {
+    if (is_unseen()) {
+      *nb::inst_ptr<Tensor>(object_) = Tensor();
+    } else {
+      Py_CLEAR(object_);
+    }
+  }
+
+ private:
+  bool is_unseen() const noexcept {
+    return object_ != nullptr && Py_REFCNT(object_) == 1 &&
+           *PyObject_GET_WEAKREFS_LISTPTR(object_) == nullptr;
+  }
+
+  PyObject* object_ = nullptr;
+} lent;
+
 // Locks when it is entered. It can be entered again, nested and by several threads or tasks.
 class Lock {
  public:
@@ -46,6 +77,7 @@ class Lock {
 
   // A block that was never left has not finished its write.
   ~Lock() {
+    if (count_ > 0) lent.take_back();
     for (; count_ > 0; --count_) guard(count_ - 1).tear();
   }
 
@@ -58,7 +90,7 @@ class Lock {
   }
 
   nb::object enter() {
-    LockContext context = current_context();
+    LockContext context = context_to_extend();
     Guard taken = call(context, Work::kShort, [this] { return take(); });
     return adopt(std::move(taken), std::move(context));
   }
@@ -67,14 +99,14 @@ class Lock {
   nb::object adopt(Guard taken, LockContext context) {
     try {
       set_current_context(std::move(context));
-      nb::object held =
-          target_.index() == 0 ? new_instance<Tensor>(tensor().under(taken)) : nb::none();
+      nb::object held = target_.index() == 0 ? lent.lend(tensor().under(taken)) : nb::none();
       // A signal from the time of the wait must not interrupt the block, and tear for nothing.
       if (PyErr_CheckSignals() != 0) throw nb::python_error();
       (count_ == 0 ? first_ : more_.emplace_back()) = std::move(taken);
       ++count_;
       return held;
     } catch (...) {
+      lent.take_back();
       taken.abandon();
       throw;
     }
@@ -82,6 +114,7 @@ class Lock {
 
   void exit(PyObject* exception_type) {
     Guard left = remove_guard();
+    lent.take_back();
     const auto end = exception_type == Py_None         ? &Guard::release
                      : is_interruption(exception_type) ? &Guard::tear
                                                        : &Guard::abandon;

@@ -38,6 +38,15 @@ struct ThreadGuards {
     return nullptr;
   }
 
+  // The context's only guard, if just the context and `of_tasks` still refer to it.
+  [[gnu::noinline]] std::shared_ptr<GuardState> try_reopen_in_scope(const LockRequest& request) {
+    const Guards& guards = context();
+    if (guards.size() != 1 || of_tasks.empty() || guards[0] != of_tasks.back() ||
+        guards[0].use_count() > 2 || !guards[0]->try_reopen(request))
+      return nullptr;
+    return guards[0];
+  }
+
   void add(const std::shared_ptr<GuardState>& guard) {
     const auto append = [&guard](Guards& guards, bool prunes) {
       if (!guards.empty() && guards.back() == guard) return;  // It is being used again.
@@ -107,8 +116,10 @@ void GuardState::close(Ending ending, bool is_shared) noexcept {
 
 [[gnu::flatten]] std::shared_ptr<GuardState> try_reopen_guard(const LockRequest& request) {
   ThreadGuards* const thread = of_this_thread;
-  if (thread == nullptr || thread->scope != nullptr || thread->own.size() != 1 ||
-      thread->own[0] != thread->spare || !thread->spare->try_reopen(request))
+  if (thread == nullptr) return nullptr;
+  if (thread->scope != nullptr) return thread->try_reopen_in_scope(request);
+  if (thread->own.size() != 1 || thread->own[0] != thread->spare ||
+      !thread->spare->try_reopen(request))
     return nullptr;
   return std::move(thread->spare);
 }

@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,24 @@ def test_blocks_nest_and_count_versions(store):
     assert (yielded.shares_storage(a), a.tolist(), a.version, b.version) == (True, [5, 2], 1, 0)
     with a.read(), pytest.raises(tensord.InvalidArgument, match="upgrade"):
         a.zero_()
+
+
+def test_a_yielded_handle_never_becomes_another_blocks(store):
+    a, b = store.create("a", 1), store.create("b", 1)
+    with a.write() as kept, b.write() as inner:
+        assert (kept.name, inner.name) == ("a", "b")
+    with a.write() as held:
+        watched = weakref.ref(held)
+        del held
+    with b.write():
+        assert (kept.name, watched()) == ("a", None)
+
+
+def test_a_finished_block_keeps_no_memory(store):
+    before = store.status().used_bytes
+    with store.create(None, 2**20).write():
+        assert store.status().used_bytes > before
+    eventually(lambda: store.status().used_bytes == before)
 
 
 def test_one_lock_object_serves_many_threads(store):
