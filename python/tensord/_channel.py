@@ -157,6 +157,7 @@ _METHODS = {
     "__getattr__": _attribute,
     "__getitem__": _item,
     "__setitem__": _assign,
+    "torch": lambda self: self.tensor.torch(),  # Quicker than by __getattr__.
     "__bytes__": lambda self: bytes(self.tensor),
     **{name: _forwarded(name) for name in ("__array__", "__dlpack__", "__dlpack_device__")},
     **{f"__{name}__": _comparison(f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")},

@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +30,7 @@ from tensord._dtypes import (
 )
 from tensord._errors import Error, InvalidArgument, WrongType
 from tensord._lists import Listed
-from tensord._native import Tensor
+from tensord._native import Export, Tensor
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -37,6 +38,14 @@ if TYPE_CHECKING:
 
 _SUMMARISE_ABOVE = 1000
 _EDGE_ITEMS = 3
+
+
+@functools.cache
+def _torch_viewer() -> Callable[[Tensor, Export], pytorch.Tensor]:
+    _imports.require_torch("torch()")
+    with _imports.lock:
+        from tensord._torch import view
+    return view
 
 
 def _bits(self: Tensor) -> NDArray[Any]:
@@ -141,10 +150,7 @@ class _Methods:
         If this is read-only, a write to it stays private, and that page stops following the store.
         On a GPU there is no such protection.
         """
-        _imports.require_torch("torch()")
-        with _imports.lock:
-            from tensord._torch import view
-        return view(self, self._writable_export())
+        return _torch_viewer()(self, self._writable_export())
 
     def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self.numpy()
