@@ -200,27 +200,31 @@ class Binder(TorchFunctionMode):
         if _needs_swap(target, view) and target._use_count() > 1:
             self.problems["referred to from elsewhere"].append(self._target_keys[id(target)])
         else:
-            self._undo.add(rebind(target, view))
+            rebind(target, view, self._undo.add)
         self.bound[id(target)] = target
 
 
-def rebind(target: Tensor, view: Tensor) -> Callable[[], None]:
-    """Gives the target the view's memory. Returns what takes that back."""
+def rebind(target: Tensor, view: Tensor, remember: Callable[[Callable[[], None]], None]) -> None:
+    """Gives the target the view's memory.
+
+    `remember` first gets what takes that back, from wherever an interruption has stopped it.
+    """
     if _needs_swap(target, view):
-        other = view.detach().requires_grad_(target.requires_grad)
+        other, original = view.detach().requires_grad_(target.requires_grad), target._cdata
+        remember(lambda: _swap(target, other) if target._cdata != original else None)
         _swap(target, other)
-        return lambda: _swap(target, other)
+        return
     data, gradient = target.data, target.grad if target.is_leaf else None
-    if gradient is not None and (data.dtype, data.device) != (view.dtype, view.device):
-        target.grad = None
-    target.data = view
-    _autograd.watch(target)
 
     def take_back() -> None:
         target.data = data
         target.grad = gradient
 
-    return take_back
+    remember(take_back)
+    if gradient is not None and (data.dtype, data.device) != (view.dtype, view.device):
+        target.grad = None
+    target.data = view
+    _autograd.watch(target)
 
 
 def _needs_swap(target: Tensor, view: Tensor) -> bool:

@@ -39,10 +39,10 @@ def load_into(
 
 
 def _rebind_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    done = []
+    done: list[Callable[[], None]] = []
     try:
         for target, view in pairs:
-            done.append(rebind(target, view))
+            rebind(target, view, done.append)
     except BaseException:  # Such as Ctrl-C.
         for take_back in reversed(done):
             take_back()

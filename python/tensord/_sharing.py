@@ -199,6 +199,12 @@ def _rebind(
     for tensor in attributes:
         if is_ordinary(tensor) and is_strided(tensor) and storage_id(tensor) in copy_of:
             moves.append((tensor, copy_of[storage_id(tensor)]))
-    for tensor, view in [(tensor, _torch.like(tensor, copy)) for tensor, copy in moves]:
-        tensor.data = view
-        _autograd.watch(tensor)
+    steps = [(tensor, tensor.data, _torch.like(tensor, copy)) for tensor, copy in moves]
+    try:
+        for tensor, _, view in steps:
+            tensor.data = view
+            _autograd.watch(tensor)
+    except BaseException:  # Such as Ctrl-C, which would otherwise part tied tensors.
+        for tensor, before, _ in steps:
+            tensor.data = before
+        raise

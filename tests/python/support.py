@@ -1,3 +1,5 @@
+import inspect
+import itertools
 import multiprocessing
 import subprocess
 import sys
@@ -18,6 +20,26 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < limit
         time.sleep(0.005)
+
+
+def interrupt_at(step, action):
+    """Runs it with a Ctrl-C at that call or return in the package. Returns whether one came."""
+    steps = itertools.count()
+
+    def profile(frame, event, _argument):
+        is_ours = frame.f_globals.get("__name__", "").startswith("tensord.")
+        may_be_closing = frame.f_code.co_flags & inspect.CO_GENERATOR
+        if is_ours and not may_be_closing and event != "c_call" and next(steps) == step:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
 
 
 def run_python(code):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import itertools
 import random
 import warnings
 from collections import OrderedDict
@@ -10,6 +12,7 @@ import numpy as np
 import pytest
 import tensord
 import torch
+from support import interrupt_at
 from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
@@ -579,6 +582,22 @@ def test_a_hook_that_raises_changes_neither_module_nor_bundle(store, raised, see
         store.bundle("m", readonly=False).load_into(module)
     assert module.weight.is_meta if device == "meta" else module.weight.item() == 5
     assert (hasattr(module, "added"), store.open("m:weight").item()) == (False, 1)
+
+
+@pytest.mark.parametrize("has_hook", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_ctrl_c_at_any_point_loads_all_or_nothing(store, has_hook, device):
+    store.publish("m", {"weight": torch.full((1, 1), 5.0), "bias": torch.full((1,), 5.0)})
+    bundle, outcomes = store.bundle("m"), set()
+    for step in itertools.count():
+        module = nn.Linear(1, 1, device=device)
+        if has_hook:
+            module.register_load_state_dict_post_hook(lambda *_: None)
+        if not interrupt_at(step, functools.partial(bundle.load_into, module)):
+            break
+        outcomes.add(sum(not p.is_meta and p.item() == 5 for p in module.parameters()))
+        assert not torch.overrides.has_torch_function((module.weight,))
+    assert outcomes == {0, 2}
 
 
 def test_an_override_of_load_state_dict_is_honoured(store):

@@ -1,13 +1,15 @@
 """share_memory_, handle and as_tensor."""
 
 import copy
+import functools
 import io
+import itertools
 
 import numpy as np
 import pytest
 import tensord
 import torch
-from support import run_python
+from support import interrupt_at, run_python
 
 
 def tied_model():
@@ -161,3 +163,14 @@ def test_as_tensor_copies_only_what_it_must(store):
         assert not tensord.handle(
             tensord.share_memory_(tensor.torch(), store=other)
         ).shares_storage(tensor)
+
+
+def test_ctrl_c_at_any_point_moves_all_or_nothing(store):
+    outcomes = set()
+    for step in itertools.count():
+        tied = list(torch.arange(2.0).split(1))
+        if not interrupt_at(step, functools.partial(tensord.share_memory_, tied, store=store)):
+            break
+        outcomes.add(sum(tensor.is_shared() for tensor in tied))
+        assert torch.cat(tied).tolist() == [0, 1]
+    assert outcomes == {0, 2}
