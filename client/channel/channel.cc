@@ -39,9 +39,10 @@ void check_rows(const ChannelImpl& channel, std::int64_t rows) {
 
 // A process that died in an op on the slot has torn what is about to be overwritten anyway.
 void mend_fields(const ChannelImpl& channel, std::uint32_t slot) {
-  for (const Tensor& field : channel.fields_of(slot)) {
-    if (impl_of(field).lock->storage_lock().cell().word().bits != 0) [[unlikely]]
-      field.clear_torn();
+  const std::span<shm::LockCell> cells = channel.ring.cells_of(slot);
+  for (std::size_t field = 0; field < cells.size(); ++field) {
+    if (cells[field].word().bits != 0) [[unlikely]]
+      channel.fields_of(slot)[field].clear_torn();
   }
 }
 
@@ -101,7 +102,7 @@ Slot Channel::send(Timeout timeout) const {
   if (claim.outcome == Outcome::kClosed)
     fail(ErrorCode::kClosed, "send: ", impl_->label(), " is closed");
   if (claim.outcome == Outcome::kNothing) fail_timeout(*impl_, "a free slot in", timeout);
-  Slot slot(std::move(owner), claim.slot, std::nullopt, Slot::State::kFilling);
+  Slot slot(std::move(owner), claim.slot, Slot::State::kFilling);
   mend_fields(*impl_, claim.slot);
   return slot;
 }
@@ -109,32 +110,41 @@ Slot Channel::send(Timeout timeout) const {
 Slot Channel::send(const SendOptions& options) const {
   if (options.rows) check_rows(*impl_, *options.rows);
   Slot slot = send(options.timeout);
-  slot.rows_ = options.rows;
+  slot.rows_ = options.rows.value_or(Slot::kAllRows);
   return slot;
 }
 
-std::optional<Message> Channel::next(Timeout timeout) const {
-  std::shared_ptr<ChannelImpl> owner = impl_;  // Before the wait, where its cost delays no message.
+// It is not held if the channel is closed and drained.
+Message Channel::take(Timeout timeout) const {
+  // Made before the wait, where its cost delays no message.
+  Message message(std::shared_ptr<ChannelImpl>(impl_), 0, Message::State::kConsumed);
+  message.interruptions_ = interruptions_in_flight();
   internal::Window::make_room(*impl_, false);
   const shm::Ring::Claim claim = impl_->ring.claim_oldest(timeout);
-  if (claim.outcome == Outcome::kClosed) return std::nullopt;
   if (claim.outcome == Outcome::kNothing) fail_timeout(*impl_, "a message from", timeout);
+  if (claim.outcome == Outcome::kClosed) return message;
   const std::uint64_t rows = impl_->ring.rows(claim.slot);
-  const bool is_partial = impl_->rows && std::cmp_less_equal(rows, *impl_->rows);
-  Message message(std::move(owner), claim.slot,
-                  is_partial ? std::optional(static_cast<std::int64_t>(rows)) : std::nullopt,
-                  Message::State::kHeld);
+  if (impl_->rows && std::cmp_less_equal(rows, *impl_->rows))
+    message.rows_ = static_cast<std::int64_t>(rows);
+  message.index_ = claim.slot;
+  message.generation_ = fork_generation();
+  message.state_ = Message::State::kHeld;
   message.sequence_ = claim.sequence;
   message.redelivered_ = claim.redelivered;
-  message.interruptions_ = interruptions_in_flight();
+  return message;
+}
+
+std::optional<Message> Channel::next(Timeout timeout) const {
+  Message message = take(timeout);
+  if (message.state_ != Message::State::kHeld) return std::nullopt;
   return message;
 }
 
 Message Channel::receive(Timeout timeout) const {
-  std::optional<Message> message = next(timeout);
-  if (!message)
+  Message message = take(timeout);
+  if (message.state_ != Message::State::kHeld)
     fail(ErrorCode::kClosed, "receive: ", impl_->label(), " is closed, and has no message left");
-  return std::move(*message);
+  return message;
 }
 
 Channel Store::channel(Name name, const Shape& shape, DType dtype,

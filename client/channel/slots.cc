@@ -47,8 +47,7 @@ void mark_used(const Tensor& whole) noexcept {
   if (blank_flag(whole).load(std::memory_order_relaxed) != 0) blank_flag(whole).store(0);
 }
 
-void make_blank(const Tensor& whole) noexcept {
-  if (blank_flag(whole).load(std::memory_order_relaxed) != 0) return;
+[[gnu::noinline]] void make_blank(const Tensor& whole) noexcept {
   std::ranges::fill(bytes_in(whole, std::nullopt), std::byte{0});
   blank_flag(whole).store(1);
 }
@@ -77,13 +76,9 @@ void copy_exactly(const Tensor& field, const Operand& source) {
 
 }  // namespace
 
-SlotView::SlotView(std::shared_ptr<ChannelImpl> channel, std::uint32_t index,
-                   std::optional<std::int64_t> rows, State state) noexcept
-    : channel_(std::move(channel)),
-      index_(index),
-      generation_(fork_generation()),
-      rows_(rows),
-      state_(state) {}
+SlotView::SlotView(std::shared_ptr<ChannelImpl>&& channel, std::uint32_t index,
+                   State state) noexcept
+    : channel_(std::move(channel)), index_(index), generation_(fork_generation()), state_(state) {}
 
 SlotView::SlotView(SlotView&& other) noexcept
     : channel_(std::move(other.channel_)),
@@ -116,7 +111,6 @@ bool SlotView::has_slot() const noexcept {
 }
 
 void SlotView::end_loans() {
-  if (loans_.empty()) return;
   bool is_any_kept = false;
   for (Loan& loan : loans_) {
     loan.tensor = {};
@@ -132,7 +126,7 @@ void SlotView::end_loans() {
 void SlotView::let_go(bool gives_back) noexcept {
   if (has_slot()) {
     try {
-      end_loans();
+      if (!loans_.empty()) end_loans();
       if (gives_back)
         channel_->ring.requeue(index_);
       else
@@ -179,7 +173,7 @@ Loan* SlotView::loan_of(std::size_t field) const noexcept {
 Loan& SlotView::lend(std::size_t field) const {
   if (Loan* const loan = loan_of(field)) return *loan;
   const Tensor& whole = held().fields_of(index_)[field];
-  const std::span<std::byte> bytes = bytes_in(whole, rows_);
+  const std::span<std::byte> bytes = bytes_in(whole, rows());
   const bool is_filling = state_ == State::kFilling;
   if (is_filling) mark_used(whole);
   const bool will_be_kept =
@@ -204,10 +198,10 @@ const Tensor& SlotView::lend_tensor(std::size_t field) const {
   Loan& loan = lend(field);
   if (!loan.tensor.defined()) {
     const Tensor& whole = channel_->fields_of(index_)[field];
-    const std::span bytes(loan.memory.get(), bytes_in(whole, rows_).size());
+    const std::span bytes(loan.memory.get(), bytes_in(whole, rows()).size());
     const auto home = state_ == State::kFilling ? shm::Home::kSlot : shm::Home::kMessage;
     Layout layout = impl_of(whole).layout;
-    if (rows_) layout.shape[0] = *rows_;
+    if (rows()) layout.shape[0] = rows_;
     loan.tensor = make_tensor(channel_->store,
                               std::make_shared<const shm::Segment>(
                                   home, bytes, loan.memory, channel_->segment->shared_liveness()),
@@ -231,7 +225,7 @@ std::span<std::byte> SlotView::bytes(DType dtype, bool for_writing) const {
   const Tensor& whole = channel_->fields_of(index_)[field];
   if (const DType own = impl_of(whole).layout.dtype; own != dtype)
     fail_invalid(channel_->label(), " is ", own, " but was accessed as ", dtype);
-  const std::span<std::byte> in_slot = bytes_in(whole, rows_);
+  const std::span<std::byte> in_slot = bytes_in(whole, rows());
   const bool is_filling = state_ == State::kFilling;
   const std::lock_guard lock(mutex_);
   if (loan_of(field) != nullptr || (for_writing && !is_filling))
@@ -252,7 +246,7 @@ void Slot::copy_into(std::size_t field, const Operand& source) const {
   const Tensor& whole = channel_->fields_of(index_)[field];
   std::unique_lock lock(mutex_);
   const bool is_lent = loan_of(field) != nullptr;
-  const Tensor target = is_lent ? lend_tensor(field) : rows_ ? whole.narrow(0, 0, *rows_) : whole;
+  const Tensor target = is_lent ? lend_tensor(field) : rows() ? whole.narrow(0, 0, rows_) : whole;
   lock.unlock();
   mark_used(whole);
   copy_exactly(target, source);
@@ -262,24 +256,25 @@ void Slot::copy_into(std::size_t field, const Operand& source) const {
 
 std::uint64_t Slot::commit() {
   ChannelImpl& channel = held();
-  const std::span<const Tensor> fields = channel.fields_of(index_);
   for (const Loan& loan : loans_) {
     written_ |= bit_of(loan.field);
     if (loan.window != nullptr) continue;
-    const std::span<std::byte> bytes = bytes_in(fields[loan.field], rows_);
+    const std::span<std::byte> bytes = bytes_in(channel.fields_of(index_)[loan.field], rows());
     std::memcpy(bytes.data(), loan.memory.get(), bytes.size());
   }
-  for (std::size_t field = 0; field < fields.size(); ++field) {
-    if ((written_ & bit_of(field)) == 0) make_blank(fields[field]);
+  const std::span<shm::LockCell> cells = channel.ring.cells_of(index_);
+  for (std::size_t field = 0; field < cells.size(); ++field) {
+    if ((written_ & bit_of(field)) == 0 && cells[field].is_blank.load() == 0)
+      make_blank(channel.fields_of(index_)[field]);
   }
   try {
-    end_loans();
+    if (!loans_.empty()) end_loans();
   } catch (const std::exception&) {
     let_go();
     throw;
   }
-  const std::uint64_t sequence = channel.ring.publish(
-      index_, rows_ ? static_cast<std::uint64_t>(*rows_) : shm::Ring::kAllRows);
+  static_assert(static_cast<std::uint64_t>(kAllRows) == shm::Ring::kAllRows);
+  const std::uint64_t sequence = channel.ring.publish(index_, static_cast<std::uint64_t>(rows_));
   channel_.reset();
   return sequence;
 }

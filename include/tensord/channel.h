@@ -57,16 +57,19 @@ class TENSORD_API SlotView {
   }
 
   // How much of each field's first dimension the message uses, if the sender said.
-  std::optional<std::int64_t> rows() const noexcept { return rows_; }
+  std::optional<std::int64_t> rows() const noexcept {
+    return rows_ == kAllRows ? std::nullopt : std::optional(rows_);
+  }
 
   // Which of the channel's slots it is, for a caller that keeps something for each.
   std::size_t index() const;
 
  protected:
   enum class State : unsigned char { kFilling, kHeld, kConsumed };
+  static constexpr std::int64_t kAllRows = -1;
 
-  SlotView(std::shared_ptr<internal::ChannelImpl> channel, std::uint32_t index,
-           std::optional<std::int64_t> rows, State state) noexcept;
+  SlotView(std::shared_ptr<internal::ChannelImpl>&& channel, std::uint32_t index,
+           State state) noexcept;
   SlotView(SlotView&& other) noexcept;
   SlotView& operator=(SlotView&& other) noexcept;
   ~SlotView();
@@ -86,7 +89,7 @@ class TENSORD_API SlotView {
   std::shared_ptr<internal::ChannelImpl> channel_;  // Null once it has been let go.
   std::uint32_t index_ = 0;
   std::uint32_t generation_ = 0;
-  std::optional<std::int64_t> rows_;
+  std::int64_t rows_ = kAllRows;  // Copying an optional would add a fifth to a round trip.
   State state_ = State::kConsumed;
   mutable std::mutex mutex_;
   mutable std::vector<internal::Loan> loans_;
@@ -195,6 +198,7 @@ class TENSORD_API Channel {
  private:
   friend struct internal::Access;
   explicit Channel(std::shared_ptr<internal::ChannelImpl> impl) : impl_(std::move(impl)) {}
+  [[gnu::visibility("hidden")]] Message take(Timeout timeout) const;
 
   std::shared_ptr<internal::ChannelImpl> impl_;
 };

@@ -65,6 +65,7 @@ Ring::Ring(const Segment& segment, const Contents& channel) noexcept
       liveness_(segment.liveness()),
       queue_(*channel.queue),
       fields_(static_cast<std::uint32_t>(channel.members.size())),
+      cells_(&segment.cell(0)),
       header_(*reinterpret_cast<RingHeader*>(segment.data().data())),
       words_(array_in(segment, queue_, 0)),
       sequences_(array_in(segment, queue_, 1)),
@@ -134,8 +135,7 @@ void Ring::unpin(RecordIndex pin) noexcept {
 }
 
 bool Ring::is_pinned(std::uint32_t slot) const noexcept {
-  return lock_of(slot).cell().reader_groups.load() != 0 &&
-         lock_of(slot).is_held_against(Mode::kWrite);
+  return cells_of(slot)[0].reader_groups.load() != 0 && lock_of(slot).is_held_against(Mode::kWrite);
 }
 
 bool Ring::is_needed(std::uint32_t slot) const noexcept {

@@ -57,6 +57,11 @@ class Ring {
     return ~rows_[slot].load(std::memory_order_relaxed);
   }
 
+  // The locks of its fields.
+  std::span<LockCell> cells_of(std::uint32_t slot) const noexcept {
+    return {cells_ + std::size_t{slot} * fields_, fields_};
+  }
+
   void free(std::uint32_t slot) noexcept;
   void requeue(std::uint32_t slot) noexcept;  // What the holder's death would do.
   void close() noexcept;
@@ -100,6 +105,7 @@ class Ring {
   Liveness& liveness_;
   Queue queue_;
   std::uint32_t fields_;
+  LockCell* cells_;
   RingHeader& header_;
   std::atomic<std::uint64_t>* words_;
   std::atomic<std::uint64_t>* sequences_;  // Read only to redeliver.
