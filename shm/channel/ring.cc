@@ -18,8 +18,12 @@ using namespace std::chrono_literals;
 
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
-// A waiter spins, then offers its core to whoever else wants it, then sleeps.
-constexpr int kSpins = 64;
+// A waiter spins, then offers its core to whoever else wants it, then sleeps. A long spin outlasts
+// the other side's turn in Python, but is wasted if that side needs this core. So after one that
+// was in vain, the next few are short.
+constexpr int kLongSpin = 256;
+constexpr int kShortSpin = 64;
+constexpr int kShortSpinsAfterWaste = 31;
 constexpr auto kYieldTime = 50us;
 
 // For a waiter who was woken for something that another one took. Asking to be woken again at once
@@ -247,10 +251,13 @@ template <auto kAttempt>
   const auto attempt = [this, self] { return (this->*kAttempt)(self); };
   const Deadline deadline(timeout);
   if (!deadline.should_give_up()) {
-    for (int spin = 0; spin < kSpins; ++spin) {
+    const int short_spins = short_spins_.load(kRelaxed);
+    if (short_spins > 0) short_spins_.store(short_spins - 1, kRelaxed);
+    for (int left = short_spins > 0 ? kShortSpin : kLongSpin; left > 0; --left) {
       if (const Claim claim = attempt()) return claim;
       cpu_relax();
     }
+    if (short_spins == 0) short_spins_.store(kShortSpinsAfterWaste, kRelaxed);
     for (const Deadline yielding(deadline.remaining(kYieldTime)); !yielding.expired();
          sched_yield()) {
       if (const Claim claim = attempt()) return claim;

@@ -111,6 +111,7 @@ class Ring {
   std::atomic<std::uint64_t>* sequences_;  // Read only to redeliver.
   std::atomic<std::uint64_t>* rows_;       // Inverted, so that 0 is kAllRows.
   std::atomic<std::int64_t> next_reap_{0};
+  std::atomic<int> short_spins_{0};  // How many of the next waits spin only briefly.
 };
 
 }  // namespace tensord::shm
