@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdio>
+#include <numeric>
 #include <thread>
 
 #include "benchmarks/suite.h"
@@ -84,6 +85,7 @@ void contention(const Store& store) {
   print("the same, a reader's", *std::max_element(middle, worst.end()), "ms");
   print("the same, the unluckiest process's turns",
         *std::min_element(turns.begin(), turns.end()) / 5, "a second");
+  print("the same, all their turns", std::reduce(turns.begin(), turns.end()) / 5, "a second");
 }
 
 void many_readers(const Store& store) {
