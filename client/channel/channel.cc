@@ -5,7 +5,6 @@
 namespace tensord {
 
 using internal::ChannelImpl;
-using internal::impl_of;
 using Outcome = shm::Ring::Outcome;
 
 namespace {
