@@ -38,18 +38,14 @@ std::span<std::byte> bytes_in(const Tensor& whole, std::optional<std::int64_t> r
                                        rows && all > 0 ? all / impl.layout.shape[0] * *rows : all);
 }
 
-std::atomic<std::uint32_t>& blank_flag(const Tensor& whole) noexcept {
-  return impl_of(whole).lock->storage_lock().cell().is_blank;
-}
-
 // Before the first write, since the sender may die after it.
-void mark_used(const Tensor& whole) noexcept {
-  if (blank_flag(whole).load(std::memory_order_relaxed) != 0) blank_flag(whole).store(0);
+void mark_used(shm::LockCell& cell) noexcept {
+  if (cell.is_blank.load(std::memory_order_relaxed) != 0) cell.is_blank.store(0);
 }
 
-[[gnu::noinline]] void make_blank(const Tensor& whole) noexcept {
+[[gnu::noinline]] void make_blank(const Tensor& whole, shm::LockCell& cell) noexcept {
   std::ranges::fill(bytes_in(whole, std::nullopt), std::byte{0});
-  blank_flag(whole).store(1);
+  cell.is_blank.store(1);
 }
 
 std::shared_ptr<std::byte> allocate(std::size_t size) {
@@ -175,7 +171,7 @@ Loan& SlotView::lend(std::size_t field) const {
   const Tensor& whole = held().fields_of(index_)[field];
   const std::span<std::byte> bytes = bytes_in(whole, rows());
   const bool is_filling = state_ == State::kFilling;
-  if (is_filling) mark_used(whole);
+  if (is_filling) mark_used(channel_->ring.cells_of(index_)[field]);
   const bool will_be_kept =
       is_filling && channel_->sender_keeps_views.load(std::memory_order_relaxed);
   // A span may go on writing to the slot, and the view must then show that.
@@ -231,7 +227,7 @@ std::span<std::byte> SlotView::bytes(DType dtype, bool for_writing) const {
   if (loan_of(field) != nullptr || (for_writing && !is_filling))
     return {lend(field).memory.get(), in_slot.size()};
   if (is_filling) {
-    mark_used(whole);
+    mark_used(channel_->ring.cells_of(index_)[field]);
     written_ |= bit_of(field);
   }
   return in_slot;
@@ -248,7 +244,7 @@ void Slot::copy_into(std::size_t field, const Operand& source) const {
   const bool is_lent = loan_of(field) != nullptr;
   const Tensor target = is_lent ? lend_tensor(field) : rows() ? whole.narrow(0, 0, rows_) : whole;
   lock.unlock();
-  mark_used(whole);
+  mark_used(channel_->ring.cells_of(index_)[field]);
   copy_exactly(target, source);
   lock.lock();
   written_ |= bit_of(field);
@@ -265,7 +261,7 @@ std::uint64_t Slot::commit() {
   const std::span<shm::LockCell> cells = channel.ring.cells_of(index_);
   for (std::size_t field = 0; field < cells.size(); ++field) {
     if ((written_ & bit_of(field)) == 0 && cells[field].is_blank.load() == 0)
-      make_blank(channel.fields_of(index_)[field]);
+      make_blank(channel.fields_of(index_)[field], cells[field]);
   }
   try {
     if (!loans_.empty()) end_loans();

@@ -89,7 +89,7 @@ class TENSORD_API SlotView {
   std::shared_ptr<internal::ChannelImpl> channel_;  // Null once it has been let go.
   std::uint32_t index_ = 0;
   std::uint32_t generation_ = 0;
-  std::int64_t rows_ = kAllRows;  // Copying an optional would add a fifth to a round trip.
+  std::int64_t rows_ = kAllRows;  // Not an optional, whose copies slow a round trip down.
   State state_ = State::kConsumed;
   mutable std::mutex mutex_;
   mutable std::vector<internal::Loan> loans_;

@@ -31,7 +31,7 @@ double to_seconds(Timeout timeout) {
 }
 
 // What `with t.write()` yields. Most blocks drop it at once, and then the next gets the same
-// object, which saves a fifth of their time.
+// object, which saves making one.
 class LentHandle {
  public:
   nb::object lend(Tensor handle) {
