@@ -25,6 +25,7 @@ from tensord._places import (
     span_of,
     storage_id,
 )
+from tensord._torch_functions import is_in_place
 from tensord._undo import Undo
 from tensord._views import handle
 
@@ -256,7 +257,7 @@ def _equal(loaded: Tensor, source: Tensor) -> bool:
 def _written_by(func: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """The tensor that a call changes in place, going by PyTorch's naming."""
     name = getattr(func, "__name__", "")
-    if (name.endswith("_") and not name.endswith("__")) or name in ("__setitem__", "module_load"):
+    if is_in_place(name) or name in ("__setitem__", "module_load"):
         written = args[0] if args else kwargs.get("tensor")
     else:
         written = kwargs.get("out")

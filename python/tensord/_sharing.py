@@ -18,6 +18,7 @@ from tensord._errors import (
 )
 from tensord._native import Tensor
 from tensord._store import Store, connect
+from tensord._views import shared_storage
 
 if TYPE_CHECKING:
     import torch
@@ -95,10 +96,7 @@ def _find_tensors(
 
 
 def _storage_behind(tensor: torch.Tensor) -> Tensor | None:
-    """None for a copy-on-write view or a received message too, whose writes reach nobody."""
-    export = _native.find_export(tensor.untyped_storage().data_ptr())
-    is_shared = export is not None and not export.is_private and export.storage.is_shared()
-    return export.storage if export is not None and is_shared else None
+    return shared_storage(_native.find_export(tensor.untyped_storage().data_ptr()))
 
 
 def _is_in(tensor: torch.Tensor, store: Store | None) -> bool:

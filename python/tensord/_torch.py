@@ -17,6 +17,7 @@ from torch.utils.dlpack import from_dlpack
 
 from tensord import _autograd, _edits, _native, _pickling
 from tensord._native import Export, Tensor
+from tensord._views import shared_storage
 
 Storage = torch.UntypedStorage
 
@@ -44,8 +45,7 @@ def _export_behind(storage: Storage) -> Export | None:
 
 
 def _is_shared_by_us(storage: Storage) -> bool:
-    export = _export_behind(storage)
-    return export is not None and not export.is_private and export.storage.is_shared()
+    return shared_storage(_export_behind(storage)) is not None
 
 
 def _storage_of(export: Export) -> Storage:

@@ -14,12 +14,16 @@ _COLLATE = "torch.utils.data._utils.collate"
 
 def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls it with the torch() of each Tensor, under the locks that an op would take."""
-    name = getattr(function, "__name__", "")
-    in_place = (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    in_place = is_in_place(getattr(function, "__name__", "")) or kwargs.get("inplace")
     given = [*args, *kwargs.values()]
     written = _tensors_in([kwargs.get("out"), given[:1] if in_place else None])
     with _native.lock(read=_tensors_in(given), write=written):
         return function(*_as_torch(args), **{key: _as_torch(v) for key, v in kwargs.items()})
+
+
+def is_in_place(name: str) -> bool:
+    """Whether PyTorch's function of that name changes its first argument."""
+    return name.endswith("_") and not name.endswith("__")
 
 
 def _parts_of(value: object) -> list[Any] | tuple[Any, ...]:

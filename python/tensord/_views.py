@@ -13,7 +13,7 @@ from tensord._arrays import is_torch
 from tensord._cuda import read_interface
 from tensord._dtypes import NOT_IN_NUMPY, name_of
 from tensord._errors import Error
-from tensord._native import Tensor
+from tensord._native import Export, Tensor
 
 
 def peek(tensor: Tensor) -> NDArray[Any]:
@@ -52,6 +52,13 @@ def handle(x: object) -> Tensor | None:
     except (Error, RuntimeError, ZeroDivisionError):
         pass  # A dtype or a layout that we do not have.
     return None
+
+
+def shared_storage(export: Export | None) -> Tensor | None:
+    """None for a copy-on-write view or a received message too, whose writes reach nobody."""
+    if export is None or export.is_private or not export.storage.is_shared():
+        return None
+    return export.storage
 
 
 def _view_at(
