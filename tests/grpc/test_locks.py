@@ -12,22 +12,13 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, DIRECT, MIB, PATIENCE, eventually, refused, running
+from harness import BUILD, DIRECT, MIB, PATIENCE, eventually, keeps_readers_out, refused, running
 from tensord_pb2_grpc import TensorServiceStub
 
 
 @pytest.fixture
 def x(daemon):
     return daemon.store.create("x", 2)
-
-
-def a_writer_waits_for(tensor):
-    """It holds nothing yet, but new readers must let it go first."""
-    try:
-        with tensor.read(timeout=0):
-            return False
-    except tensord.Timeout:
-        return True
 
 
 def test_a_stream_excludes_the_library_and_says_who_it_is(daemon, x):
@@ -151,7 +142,7 @@ def test_a_cancelled_wait_for_a_lock_does_nothing_later(daemon, x):
     y = daemon.store.create("y", 1)
     with daemon.holder("store.open('y').read()") as holder:
         waiting = daemon.rpc.Lock(pb.LockRequest(write=["x", "y"]))
-        eventually(lambda: a_writer_waits_for(y))
+        eventually(lambda: keeps_readers_out(y))
         waiting.cancel()
         with x.read(timeout=PATIENCE):
             holder.communicate("\n")
@@ -212,7 +203,7 @@ def test_a_stop_ends_calls_that_wait(daemon, x):
     with daemon.holder("store.open('y').read()"):
         waiting = daemon.rpc.Wait.future(pb.WaitRequest(name="x", newer_than=9))
         locking = daemon.rpc.Lock(pb.LockRequest(write=["x", "y"]))
-        eventually(lambda: a_writer_waits_for(y))
+        eventually(lambda: keeps_readers_out(y))
         daemon.process.terminate()
         assert daemon.process.wait(PATIENCE) == 0
     assert waiting.code() == locking.code() == grpc.StatusCode.UNAVAILABLE

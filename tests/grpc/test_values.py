@@ -7,23 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tensord
 import tensord_pb2 as pb
 import torch
-from harness import MIB, PATIENCE, eventually, refused, scalar
+from harness import MIB, PATIENCE, eventually, keeps_readers_out, refused, scalar
 
 
 def array(values):
     dtype = getattr(pb, "D_TYPE_" + values.dtype.name.upper())
     return pb.Operand(array=pb.Array(dtype=dtype, shape=values.shape, data=values.tobytes()))
-
-
-def keeps_readers_out(tensor):
-    try:
-        with tensor.read(timeout=0):
-            return False
-    except tensord.Timeout:
-        return True
 
 
 def stored(name, *slices):

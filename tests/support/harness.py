@@ -147,3 +147,12 @@ class Daemon:
     def tear(self, name):
         with self.holder(f"store.open({name!r}).write()"):
             pass
+
+
+def keeps_readers_out(tensor):
+    """A writer has it, or waits for it: new readers must let that one go first."""
+    try:
+        with tensor.read(timeout=0):
+            return False
+    except tensord.Timeout:
+        return True
