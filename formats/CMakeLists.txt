@@ -1,6 +1,5 @@
-add_library(tensord_formats STATIC
-  atomic_file.cc files.cc hdf5/hdf5.cc locate.cc numpy/npy_header.cc numpy/numpy.cc
-  numpy/zip_archive.cc safetensors.cc safetensors_header.cc tensor_io.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc numpy/*.cc)
+add_library(tensord_formats STATIC ${sources} hdf5/hdf5.cc)
 target_link_libraries(tensord_formats PUBLIC tensord_ops PRIVATE nlohmann_json::nlohmann_json PkgConfig::zip)
 
 add_library(tensord_hdf5 MODULE hdf5/library.cc hdf5/reader.cc hdf5/writer.cc)

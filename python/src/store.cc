@@ -114,27 +114,6 @@ nb::bytes make_reference(const Target& target, Handle lifetime, std::uint64_t ca
       call(Work::kLong, [&, held = target] { return internal::make_reference(held, route); }));
 }
 
-nb::list list(const Store& store, Handle prefix) {
-  nb::list rows;
-  for (const Entry& entry :
-       call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
-    rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
-                               to_string(entry.dtype), to_tuple(entry.shape), entry.device,
-                               entry.lost));
-  }
-  return rows;
-}
-
-nb::tuple status(const Store& store) {
-  const Status s = call(Work::kLong, [&] { return store.status(); });
-  nb::list gpus;
-  for (const GpuStatus& gpu : s.gpus)
-    gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
-  return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
-                        s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
-                        s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus);
-}
-
 }  // namespace
 
 void bind_store(nb::module_& module, TensorClass& tensor) {
@@ -142,6 +121,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   nb::class_<Store> connection(module, "Connection");
   bind_bundles(module, connection);
   bind_channels(module, connection);
+  bind_reports(connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value)
       .def("put", put, value, value, value, value, value, value, value)
@@ -170,8 +150,6 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
            [](const Store& self, std::uint64_t carrier) {
              call(Work::kLong, [&] { internal::drop_references(self, carrier); });
            })
-      .def("list", list, value)
-      .def("status", status)
       .def(
           "shutdown",
           [](const Store& self, Handle purge) {

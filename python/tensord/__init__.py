@@ -40,8 +40,9 @@ from tensord._native import (
     set_num_threads,
 )
 from tensord._pickling import set_pickle_lifetime
+from tensord._reports import Entry, GpuStatus, Status
 from tensord._sharing import share_memory_
-from tensord._store import Entry, GpuStatus, Status, Store, connect, temporary
+from tensord._store import Store, connect, temporary
 from tensord._views import handle
 
 __version__: str = _native.version

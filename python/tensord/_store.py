@@ -6,19 +6,19 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from tensord import _imports, _native
+from tensord import _imports, _native, _reports
 from tensord._arrays import describe
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
-from tensord._dtypes import DType, name_of
+from tensord._dtypes import name_of
 from tensord._errors import AlreadyExists, Conflict, Error, InvalidArgument, WrongType, context
 from tensord._native import Tensor
+from tensord._reports import Entry, Status
 from tensord._views import handle
 
 if TYPE_CHECKING:
@@ -28,58 +28,6 @@ if TYPE_CHECKING:
     from tensord._state import Flattened
 
     Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
-
-
-@dataclass(frozen=True)
-class Entry:
-    """What a name stands for. Only a tensor has a dtype and a shape.
-
-    `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
-    """
-
-    name: str
-    kind: Literal["tensor", "bundle", "channel"]
-    nbytes: int
-    dtype: DType | None
-    shape: tuple[int, ...] | None
-    device: str = "cpu"
-    lost: bool = False
-
-
-@dataclass(frozen=True)
-class GpuStatus:
-    """A daemon's budget on one GPU."""
-
-    uuid: str
-    name: str
-    limit_bytes: int
-    used_bytes: int
-
-
-@dataclass(frozen=True)
-class Status:
-    """A daemon's release, memory and counts.
-
-    `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name (including
-    `deleted_bytes`), and `stranded_bytes` was left by deleted tensors beside living ones.
-    `pooled_bytes` is apart from it, and is kept briefly for reuse. Those are all of host memory.
-    `store_id` differs between daemons, and lasts until a purge.
-    """
-
-    version: str
-    pid: int
-    limit_bytes: int
-    used_bytes: int
-    unnamed_bytes: int
-    stranded_bytes: int
-    pooled_bytes: int
-    tensor_count: int
-    bundle_count: int
-    channel_count: int
-    segment_count: int
-    deleted_bytes: int
-    store_id: int
-    gpus: tuple[GpuStatus, ...]
 
 
 def _optional_device(device: object) -> str | None:
@@ -420,17 +368,11 @@ class Store:
 
     def list(self, prefix: str = "") -> Sequence[Entry]:
         """The names that start with the prefix, in order."""
-        return [
-            Entry(name, kind, nbytes, DType(dtype), shape, device, lost)
-            if kind == "tensor"
-            else Entry(name, kind, nbytes, None, None, device, lost)
-            for name, kind, nbytes, dtype, shape, device, lost in self._connection.list(prefix)
-        ]
+        return _reports.entries(self._connection, prefix)
 
     def status(self) -> Status:
         """The daemon's memory and counts."""
-        fields = self._connection.status()
-        return Status(*fields[:-1], tuple(GpuStatus(*gpu) for gpu in fields[-1]))
+        return _reports.status(self._connection)
 
     def shutdown(self, purge: bool = False) -> None:
         """Stops the daemon. Without `purge`, the next on this socket serves the tensors again."""

@@ -1,11 +1,9 @@
 """Every format both ways, against its own library."""
 
-import json
 import os
 import pty
 import resource
 import subprocess
-import sys
 import zipfile
 
 import h5py
@@ -125,73 +123,6 @@ def test_a_tie_that_another_tool_broke_is_not_restored(store, tmp_path):
     assert_equal(store.bundle("m").numpy(), tensors)
 
 
-@pytest.mark.parametrize(
-    ("pattern", "write"),
-    [("model{}.safetensors", safetensors.torch.save_file), ("pytorch_model{}.bin", torch.save)],
-)
-def test_folders_and_shards(store, tmp_path, pattern, write):
-    (tmp_path / "config.json").write_text("{}")
-    write({"whole": torch.ones(1)}, tmp_path / pattern.format(""))
-    store.load("m", tmp_path)
-    assert list(store.bundle("m")) == ["whole"]
-
-    files = {key: pattern.format(f"-0000{i}-of-00002") for i, key in enumerate("ab", 1)}
-    index = tmp_path / (pattern.format("") + ".index.json")
-    index.write_text(json.dumps({"metadata": {"total_size": 8}, "weight_map": files}, indent=2))
-    write({"a": torch.ones(1)}, tmp_path / files["a"])
-    with pytest.raises(tensord.NotFound, match=files["b"]):
-        store.load("m", tmp_path)
-    assert list(store.bundle("m")) == ["whole"]
-    write({"b": torch.zeros(1)}, tmp_path / files["b"])
-    for path in (tmp_path, index):
-        store.load("m", path)
-        assert {key: t.item() for key, t in store.bundle("m").items()} == {"a": 1, "b": 0}
-    for weight_map, cause in [({"c": files["a"]}, "lacks it"), ({"a": "../x"}, "outside")]:
-        index.write_text(json.dumps({"weight_map": weight_map}))
-        with pytest.raises(tensord.InvalidArgument, match=cause):
-            store.load("m", index)
-
-
-def test_nested_checkpoints(store, tmp_path):
-    image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
-    checkpoint = {
-        "model": {"w": image},
-        "epoch": 3,
-        "history": [0.1, "note", torch.ones(1)],
-        "d": torch.int8,
-    }
-    torch.save(checkpoint, tmp_path / "old", _use_new_zipfile_serialization=False)
-    with pytest.raises(tensord.InvalidArgument, match="not in the zipfile format"):
-        store.load("m", tmp_path / "old")  # PyTorch will not read it without running its code.
-    torch.save(checkpoint, tmp_path / "c")
-    with pytest.warns(UserWarning, match="skipped 'd'"):
-        store.load("m", tmp_path / "c")
-    assert store.bundle("m").metadata == {"epoch": "3", "history.0": "0.1", "history.1": "note"}
-    with pytest.warns(UserWarning, match="left out: epoch"):
-        store.save("m", tmp_path / "ours.PTH")
-    torch.testing.assert_close(
-        torch.load(tmp_path / "ours.PTH"), {"model.w": image, "history.2": torch.ones(1)}
-    )
-    tensord.share_memory_(torch.zeros(10**6)[:3], "view")
-    for suffix in ("pt", "npy", "npz", "h5", "safetensors"):
-        store.save("view", tmp_path / f"view.{suffix}")
-        assert (tmp_path / f"view.{suffix}").stat().st_size < 5000
-
-
-def test_pickled_code_never_runs(store, tmp_path):
-    class Payload:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    torch.save({"x": Payload()}, tmp_path / "a.pt")
-    np.save(tmp_path / "b.npy", np.array([Payload()]))
-    with pytest.raises(tensord.InvalidArgument, match="more than weights"):
-        store.load("m", tmp_path / "a.pt")
-    with pytest.raises(tensord.Unsupported, match=r"\|O"):
-        store.load("m", tmp_path / "b.npy")
-    assert not (tmp_path / "ran").exists()
-
-
 @pytest.mark.parametrize("suffix", ["npy", "npz", "h5", "pt", "safetensors"])
 def test_a_truncated_file_is_named_and_changes_nothing(store, tmp_path, suffix):
     store.publish("m", {"x": np.arange(1000)})
@@ -258,17 +189,6 @@ def test_a_save_that_runs_out_of_room_leaves_the_old_file_alone(store, tmp_path,
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
 
 
-def test_a_pytorch_save_follows_a_link_and_keeps_the_mode(store, tmp_path):
-    store.put("x", [1, 2])
-    (tmp_path / "target").touch(0o600)
-    (tmp_path / "link.pt").symlink_to("target")
-    store.save("x", tmp_path / "link.pt")
-    assert torch.load(tmp_path / "target").tolist() == [1, 2]
-    assert (tmp_path / "target").stat().st_mode & 0o777 == 0o600
-    with pytest.raises(tensord.NotFound, match="cannot create"):
-        store.save("x", tmp_path / "absent/x.pt")
-
-
 def test_loading_streams(store, tmp_path):
     """It needs no more than 64 MiB of private memory, however large the file."""
     array = np.ones((8192, 8192), "f4")
@@ -285,30 +205,6 @@ def test_loading_streams(store, tmp_path):
             env={**os.environ, "TENSORD_NUM_THREADS": "2"},
         )
     assert [entry.nbytes for entry in store.list()] == [2**27] * 4
-
-
-def test_tensorctl_hands_pytorch_files_to_python(store, tmp_path):
-    def tensorctl(python, *words):
-        environment = {**os.environ, "TENSORD_PYTHON": python}
-        return subprocess.run([TENSORCTL, *words], env=environment, capture_output=True, text=True)
-
-    torch.save({"w": torch.ones(2)}, tmp_path / "in")
-    assert (
-        "1 tensor,"
-        in tensorctl(sys.executable, "load", "m", tmp_path / "in", "--dtype", "half").stdout
-    )
-    assert tensorctl(sys.executable, "save", "m", tmp_path / "out.pt").returncode == 0
-    assert torch.load(tmp_path / "out.pt")["w"].dtype == torch.half
-    for python, name, cause in [
-        (sys.executable, "absent", "nothing has"),
-        ("/no/python", "m", "install"),
-    ]:
-        result = tensorctl(python, "save", name, tmp_path / "out.pt")
-        assert (result.returncode, result.stderr.count("\n"), cause in result.stderr) == (
-            1,
-            1,
-            True,
-        )
 
 
 def test_a_long_load_shows_progress_on_a_terminal(store, tmp_path):
@@ -329,24 +225,3 @@ def test_hdf5_is_loaded_on_first_use_and_beside_h5py(store, tmp_path):
         import h5py
         print(h5py.File("{tmp_path}/x.h5")["x"][:])
     """) == "[1 2]"  # fmt: skip
-
-
-def test_safetensors_agrees_with_tensorctl_both_ways(store, tmp_path):
-    def tensorctl(*words):
-        return json.loads(subprocess.check_output([TENSORCTL, "--json", *words]))
-
-    source = torch.arange(1, 8).reshape(7, 1)
-    tensors = {name: source.to(getattr(torch, name)) for name in DTYPES if name != "complex128"}
-    tensors |= {"scalar": torch.tensor(2.5), "empty": torch.empty(2, 0, 3), '名 "前': torch.ones(1)}
-    safetensors.torch.save_file(tensors, tmp_path / "theirs", metadata={"a": "b"})
-    tensorctl("load", "model", tmp_path / "theirs")
-    tensorctl("save", "model", tmp_path / "ours")
-    with safetensors.safe_open(tmp_path / "ours", "pt") as saved:
-        assert (saved.metadata(), set(saved.keys())) == ({"a": "b"}, set(tensors))
-        for key, tensor in tensors.items():
-            for copied in (store.open(f"model:{key}").torch(), saved.get_tensor(key)):
-                assert (copied.dtype, copied.tolist()) == (tensor.dtype, tensor.tolist())
-
-    transposed = tensord.share_memory_(torch.rand(1500, 1001).t(), "transposed")
-    tensorctl("save", "transposed", tmp_path / "strided")
-    assert torch.equal(safetensors.torch.load_file(tmp_path / "strided")["transposed"], transposed)

@@ -1,0 +1,67 @@
+// The calls that only describe a store.
+#include "client/store/store_impl.h"
+#include "core/dtypes.h"
+#include "tensord/v1/tensord.pb.h"
+
+namespace tensord::internal {
+
+std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit) {
+  v1::ListRequest request;
+  request.set_prefix(std::string(prefix));
+  request.set_page_size(limit);
+  std::vector<Entry> entries;
+  do {
+    v1::ListResponse response;
+    link_.call("List", request, response);
+    for (const v1::Listing& listing : response.listings()) {
+      entries.push_back(
+          {listing.name(),
+           static_cast<EntryKind>(listing.kind()),
+           listing.byte_size(),
+           listing.member_count(),
+           listing.kind() == v1::KIND_TENSOR ? dtype_from_number(listing.dtype()) : DType::kFloat32,
+           {listing.shape().begin(), listing.shape().end()},
+           listing.device(),
+           listing.lost()});
+    }
+    request.set_page_token(response.next_page_token());
+  } while (limit == 0 && !request.page_token().empty());
+  return entries;
+}
+
+Status StoreImpl::status() {
+  v1::StatusResponse response;
+  link_.call("Status", v1::StatusRequest(), response);
+  std::vector<GpuStatus> gpus;
+  for (const v1::GpuStatus& gpu : response.gpus())
+    gpus.push_back({gpu.uuid(), gpu.name(), gpu.limit_bytes(), gpu.used_bytes()});
+  return {response.version(),       response.pid(),           response.limit_bytes(),
+          response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
+          response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
+          response.channel_count(), response.segment_count(), std::move(gpus),
+          response.deleted_bytes(), response.store_id()};
+}
+
+LockReport StoreImpl::locks(std::string_view prefix) {
+  v1::ListLocksRequest request;
+  request.set_prefix(std::string(prefix));
+  v1::ListLocksResponse response;
+  link_.call("ListLocks", request, response);
+  LockReport report{{}, {response.torn().begin(), response.torn().end()}, response.truncated()};
+  for (const v1::HeldLock& lock : response.locks())
+    report.held.push_back({lock.name(), lock.key(), lock.storage_count(), lock.write(),
+                           lock.holder(), std::chrono::seconds(lock.held_seconds())});
+  return report;
+}
+
+std::vector<Pinned> StoreImpl::pins() {
+  v1::ListPinsResponse response;
+  link_.call("ListPins", v1::ListPinsRequest(), response);
+  std::vector<Pinned> pins;
+  for (const v1::Pinned& each : response.pinned())
+    pins.push_back(
+        {each.name(), each.byte_size(), each.pin_count(), each.sender(), each.sender_has_gone()});
+  return pins;
+}
+
+}  // namespace tensord::internal

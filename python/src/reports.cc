@@ -1,0 +1,37 @@
+// The connection's calls that only describe a store.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "python/src/argument.h"
+
+namespace tensord::python {
+namespace {
+
+nb::list list(const Store& store, nb::handle prefix) {
+  nb::list rows;
+  for (const Entry& entry :
+       call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
+    rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
+                               to_string(entry.dtype), to_tuple(entry.shape), entry.device,
+                               entry.lost));
+  }
+  return rows;
+}
+
+nb::tuple status(const Store& store) {
+  const Status s = call(Work::kLong, [&] { return store.status(); });
+  nb::list gpus;
+  for (const GpuStatus& gpu : s.gpus)
+    gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
+  return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
+                        s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
+                        s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus);
+}
+
+}  // namespace
+
+void bind_reports(nb::class_<Store>& connection) {
+  connection.def("list", list, nb::arg().none()).def("status", status);
+}
+
+}  // namespace tensord::python
