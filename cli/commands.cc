@@ -189,9 +189,12 @@ void run_op(const Invocation& call) {
 void run_load(const Invocation& call) {
   LoadOptions options{device_of(call), dtype_of(call), warn, nullptr, sharing_of(call)};
   const Store store = connect(call.socket);
+  options.skip = call.skip;
   options.load_pytorch = [&](const std::vector<Shard>& /*files*/) {
-    return std::stoull(run_python_helper({"load", store.socket(), call.name, call.file, call.device,
-                                          call.dtype, call.cuda_sharing}));
+    std::vector<std::string> words = {"load",      store.socket(), call.name,        call.file,
+                                      call.device, call.dtype,     call.cuda_sharing};
+    words.insert(words.end(), call.skip.begin(), call.skip.end());
+    return std::stoull(run_python_helper(words));
   };
   ProgressLine progress;
   if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
@@ -220,12 +223,12 @@ void run_pull(const Invocation& call) {
 
 void run_save(const Invocation& call) {
   const Store store = connect(call.socket);
-  if (needs_python_to_save(call.file)) {
+  if (needs_python_to_save(call.file, call.format)) {
     run_python_helper({"save", store.socket(), call.name, call.file});
   } else {
     std::optional<DeferredStop> stop;
     if (is_written_under_a_hidden_name(call.file)) stop.emplace();
-    store.save(call.name, call.file);
+    store.save(call.name, call.file, {call.format});
   }
   acknowledge(call, {{"name", call.name}, {"file", call.file}});
 }

@@ -13,6 +13,8 @@ struct Invocation {
 
   std::string name;
   std::string file;
+  std::string format;
+  std::vector<std::string> skip;
   std::string op;
   std::vector<std::string> words;
   std::string shape;

@@ -98,6 +98,9 @@ class CommandLine {
                 "The file is a consistent snapshot, and is replaced whole or not at all.");
     required(save, "NAME", call_.name, "A name, or BUNDLE:KEY");
     required(save, "FILE", call_.file, "The file to write");
+    save->add_option("--format", call_.format,
+                     "safetensors, npy, npz, hdf5 or pytorch, whatever the extension")
+        ->type_name("FORMAT");
 
     command("watch", "Report creations, publications and deletions as they happen", run_watch,
             "With --json, each is one line.")
@@ -150,6 +153,9 @@ class CommandLine {
     required(load, "FILE", call_.file, "The file to read");
     load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
         ->type_name("DTYPE");
+    load->add_option("--skip", call_.skip, "Leave out this key, and all under it; may be repeated")
+        ->type_name("KEY")
+        ->allow_extra_args(false);
     add_device_options(load);
 
     CLI::App* const pull =

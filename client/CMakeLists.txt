@@ -1,10 +1,5 @@
-add_library(tensord_client SHARED
-  bundle/bundle.cc bundle/copy_on_write.cc bundle/publish.cc channel/channel.cc channel/slots.cc
-  channel/window.cc rpc/daemon_link.cc rpc/grpc_connection.cc
-  rpc/remote_daemon.cc rpc/tls_wire.cc rpc/wire.cc store/attach.cc store/connect.cc store/draft.cc
-  store/launcher.cc store/private_store.cc store/pull.cc store/references.cc store/reports.cc store/store.cc
-  store/store_files.cc store/store_impl.cc tensor/gpu_data.cc tensor/locks.cc tensor/operands.cc
-  tensor/tensor.cc tensor/tensor_copies.cc tensor/tensor_ops.cc tensor/tensor_views.cc)
+file(GLOB sources CONFIGURE_DEPENDS */*.cc)
+add_library(tensord_client SHARED ${sources})
 add_library(tensord::client ALIAS tensord_client)
 set_target_properties(tensord_client PROPERTIES
   OUTPUT_NAME tensord

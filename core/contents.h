@@ -12,7 +12,7 @@
 namespace tensord {
 
 inline constexpr std::uint64_t kStorageAlignment = 64;
-inline constexpr std::size_t kMaxMembers = 250'000;
+inline constexpr std::size_t kMaxMembers = 4'000'000;
 inline constexpr std::size_t kMaxMetadataBytes = 16 << 20;
 
 // A range of a segment's data area, and the index of its lock.

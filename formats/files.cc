@@ -26,9 +26,9 @@ std::unique_ptr<Source> open_source(const Located& located) {
   fail_pytorch();
 }
 
-std::unique_ptr<AtomicFile> write_file(const std::string& path, std::span<const NamedView> tensors,
+std::unique_ptr<AtomicFile> write_file(const std::string& path, Format format,
+                                       std::span<const NamedView> tensors,
                                        const Metadata& metadata) {
-  const Format format = format_to_write(path);
   if (format == Format::kPyTorch) fail_pytorch();
   const bool by_path = format == Format::kHdf5;
   auto file = std::make_unique<AtomicFile>(

@@ -13,7 +13,8 @@ namespace tensord::formats {
 std::unique_ptr<Source> open_source(const Located& located);
 
 // Returns the file uncommitted.
-std::unique_ptr<AtomicFile> write_file(const std::string& path, std::span<const NamedView> tensors,
+std::unique_ptr<AtomicFile> write_file(const std::string& path, Format format,
+                                       std::span<const NamedView> tensors,
                                        const Metadata& metadata);
 
 }  // namespace tensord::formats

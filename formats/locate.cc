@@ -107,7 +107,14 @@ Located locate(const std::string& path) {
           shards_in(file.get(), fs::path(chosen).parent_path())};
 }
 
-Format format_to_write(const std::string& path) {
+Format format_to_write(const std::string& path, std::string_view named) {
+  if (named == "safetensors") return Format::kSafetensors;
+  if (named == "npy") return Format::kNpy;
+  if (named == "npz") return Format::kNpz;
+  if (named == "hdf5") return Format::kHdf5;
+  if (named == "pytorch") return Format::kPyTorch;
+  if (!named.empty())
+    fail_invalid(quote(named), " is no format; use safetensors, npy, npz, hdf5 or pytorch");
   const std::string extension = lower_case(fs::path(path).extension());
   if (extension == ".npy") return Format::kNpy;
   if (extension == ".npz") return Format::kNpz;

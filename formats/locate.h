@@ -16,7 +16,8 @@ struct Located {
 // of no known format counts as safetensors, which has no signature.
 Located locate(const std::string& path);
 
-// By the extension, in either case. Anything unknown is safetensors.
-Format format_to_write(const std::string& path);
+// The one that is named, as in SaveOptions. Else by the extension, in either case, where anything
+// unknown is safetensors.
+Format format_to_write(const std::string& path, std::string_view named);
 
 }  // namespace tensord::formats

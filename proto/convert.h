@@ -16,7 +16,7 @@
 namespace tensord::proto {
 
 // The largest request, and so the largest description of a bundle.
-inline constexpr int kMaxRequestBytes = 64 << 20;
+inline constexpr int kMaxRequestBytes = 512 << 20;
 
 void encode(const Scalar& scalar, v1::Scalar& out);
 Scalar decode(const v1::Scalar& scalar);

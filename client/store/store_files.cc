@@ -2,6 +2,7 @@
 #include <iostream>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/bundle/conversion.h"
 #include "core/names.h"
 #include "formats/files.h"
 
@@ -16,13 +17,16 @@ namespace {
 // A .npy file's dtype is converted whatever it is, but of a bundle's only the floats are.
 internal::Outline outline_of(Source& source, EntryKind kind, std::optional<DType> dtype) {
   internal::Outline outline{.kind = kind, .metadata = std::move(source.metadata)};
+  internal::Conversion conversion(dtype);
+  for (const StoredTensor& tensor : source.tensors)
+    conversion.survey(tensor.key, tensor.layout.dtype);
   for (const auto& [key, layout, tied_to] : source.tensors) {
     if (tied_to) {
       outline.add_tied(key, *tied_to);
     } else {
       outline.add(key, layout.shape,
                   kind == EntryKind::kTensor ? dtype.value_or(layout.dtype)
-                                             : internal::converted_dtype(layout.dtype, dtype));
+                                             : conversion.of(key, layout.dtype));
     }
   }
   return outline;
@@ -70,8 +74,8 @@ std::vector<formats::NamedView> views_of(const Bundle& bundle) {
 
 }  // namespace
 
-bool needs_python_to_save(const std::string& path) {
-  return formats::format_to_write(path) == formats::Format::kPyTorch;
+bool needs_python_to_save(const std::string& path, const std::string& format) {
+  return formats::format_to_write(path, format) == formats::Format::kPyTorch;
 }
 
 void replace_file(const std::string& path, const std::function<void(int)>& write) {
@@ -101,21 +105,22 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
   });
 }
 
-void Store::save(std::string_view name, const std::string& path) const {
+void Store::save(std::string_view name, const std::string& path, const SaveOptions& options) const {
   internal::operation("save", name, [&] {
+    const formats::Format format = formats::format_to_write(path, options.format);
     const Address address = parse_address(name);
     internal::Attached attached = impl_->open(name, MapMode::kReadOnly, 0, kNoWait);
     if (attached.kind == EntryKind::kChannel)
       fail_invalid("it is a channel, which cannot be saved");
     if (attached.kind == EntryKind::kTensor) {
       attached.contents.members.at(0).key = address.key.value_or(address.name);
-    } else if (formats::format_to_write(path) == formats::Format::kNpy) {
+    } else if (format == formats::Format::kNpy) {
       fail_invalid("a .npy file holds one tensor; save a member as NAME:KEY, or use .npz");
     }
     const Bundle bundle = make_bundle(impl_, address.name, std::move(attached));
     with_context(quote(path), [&] {
       Guard guard = bundle.read();
-      const auto file = formats::write_file(path, views_of(bundle), bundle.metadata());
+      const auto file = formats::write_file(path, format, views_of(bundle), bundle.metadata());
       guard.release();  // Writers need not wait for the disk.
       file->commit();
     });

@@ -85,21 +85,31 @@ struct PublishOptions {
   std::optional<Device> device{};  // By default the sources', if they are all on one.
   Metadata metadata{};
   std::optional<std::uint64_t> if_version{};  // As in StageOptions.
-  std::optional<DType> dtype{};  // Converts the floating-point tensors. The others keep theirs.
+  std::optional<DType> dtype{};               // As in LoadOptions.
   CudaSharing cuda_sharing = CudaSharing::kDefault;
 };
 
 struct LoadOptions {
   Device device{};
-  // Converts a .npy file, or a bundle's floating-point tensors. The others keep their dtypes.
+  // Converts a .npy file, or a bundle's floating-point tensors. The others keep their dtypes, as
+  // do quantized weights and their scales.
   std::optional<DType> dtype{};
-  // Told of each entry that is skipped. By default that goes to the standard error.
+  // Told of whatever in the file is no part of its data, and is passed over. By default that goes
+  // to the standard error.
   std::function<void(const std::string&)> on_warning{};
   std::function<void(std::uint64_t bytes_read, std::uint64_t bytes_in_all)> on_progress{};
   CudaSharing cuda_sharing = CudaSharing::kDefault;
   // Loads a PyTorch checkpoint in load()'s stead, and returns the version. Without it, one is
   // Unsupported.
   std::function<std::uint64_t(const std::vector<Shard>&)> load_pytorch{};
+  // Keys to leave out, each with all that is under it. Without that, an entry that tensord cannot
+  // keep is Unsupported.
+  std::vector<std::string> skip{};
+};
+
+struct SaveOptions {
+  // "safetensors", "npy", "npz", "hdf5" or "pytorch". By default the path's ending decides.
+  std::string format{};
 };
 
 struct PullOptions {

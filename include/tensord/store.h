@@ -91,9 +91,9 @@ class TENSORD_API Store {
   std::uint64_t load(std::string_view name, const std::string& path,
                      const LoadOptions& options = {}) const;
 
-  // Writes a bundle or a tensor under its read locks, in the format of the path's extension, else
-  // as safetensors. The file is replaced whole or not at all.
-  void save(std::string_view name, const std::string& path) const;
+  // Writes a bundle or a tensor under its read locks, in the format that the path's ending names,
+  // else as safetensors. The file is replaced whole or not at all.
+  void save(std::string_view name, const std::string& path, const SaveOptions& options = {}) const;
 
   // Copies a tensor or a bundle from the daemon at "HOST:PORT", verifies it, creates or replaces
   // the name atomically, and returns its version here. A pull that fails changes nothing.

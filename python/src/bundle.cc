@@ -85,12 +85,13 @@ Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publi
 // Returns the version and the warnings. A PyTorch checkpoint is left to the caller, who gets a list
 // of its files, each as (path, keys).
 nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
-                Handle sharing) {
+                Handle sharing, const nb::list& skip) {
   std::vector<std::string> warnings;
   std::optional<std::vector<Shard>> pickles;
   LoadOptions options{.device = to_text(device, "the device"),
                       .on_warning = [&](const std::string& text) { warnings.push_back(text); },
                       .cuda_sharing = to_sharing(sharing)};
+  for (const Handle key : skip) options.skip.push_back(to_text(key, "each key to skip"));
   options.load_pytorch = [&](const std::vector<Shard>& files) {
     pickles = files;
     return std::uint64_t{0};
@@ -139,21 +140,23 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
              return call(Work::kLong,
                          [&, bytes = to_bytes(reference)] { return self.claim_bundle(bytes); });
            })
-      .def("load", load, value, nb::arg(), value, value, value)
+      .def("load", load, value, nb::arg(), value, value, value, nb::arg())
       .def(
           "save",
-          [](const Store& self, Handle name, const nb::bytes& path) {
+          [](const Store& self, Handle name, const nb::bytes& path, Handle format) {
+            const SaveOptions options{to_text(format, "the format")};
             call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
-              self.save(text, file);
+              self.save(text, file, options);
             });
           },
-          value, nb::arg());
+          value, nb::arg(), value);
   module.def("replace_file", [](const nb::bytes& path, const nb::callable& write) {
     call(Work::kLong,
          [&, file = to_bytes(path)] { replace_file(file, [&](int fd) { call_back(write, fd); }); });
   });
-  module.def("needs_python_to_save",
-             [](const nb::bytes& path) { return needs_python_to_save(to_bytes(path)); });
+  module.def("needs_python_to_save", [](const nb::bytes& path, Handle format) {
+    return needs_python_to_save(to_bytes(path), to_text(format, "the format"));
+  });
 }
 
 }  // namespace tensord::python

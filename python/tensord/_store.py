@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -321,6 +321,7 @@ class Store:
         device: str | torch.device = "cpu",
         *,
         cuda_sharing: str | None = None,
+        skip: Iterable[str] = (),
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
@@ -330,7 +331,7 @@ class Store:
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
         where = _optional_device(device) or "cpu"
-        loaded = self._connection.load(name, file, where, floats, cuda_sharing)
+        loaded = self._connection.load(name, file, where, floats, cuda_sharing, list(skip))
         if isinstance(loaded, list):
             with context(f"load {name!r}: {os.fsdecode(file)!r}"):
                 _imports.require_torch("a checkpoint of PyTorch's")
@@ -343,14 +344,15 @@ class Store:
             warnings.warn(message, stacklevel=2)
         return version
 
-    def save(self, name: str, path: str | os.PathLike[str]) -> None:
+    def save(self, name: str, path: str | os.PathLike[str], *, format: str | None = None) -> None:
         """Writes a consistent snapshot, which replaces the file whole or not at all.
 
-        The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors.
+        The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors. `format`
+        overrules it: "safetensors", "npy", "npz", "hdf5" or "pytorch".
         """
         file = _path_bytes(path, "the file")
-        if not _native.needs_python_to_save(file):
-            self._connection.save(name, file)
+        if not _native.needs_python_to_save(file, format or ""):
+            self._connection.save(name, file, format or "")
             return
         _imports.require_torch("a checkpoint of PyTorch's")
         with _imports.lock:

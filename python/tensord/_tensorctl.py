@@ -16,6 +16,7 @@ def main(
     device: str = "cpu",
     dtype: str = "",
     sharing: str = "",
+    *skip: str,
 ) -> None:
     """Prints the version, or the reason for a failure."""
     warnings.showwarning = lambda message, *_, **__: print(
@@ -26,12 +27,17 @@ def main(
         if verb == "load":
             print(
                 store.load(
-                    name, path, dtype=dtype or None, device=device, cuda_sharing=sharing or None
+                    name,
+                    path,
+                    dtype=dtype or None,
+                    device=device,
+                    cuda_sharing=sharing or None,
+                    skip=skip,
                 ),
                 end="",
             )
         else:
-            store.save(name, path)
+            store.save(name, path, format="pytorch")
     except Error as error:
         print(error, end="")
         sys.exit(1)

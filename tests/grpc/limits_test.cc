@@ -60,8 +60,8 @@ TEST(Limits, OnDescriptions) {
   };
   EXPECT_ERROR(kInvalidArgument, "metadata is larger than the limit of 16.0 MiB",
                publish(0, 16 * kMiB + 1));
-  std::vector<MemberSpec> members(250'001);
-  EXPECT_ERROR(kInvalidArgument, "the limit is 250000", store.stage("m", members));
+  std::vector<MemberSpec> members(4'000'001);
+  EXPECT_ERROR(kInvalidArgument, "the limit is 4000000", store.stage("m", members));
   members.resize(70'000);
   for (int i = 0; MemberSpec & member : members)
     member.key = std::to_string(i++) + std::string(1000, 'k');
