@@ -4,82 +4,62 @@
 #include <thread>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/bundle/conversion.h"
+#include "client/bundle/ties.h"
 #include "client/tensor/operands.h"
 #include "core/dtypes.h"
 #include "core/names.h"
+#include "ops/ops.h"
 #include "ops/transfer.h"
 
 namespace tensord {
 namespace {
 
-// Sources that become one storage.
-struct Group {
-  std::vector<std::size_t> members;
-  std::intptr_t low;
-  std::intptr_t high;
-};
+using Sources = std::vector<std::pair<std::string, Operand>>;
 
-// Sources whose address ranges overlap are tied.
-std::vector<Group> group_by_address(const std::vector<ops::View>& sources) {
-  std::vector<Group> ranges;
-  for (std::size_t i = 0; i < sources.size(); ++i) {
-    const auto [low, high] = numel(sources[i].shape) > 0
-                                 ? ops::address_range(sources[i])
-                                 : std::pair<std::intptr_t, std::intptr_t>();
-    ranges.push_back({{i}, low, high});
-  }
-  std::stable_sort(ranges.begin(), ranges.end(),
-                   [](const Group& a, const Group& b) { return a.low < b.low; });
-  std::vector<Group> groups;
-  for (Group& range : ranges) {
-    if (groups.empty() || range.low >= groups.back().high) {
-      groups.push_back(std::move(range));
-    } else {
-      groups.back().members.push_back(range.members[0]);
-      groups.back().high = std::max(groups.back().high, range.high);
-    }
-  }
-  for (Group& group : groups) std::sort(group.members.begin(), group.members.end());
-  std::sort(groups.begin(), groups.end(),
-            [](const Group& a, const Group& b) { return a.members < b.members; });
-  return groups;
+// ops::copy() between views that have the same strides, and so may both repeat elements.
+void copy_alike(const ops::View& out, const ops::View& source) {
+  if (!ops::repeats_elements(out)) return ops::copy({out}, source);
+  Shape shape(out.shape.begin(), out.shape.end());
+  const auto length = [&](std::size_t dim) {
+    return shape[dim] == 1 ? INT64_MAX : out.strides[dim] == 0 ? 1 : shape[dim];
+  };
+  std::size_t dim = 0;  // Taken an index at a time.
+  for (std::size_t other = 1; other < shape.size(); ++other)
+    if (length(other) < length(dim)) dim = other;
+  const std::int64_t steps = length(dim);
+  shape[dim] = 1;
+  const auto at = [&](const ops::View& view, std::int64_t i) {
+    const auto width = static_cast<std::int64_t>(element_size(view.dtype));
+    return ops::View{view.data + i * view.strides[dim] * width, view.dtype, shape, view.strides,
+                     view.accelerator};
+  };
+  for (std::int64_t i = 0; i < steps; ++i) copy_alike(at(out, i), at(source, i));
 }
 
 // The storages of a bundle, and what fills each.
 class Plan {
  public:
-  Plan(std::vector<ops::View> sources, std::optional<DType> floats)
-      : members(sources.size()), sources_(std::move(sources)), floats_(floats) {
-    for (const Group& group : group_by_address(sources_)) {
-      const ops::View& first = sources_[group.members[0]];
-      const auto all = [&](const auto& test) {
-        return std::all_of(group.members.begin(), group.members.end(), test);
+  // `dtypes` are what the sources are stored as.
+  Plan(std::vector<ops::View> sources, std::vector<DType> dtypes)
+      : members(sources.size()), sources_(std::move(sources)), dtypes_(std::move(dtypes)) {
+    for (const internal::Tie& tie : internal::find_ties(sources_)) {
+      const auto all = [&](bool (Plan::*test)(std::size_t, std::size_t) const) {
+        return std::ranges::all_of(tie, [&](std::size_t i) { return (this->*test)(i, tie[0]); });
       };
-      if (all([&](std::size_t i) { return ops::same_elements(first, sources_[i]); })) {
-        add_compact(group.members);
-      } else if (all([&](std::size_t i) { return can_place(sources_[i], first); })) {
-        add_range(group);
+      if (all(&Plan::is_same)) {
+        add_compact(tie);
+      } else if (all(&Plan::can_place)) {
+        add_range(tie);
       } else {
-        for (const std::size_t i : group.members) add_compact({i});
+        for (const std::size_t i : tie) add_compact({i});
       }
     }
   }
 
   void fill(const internal::Draft& draft) const {
-    for (const Copy& copy : copies_) {
-      const ops::View& source = sources_[copy.member];
-      if (!copy.range) {
-        ops::start_copy(draft.member_view(copy.member), source);
-        continue;
-      }
-      const auto& [start, unit, lead, count] = *copy.range;
-      const std::size_t storage = members[copy.member].storage;
-      const Layout copied{stored_dtype(unit), {count}, {1}, lead};
-      const Layout padding{copied.dtype, {lead}, {1}, 0};
-      ops::start_copy(draft.storage_view(storage, copied),
-                      {start, unit, copied.shape, copied.strides, source.accelerator});
-      if (lead > 0) ops::fill({draft.storage_view(storage, padding)}, Scalar(0));
-    }
+    for (const std::size_t i : compact_) ops::start_copy(draft.member_view(i), sources_[i]);
+    for (const Range& range : ranges_) fill(draft, range);
   }
 
   std::vector<std::uint64_t> sizes;
@@ -88,26 +68,46 @@ class Plan {
  private:
   // A storage that is `count` elements from `start` on, after `lead` of padding.
   struct Range {
+    internal::Tie tie;
     std::byte* start;
     DType unit;
+    DType stored_unit;
     std::int64_t lead;
     std::int64_t count;
   };
 
-  struct Copy {
-    std::size_t member;
-    std::optional<Range> range{};  // Without one, the storage is that member.
-  };
+  // What lies between the sources was not published, and must not be seen. It becomes zeros.
+  void fill(const internal::Draft& draft, const Range& range) const {
+    const auto& [tie, start, unit, stored_unit, lead, count] = range;
+    const std::size_t storage = members[tie[0]].storage;
+    const bool is_whole = internal::leave_no_gaps(sources_, tie);
+    if (is_whole) {
+      const Layout copied{stored_unit, {count}, {1}, lead};
+      ops::start_copy(draft.storage_view(storage, copied),
+                      {start, unit, copied.shape, copied.strides, sources_[tie[0]].accelerator});
+    }
+    const Layout zeros{
+        DType::kUInt8,
+        {(is_whole ? lead : lead + count) * static_cast<std::int64_t>(element_size(stored_unit))},
+        {1}};
+    if (zeros.shape[0] > 0) ops::fill({draft.storage_view(storage, zeros)}, Scalar(0));
+    if (is_whole) return;
+    for (const std::size_t i : tie) copy_alike(draft.member_view(i), sources_[i]);
+  }
 
-  DType stored_dtype(DType dtype) const { return internal::converted_dtype(dtype, floats_); }
-  bool converts(const ops::View& view) const { return stored_dtype(view.dtype) != view.dtype; }
+  bool converts(std::size_t i) const { return dtypes_[i] != sources_[i].dtype; }
+
+  bool is_same(std::size_t i, std::size_t first) const {
+    return ops::same_elements(sources_[i], sources_[first]) && dtypes_[i] == dtypes_[first];
+  }
 
   // A range is converted as a whole or not at all.
-  bool can_place(const ops::View& view, const ops::View& first) const {
-    return (view.dtype == first.dtype || !(converts(view) || converts(first))) &&
+  bool can_place(std::size_t i, std::size_t first) const {
+    const ops::View& view = sources_[i];
+    const bool are_alike = view.dtype == sources_[first].dtype && dtypes_[i] == dtypes_[first];
+    return (are_alike || !(converts(i) || converts(first))) &&
            reinterpret_cast<std::uintptr_t>(view.data) % element_size(view.dtype) == 0 &&
-           std::all_of(view.strides.begin(), view.strides.end(),
-                       [](std::int64_t stride) { return stride >= 0; });
+           std::ranges::all_of(view.strides, [](std::int64_t stride) { return stride >= 0; });
   }
 
   // One view under one key or several: only its elements are copied. If they are dense they keep
@@ -115,45 +115,59 @@ class Plan {
   // channels_last.
   void add_compact(const std::vector<std::size_t>& indices) {
     const ops::View& view = sources_[indices[0]];
-    Layout layout =
-        contiguous_layout({view.shape.begin(), view.shape.end()}, stored_dtype(view.dtype));
+    Layout layout = contiguous_layout({view.shape.begin(), view.shape.end()}, dtypes_[indices[0]]);
     if (numel(view.shape) > 1 && is_dense(view.shape, view.strides) &&
         std::ranges::all_of(view.strides, [](std::int64_t stride) { return stride > 0; }))
       layout.strides.assign(view.strides.begin(), view.strides.end());
     for (const std::size_t i : indices)
       members[i] = {"", sizes.size(), {layout.dtype, layout.shape, layout.strides}};
     sizes.push_back(nbytes(layout));
-    copies_.push_back({indices[0]});
+    compact_.push_back(indices[0]);
   }
 
-  // Different views of one range: all of it is copied, and each keeps its strides and alignment.
-  void add_range(const Group& group) {
-    const ops::View& first = sources_[group.members[0]];
+  // Different views of one range, of which each keeps its strides and alignment.
+  void add_range(const internal::Tie& tie) {
+    const ops::View& first = sources_[tie[0]];
+    auto [low, high] = ops::address_range(first);
+    for (const std::size_t i : tie) {
+      low = std::min(low, ops::address_range(sources_[i]).first);
+      high = std::max(high, ops::address_range(sources_[i]).second);
+    }
     const auto width = [](DType dtype) { return static_cast<std::intptr_t>(element_size(dtype)); };
-    const std::intptr_t origin =
-        group.low - group.low % static_cast<std::intptr_t>(kLargestElement);
-    for (const std::size_t i : group.members) {
+    const std::intptr_t origin = low - low % static_cast<std::intptr_t>(kLargestElement);
+    for (const std::size_t i : tie) {
       const ops::View& view = sources_[i];
       members[i] = {"",
                     sizes.size(),
-                    {stored_dtype(view.dtype),
+                    {dtypes_[i],
                      {view.shape.begin(), view.shape.end()},
                      {view.strides.begin(), view.strides.end()},
                      (reinterpret_cast<std::intptr_t>(view.data) - origin) / width(view.dtype)}};
     }
-    const DType unit = converts(first) ? first.dtype : DType::kUInt8;
-    std::byte* const start = first.data - (reinterpret_cast<std::intptr_t>(first.data) - group.low);
-    const Range range{start, unit, (group.low - origin) / width(unit),
-                      (group.high - group.low) / width(unit)};
-    copies_.push_back({group.members[0], range});
-    sizes.push_back(
-        static_cast<std::uint64_t>((range.lead + range.count) * width(stored_dtype(unit))));
+    const DType unit = converts(tie[0]) ? first.dtype : DType::kUInt8;
+    const DType stored_unit = converts(tie[0]) ? dtypes_[tie[0]] : DType::kUInt8;
+    std::byte* const start = first.data - (reinterpret_cast<std::intptr_t>(first.data) - low);
+    ranges_.push_back(
+        {tie, start, unit, stored_unit, (low - origin) / width(unit), (high - low) / width(unit)});
+    sizes.push_back(static_cast<std::uint64_t>((high - origin) / width(unit) * width(stored_unit)));
   }
 
   std::vector<ops::View> sources_;
-  std::optional<DType> floats_;
-  std::vector<Copy> copies_;
+  std::vector<DType> dtypes_;
+  std::vector<std::size_t> compact_;
+  std::vector<Range> ranges_;
 };
+
+std::vector<DType> stored_dtypes(const Sources& tensors, const std::vector<ops::View>& views,
+                                 std::optional<DType> floats) {
+  internal::Conversion conversion(floats);
+  for (std::size_t i = 0; i < views.size(); ++i)
+    conversion.survey(tensors[i].first, views[i].dtype);
+  std::vector<DType> dtypes(views.size());
+  for (std::size_t i = 0; i < views.size(); ++i)
+    dtypes[i] = conversion.of(tensors[i].first, views[i].dtype);
+  return dtypes;
+}
 
 Device common_device(const std::vector<ops::View>& sources) {
   std::optional<Device> common;
@@ -205,7 +219,8 @@ std::uint64_t Store::publish(std::string_view name,
       requests.insert(requests.end(), operands[i].requests().begin(), operands[i].requests().end());
     }
     const Device device = options.device ? *options.device : common_device(sources);
-    Plan plan(std::move(sources), options.dtype);
+    std::vector<DType> dtypes = stored_dtypes(tensors, sources, options.dtype);
+    Plan plan(std::move(sources), std::move(dtypes));
     for (std::size_t i = 0; i < tensors.size(); ++i) plan.members[i].key = tensors[i].first;
     internal::Draft draft(impl_, name,
                           {EntryKind::kBundle, plan.sizes, plan.members, options.metadata},
