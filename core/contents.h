@@ -14,6 +14,8 @@ namespace tensord {
 inline constexpr std::uint64_t kStorageAlignment = 64;
 inline constexpr std::size_t kMaxMembers = 4'000'000;
 inline constexpr std::size_t kMaxMetadataBytes = 16 << 20;
+// Apart from that, for the keys that start with "tensord.": they describe the members.
+inline constexpr std::size_t kMaxNoteBytes = 256 << 20;
 
 // A range of a segment's data area, and the index of its lock.
 struct Storage {
@@ -54,6 +56,7 @@ void check_keys(const Contents& contents);
 // Refuses a member that reaches outside its storage, a storage outside the segment, and storages
 // that share a lock or bytes without being the same.
 void check_placement(const Contents& contents, std::uint32_t lock_count, std::uint64_t data_bytes);
+void check_placement(const Member& member, std::uint32_t lock_count, std::uint64_t data_bytes);
 
 // In the order of their locks.
 std::vector<Storage> distinct_storages(const Contents& contents);

@@ -14,6 +14,11 @@ static_assert(v1::DType_MAX >= kDTypeCount, "a dtype has one number, here and in
 
 constexpr std::string_view kDetailType = "type.googleapis.com/tensord.v1.ErrorDetail";
 
+[[noreturn]] void fail_unknown(std::string_view what, int number) {
+  fail(ErrorCode::kUnsupported, "its ", what, " has the number ", number,
+       ", which this release of tensord does not know; upgrade it");
+}
+
 }  // namespace
 
 void encode(const Scalar& scalar, v1::Scalar& out) {
@@ -95,6 +100,7 @@ void encode(const Contents& contents, v1::Contents& out) {
 }
 
 Member decode(const v1::Member& member) {
+  if (member.dtype() > v1::DType_MAX) fail_unknown("dtype", member.dtype());
   const DType dtype = dtype_from_number(member.dtype());
   if (member.byte_offset() % element_size(dtype) != 0) {
     fail_invalid("the offset of ", member.byte_offset(), " bytes is misaligned for ", dtype);
@@ -112,8 +118,10 @@ Contents decode(const v1::Contents& contents) {
   out.members.reserve(static_cast<std::size_t>(contents.members_size()));
   for (const v1::Member& member : contents.members()) out.members.push_back(decode(member));
   for (const auto& item : contents.metadata()) out.metadata.emplace(item.first, item.second);
-  if (contents.has_queue())
-    out.queue = {contents.queue().slots(), contents.queue().overflow() == v1::OVERFLOW_DROP_OLDEST};
+  if (!contents.has_queue()) return out;
+  const v1::Overflow overflow = contents.queue().overflow();
+  if (!v1::Overflow_IsValid(overflow)) fail_unknown("overflow mode", overflow);
+  out.queue = {contents.queue().slots(), overflow == v1::OVERFLOW_DROP_OLDEST};
   return out;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/bundle/keys.h"
 
 namespace tensord {
 
@@ -15,7 +16,43 @@ internal::Staging& checked(const std::unique_ptr<internal::Staging>& staging) {
   return *staging;
 }
 
+const std::vector<Bundle::Item>& items_of(const internal::BundleImpl& impl) {
+  return impl.items.get([&] {
+    std::vector<Bundle::Item> items;
+    items.reserve(impl.contents.size());
+    for (std::size_t i = 0; i < impl.contents.size(); ++i)
+      items.emplace_back(impl.contents.key(i), impl.tensor_at(i));
+    return items;
+  });
+}
+
 }  // namespace
+
+internal::BundleImpl::BundleImpl(std::shared_ptr<StoreImpl> owner, std::string_view bundle_name,
+                                 Attached attached)
+    : store(std::move(owner)),
+      name(bundle_name),
+      version(attached.revision),
+      segment(std::move(attached.segment)),
+      contents(attached.packed ? PackedContents(std::move(*attached.packed))
+                               : PackedContents(attached.contents)) {}
+
+Tensor internal::BundleImpl::tensor_at(std::size_t position) const {
+  std::string address = name + ":";
+  address += contents.key(position);
+  Member member =
+      with_context([&] { return quote(address); },
+                   [&] {
+                     Member decoded = contents.member(position);
+                     check_placement(decoded, segment->lock_count(), segment->data().size());
+                     return decoded;
+                   });
+  return make_tensor(store, segment, std::move(address), std::move(member));
+}
+
+std::string_view internal::key_at(const Bundle& bundle, std::size_t position) {
+  return Access::impl(bundle).contents.key(position);
+}
 
 std::vector<Tensor> internal::tensors_of(const Bundle& bundle) {
   std::vector<Tensor> tensors;
@@ -26,36 +63,20 @@ std::vector<Tensor> internal::tensors_of(const Bundle& bundle) {
 
 Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view name,
                              Attached attached) {
-  auto impl = std::make_shared<BundleImpl>(BundleImpl{store,
-                                                      std::string(name),
-                                                      attached.revision,
-                                                      attached.segment,
-                                                      std::move(attached.contents.metadata),
-                                                      {},
-                                                      {}});
-  impl->items.reserve(attached.contents.members.size());  // So that the keys stay where they are.
-  for (Member& member : attached.contents.members) {
-    auto& [key, tensor] = impl->items.emplace_back(std::move(member.key), Tensor());
-    tensor = make_tensor(store, attached.segment, str_cat(name, ":", key),
-                         {"", member.storage, std::move(member.layout)});
-    impl->positions.emplace(key, impl->items.size() - 1);
-  }
-  return Access::bundle(std::move(impl));
+  return Access::bundle(std::make_shared<BundleImpl>(store, name, std::move(attached)));
 }
 
 const std::string& Bundle::name() const noexcept { return impl_->name; }
-const Metadata& Bundle::metadata() const noexcept { return impl_->metadata; }
+const Metadata& Bundle::metadata() const {
+  return impl_->metadata.get([this] { return impl_->contents.metadata(); });
+}
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
 bool Bundle::stale() const noexcept { return impl_->segment->retired(); }
-std::vector<Bundle::Item>::const_iterator Bundle::begin() const noexcept {
-  return impl_->items.begin();
-}
-std::vector<Bundle::Item>::const_iterator Bundle::end() const noexcept {
-  return impl_->items.end();
-}
+std::vector<Bundle::Item>::const_iterator Bundle::begin() const { return items_of(*impl_).begin(); }
+std::vector<Bundle::Item>::const_iterator Bundle::end() const { return items_of(*impl_).end(); }
 Store Bundle::store() const { return internal::Access::store(impl_->store); }
-std::size_t Bundle::size() const noexcept { return impl_->items.size(); }
-bool Bundle::contains(std::string_view key) const { return impl_->positions.contains(key); }
+std::size_t Bundle::size() const noexcept { return impl_->contents.size(); }
+bool Bundle::contains(std::string_view key) const { return impl_->contents.find(key).has_value(); }
 Guard Bundle::read(Timeout timeout) const { return lock(tensors_of(*this), {}, timeout); }
 Guard Bundle::write(Timeout timeout) const { return lock({}, tensors_of(*this), timeout); }
 
@@ -76,10 +97,10 @@ void Bundle::clear_torn() const {
 }
 
 Tensor Bundle::operator[](std::string_view key) const {
-  const auto found = impl_->positions.find(key);
-  if (found == impl_->positions.end())
+  const std::optional<std::size_t> position = impl_->contents.find(key);
+  if (!position)
     fail(ErrorCode::kNotFound, "the bundle ", quote(name()), " has no member ", quote(key));
-  return impl_->items[found->second].second;
+  return impl_->tensor_at(*position);
 }
 
 StagedBundle::StagedBundle(std::unique_ptr<internal::Staging> staging)

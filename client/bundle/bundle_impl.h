@@ -1,22 +1,49 @@
 // What is behind a Bundle and a StagedBundle.
 #pragma once
 
-#include <unordered_map>
+#include <atomic>
 
+#include "client/bundle/packed_contents.h"
 #include "client/store/draft.h"
 #include "client/tensor/tensor_impl.h"
 
 namespace tensord::internal {
 
-// Immutable.
+// A value that is made on first use. Threads that race each make one, and all but one is dropped,
+// since a lock could be left held by a fork.
+template <typename T>
+class Lazy {
+ public:
+  Lazy() = default;
+  Lazy(const Lazy&) = delete;
+  Lazy& operator=(const Lazy&) = delete;
+  ~Lazy() { delete value_.load(); }
+
+  template <typename Make>
+  const T& get(const Make& make) const {
+    const T* present = value_.load();
+    if (present != nullptr) return *present;
+    auto made = std::make_unique<const T>(make());
+    return value_.compare_exchange_strong(present, made.get()) ? *made.release() : *present;
+  }
+
+ private:
+  mutable std::atomic<const T*> value_{nullptr};
+};
+
+// Immutable. Only what is asked for is decoded, since there may be millions of members.
 struct BundleImpl {
+  BundleImpl(std::shared_ptr<StoreImpl> owner, std::string_view bundle_name, Attached attached);
+
+  Tensor tensor_at(std::size_t position) const;
+
   std::shared_ptr<StoreImpl> store;
   std::string name;
   std::uint64_t version = 0;
   std::shared_ptr<const shm::Segment> segment;
-  Metadata metadata;
-  std::vector<Bundle::Item> items;
-  std::unordered_map<std::string_view, std::size_t> positions;  // The keys are those of `items`.
+  PackedContents contents;
+  Lazy<Metadata> metadata;
+  Lazy<std::vector<Bundle::Item>> items;
 };
 
 struct Staging {
@@ -33,10 +60,5 @@ Bundle make_bundle(const std::shared_ptr<StoreImpl>& store, std::string_view nam
                    Attached attached);
 
 std::vector<Tensor> tensors_of(const Bundle& bundle);
-
-// What a bundle's member becomes when the caller asks for floats of some dtype.
-inline DType converted_dtype(DType dtype, std::optional<DType> floats) {
-  return kind_of(dtype) == Kind::kReal ? floats.value_or(dtype) : dtype;
-}
 
 }  // namespace tensord::internal

@@ -112,7 +112,7 @@ std::string internal::make_reference(const Tensor& tensor, const Route& route) {
 
 std::string internal::make_reference(const Bundle& bundle, const Route& route) {
   const BundleImpl& impl = Access::impl(bundle);
-  Attached whole{EntryKind::kBundle, impl.version, impl.segment, {{}, impl.metadata}};
+  Attached whole{EntryKind::kBundle, impl.version, impl.segment, {{}, bundle.metadata()}};
   for (const auto& [key, tensor] : bundle)
     whole.contents.members.push_back({key, impl_of(tensor).storage, impl_of(tensor).layout});
   return pin(*impl.store, impl.name, whole, route);

@@ -13,6 +13,7 @@
 #include "os/file_lock.h"
 #include "os/random.h"
 #include "os/socket.h"
+#include "packed_entry.pb.h"
 #include "proto/convert.h"
 #include "shm/channel/ring_format.h"
 
@@ -22,22 +23,42 @@ namespace {
 // Far slower than any machine allocates.
 Timeout time_to_allocate(double bytes) { return std::chrono::duration<double>(bytes / 50e6); }
 
+// Likewise for a bundle's members.
+Timeout time_to_describe(std::size_t members) {
+  return std::chrono::duration<double>(static_cast<double>(members) / 20e3);
+}
+
 template <typename Request>
 void set_place(Request& request, const Place& place) {
   request.set_device(place.device.is_cuda() ? cuda::gpu_at(place.device).properties().uuid : "cpu");
   request.set_cuda_sharing(static_cast<v1::CudaSharing>(place.sharing));
 }
 
+void read_contents(const v1::Entry& entry, Attached& attached) {
+  attached.contents = proto::decode(entry.contents());
+}
+
+void read_contents(wire::PackedEntry& entry, Attached& attached) {
+  if (attached.kind == EntryKind::kBundle) {
+    attached.packed = std::move(*entry.mutable_contents());
+    return;
+  }
+  v1::Contents contents;
+  if (!contents.ParseFromString(entry.contents()))
+    fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
+  attached.contents = proto::decode(contents);
+}
+
 // Null if the segment is gone already.
-std::optional<Attached> attach_entry(client::DaemonLink& link, const v1::Entry& entry,
-                                     MapMode access) {
+template <typename Message>
+std::optional<Attached> attach_entry(client::DaemonLink& link, Message& entry, MapMode access) {
   if (!v1::Kind_IsValid(entry.kind())) {
     fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
   }
   auto segment = client::attach(link, entry.segment(), access);
   if (!segment) return std::nullopt;
-  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment),
-                    proto::decode(entry.contents())};
+  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment), {}};
+  read_contents(entry, attached);
   attached.check();
   return attached;
 }
@@ -160,7 +181,7 @@ std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const All
   request.set_request_id(random_u64());
   v1::CommitResponse response;
   crash_point("a client has filled");
-  link_.call("Commit", request, response);
+  link_.call("Commit", request, response, {time_to_describe(contents.members.size())});
   crash_point("a client has committed");
   return response.revision();
 }
@@ -176,10 +197,11 @@ Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t
     if (timeout.duration().count() == 0) return;
     request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);
   };
-  for (v1::OpenResponse response;;) {
+  for (wire::PackedOpenResponse response;;) {
     link_.call("Open", request, response,
                {.allowance = timeout, .before_attempt = std::cref(set_wait)});
-    if (auto attached = attach_entry(link_, response.entry(), access)) return std::move(*attached);
+    if (auto attached = attach_entry(link_, *response.mutable_entry(), access))
+      return std::move(*attached);
   }
 }
 

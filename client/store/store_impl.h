@@ -20,6 +20,7 @@ struct Attached {
   std::uint64_t revision = 0;
   std::shared_ptr<const shm::Segment> segment;
   Contents contents;
+  std::optional<std::string> packed{};  // Those of an opened bundle instead, for PackedContents.
 
   // Refuses contents that reach outside the segment.
   void check() const;

@@ -25,7 +25,7 @@ class TENSORD_API Bundle {
   ~Bundle() = default;
 
   const std::string& name() const noexcept;
-  const Metadata& metadata() const noexcept;
+  const Metadata& metadata() const;
 
   // Rises with each publication of the name, though not by one. Writes to members leave it alone.
   std::uint64_t version() const noexcept;
@@ -33,9 +33,9 @@ class TENSORD_API Bundle {
   // Whether the name has since been rebound or deleted. Makes no call to the daemon.
   bool stale() const noexcept;
 
-  // The members, in their order.
-  std::vector<Item>::const_iterator begin() const noexcept;
-  std::vector<Item>::const_iterator end() const noexcept;
+  // The members, in their order. A handle is made for each, which operator[] alone does not do.
+  std::vector<Item>::const_iterator begin() const;
+  std::vector<Item>::const_iterator end() const;
   std::size_t size() const noexcept;
 
   bool contains(std::string_view key) const;

@@ -1,8 +1,10 @@
 // What is behind tensord.Bundle, and the connection's calls for bundles and files.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "client/bundle/keys.h"
 #include "python/src/argument.h"
 #include "python/src/exports.h"
 
@@ -119,6 +121,16 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def("clear_torn", [](const Bundle& self) { call(Work::kShort, [&] { self.clear_torn(); }); })
       .def_prop_ro("metadata", &Bundle::metadata)
       .def_prop_ro("connection", &Bundle::store)
+      .def("size", &Bundle::size)
+      .def("key_at", internal::key_at)
+      .def(
+          "find",
+          [](const Bundle& self, Handle key) {
+            std::string_view text;
+            const bool is_member = nb::try_cast(key, text) && self.contains(text);
+            return is_member ? nb::cast(self[text]) : nb::none();
+          },
+          value)
       .def("tensors",
            [](const Bundle& self) {
              nb::dict tensors;

@@ -1,0 +1,110 @@
+#include "client/bundle/packed_contents.h"
+
+#include <google/protobuf/io/coded_stream.h>
+#include <google/protobuf/wire_format_lite.h>
+
+#include "core/fail.h"
+#include "proto/convert.h"
+
+namespace tensord::internal {
+namespace {
+
+constexpr std::uint32_t kNoPosition = UINT32_MAX;
+
+[[noreturn]] void fail_unreadable() {
+  fail(ErrorCode::kUnavailable, "the bundle's description is unreadable");
+}
+
+// Takes fields off a message's bytes, up to and with the next string or message of that number.
+// Returns that one's bytes.
+std::optional<std::string_view> take_field(std::string_view& message, int number) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream in(reinterpret_cast<const std::uint8_t*>(message.data()),
+                                            static_cast<int>(message.size()));
+  while (const std::uint32_t tag = in.ReadTag()) {
+    if (tag != Wire::MakeTag(number, Wire::WIRETYPE_LENGTH_DELIMITED)) {
+      if (!Wire::SkipField(&in, tag)) fail_unreadable();
+      continue;
+    }
+    std::uint32_t size = 0;
+    if (!in.ReadVarint32(&size)) fail_unreadable();
+    message.remove_prefix(static_cast<std::size_t>(in.CurrentPosition()));
+    if (size > message.size()) fail_unreadable();
+    const std::string_view field = message.substr(0, size);
+    message.remove_prefix(size);
+    return field;
+  }
+  return std::nullopt;
+}
+
+std::string_view string_field(std::string_view message, int number) {
+  return take_field(message, number).value_or("");
+}
+
+std::string packed(const Contents& contents) {
+  // Messages that follow each other merge, so the members need not all be encoded at once.
+  std::string bytes;
+  v1::Contents part;
+  for (const Member& member : contents.members) {
+    proto::encode(member, *part.add_members());
+    part.AppendToString(&bytes);
+    part.Clear();
+  }
+  part.mutable_metadata()->insert(contents.metadata.begin(), contents.metadata.end());
+  part.AppendToString(&bytes);
+  return bytes;
+}
+
+}  // namespace
+
+PackedContents::PackedContents(const Contents& contents) : PackedContents(packed(contents)) {}
+
+PackedContents::PackedContents(std::string bytes) : bytes_(std::move(bytes)) {
+  for (std::string_view rest = bytes_;;) {
+    const auto start = static_cast<std::uint32_t>(bytes_.size() - rest.size());
+    if (!take_field(rest, v1::Contents::kMembersFieldNumber)) break;
+    starts_.push_back(start);
+  }
+  positions_.assign(size() + size() / 2 + 1, kNoPosition);
+  for (std::uint32_t position = 0; position < size(); ++position)
+    positions_[cell_for(key(position))] = position;
+}
+
+std::optional<std::size_t> PackedContents::find(std::string_view key) const {
+  const std::uint32_t position = positions_[cell_for(key)];
+  return position != kNoPosition ? std::optional<std::size_t>(position) : std::nullopt;
+}
+
+std::string_view PackedContents::key(std::size_t position) const {
+  return string_field(bytes_of(position), v1::Member::kKeyFieldNumber);
+}
+
+Member PackedContents::member(std::size_t position) const {
+  const std::string_view bytes = bytes_of(position);
+  v1::Member member;
+  if (!member.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) fail_unreadable();
+  return proto::decode(member);
+}
+
+std::map<std::string, std::string> PackedContents::metadata() const {
+  std::map<std::string, std::string> metadata;
+  std::string_view rest = bytes_;
+  // An entry of a map is a message whose fields 1 and 2 are the key and the value.
+  while (const auto entry = take_field(rest, v1::Contents::kMetadataFieldNumber))
+    metadata.emplace(string_field(*entry, 1), string_field(*entry, 2));
+  return metadata;
+}
+
+std::size_t PackedContents::cell_for(std::string_view key) const {
+  std::size_t cell = std::hash<std::string_view>()(key) % positions_.size();
+  while (positions_[cell] != kNoPosition && this->key(positions_[cell]) != key)
+    cell = (cell + 1) % positions_.size();
+  return cell;
+}
+
+std::string_view PackedContents::bytes_of(std::size_t position) const {
+  return string_field(std::string_view(bytes_).substr(starts_.at(position)),
+                      v1::Contents::kMembersFieldNumber);
+}
+
+}  // namespace tensord::internal
