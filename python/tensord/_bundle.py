@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch.nn.modules.module import _IncompatibleKeys
 
+    from tensord._state import Builder
+
 
 class Bundle(Mapping[str, Tensor]):
     """One version of a bundle, from Store.bundle(). Its members are ordinary tensors, in order.
@@ -26,8 +28,11 @@ class Bundle(Mapping[str, Tensor]):
         if not isinstance(members, _native.Members):
             raise WrongType("get a Bundle from Store.bundle() or Store.stage()")
         self._members = members
-        self._tensors = members.tensors()
         self._version = members.version
+        # Made on first use. A cached_property has a lock, which a fork could leave held.
+        self._all_tensors: dict[str, Tensor] | None = None
+        self._metadata: dict[str, str] | None = None
+        self._metadata_and_notes: dict[str, str] | None = None
 
     @property
     def name(self) -> str:
@@ -56,24 +61,52 @@ class Bundle(Mapping[str, Tensor]):
     @property
     def metadata(self) -> dict[str, str]:
         """The text that was published with it."""
-        return {
-            key: text
-            for key, text in self._members.metadata.items()
-            if not key.startswith("tensord.")
-        }
+        if self._metadata is None:
+            items = self._all_metadata.items()
+            self._metadata = {key: text for key, text in items if not key.startswith("tensord.")}
+        return self._metadata
+
+    @property
+    def _all_metadata(self) -> dict[str, str]:
+        if self._metadata_and_notes is None:
+            self._metadata_and_notes = self._members.metadata
+        return self._metadata_and_notes
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        """Only for what touches every member: there may be millions."""
+        if self._all_tensors is None:
+            self._all_tensors = self._members.tensors()
+        return self._all_tensors
+
+    def state(self, copy: bool = True) -> Any:
+        """The tree that was published, each value with its own type. A module is its state dict.
+
+        Its tensors and arrays are private copies, all of one moment, or without `copy` views as
+        torch() and numpy() give. A bundle that was not made of a tree gives a dict of its members.
+        """
+        if not copy:
+            return self._builder(copy=False).state()
+        with self.read():
+            return self._builder(copy=True).state()
 
     def numpy(self) -> dict[str, NDArray[Any]]:
-        """Every member's numpy()."""
+        """Every member's numpy(), with arrays of strings and dates as they were published."""
+        if "tensord.arrays" in self._all_metadata:
+            return self._builder(copy=False).arrays()
         return {key: tensor.numpy() for key, tensor in self._tensors.items()}
 
     def torch(self) -> dict[str, pytorch.Tensor]:
         """Every member's torch(), with sparse and quantized tensors as they were published."""
         _imports.require_torch("torch()")
+        return self._builder(copy=False).tensors()
+
+    def _builder(self, copy: bool) -> Builder:
         with _imports.lock:
-            from tensord import _state, _torch
-        pairs = zip(self._tensors.items(), self._members.writable_exports(), strict=True)
-        views = {key: _torch.view(tensor, export) for (key, tensor), export in pairs}
-        return _state.restore(views, self._members.metadata.get(_state.COMPOSITES))
+            from tensord import _leaves, _state
+        tensors = self._tensors
+        leaves = _leaves.Copies(tensors) if copy else _leaves.Views(self._members, tensors)
+        return _state.Builder(leaves, self._all_metadata)
 
     def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:
         """module.load_state_dict, but its parameters and buffers become views of this version.
@@ -87,10 +120,9 @@ class Bundle(Mapping[str, Tensor]):
         with _imports.lock:
             from tensord import _modules, _state
 
-        note = self._members.metadata.get(_state.MODULES, "{}")
         writable = any(not tensor.readonly for tensor in self._tensors.values())
         return _modules.load_into(
-            module, lambda: _state.ModuleState(self.torch(), note), strict, writable
+            module, lambda: _state.ModuleState(self._builder(copy=False)), strict, writable
         )
 
     def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:
@@ -105,10 +137,10 @@ class Bundle(Mapping[str, Tensor]):
         return _native.lock_members((), self._tensors.values(), timeout, repair)
 
     def __getitem__(self, key: str) -> Tensor:
-        try:
-            return self._tensors[key][...]  # A handle of its own, since resize_ changes one.
-        except KeyError:
-            raise NotFound(f"the bundle {self.name!r} has no member {key!r}") from None
+        member = self._members.find(key)
+        if member is None:
+            raise NotFound(f"the bundle {self.name!r} has no member {key!r}")
+        return member
 
     def __setitem__(self, key: str, value: Tensor) -> None:
         """Only for `b[key] += x`, which ends by assigning the member that it has updated."""
@@ -116,10 +148,10 @@ class Bundle(Mapping[str, Tensor]):
             raise WrongType(f"a bundle's members cannot be replaced; use b[{key!r}].copy_(value)")
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
+        return map(self._members.key_at, range(len(self)))
 
     def __len__(self) -> int:
-        return len(self._tensors)
+        return self._members.size()
 
     __eq__ = object.__eq__  # A Mapping would compare the tensors.
     __hash__ = object.__hash__

@@ -31,9 +31,14 @@ def require_torch(what: str) -> None:
         import torch
     except ImportError as error:
         raise Unsupported(f"{what} needs PyTorch: {error}") from error
-    if tuple(map(int, torch.__version__.split(".")[:2])) < LEAST_TORCH:
+    if torch_version() < LEAST_TORCH:
         least = ".".join(map(str, LEAST_TORCH))
         raise Unsupported(f"{what} needs PyTorch {least} or later, not {torch.__version__}")
+
+
+def torch_version() -> tuple[int, ...]:
+    """Major and minor, of the PyTorch that has been imported."""
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
 
 
 def import_torch_hooks() -> None:

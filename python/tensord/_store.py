@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tensord import _imports, _native, _reports
-from tensord._arrays import describe
+from tensord._arrays import Description, describe
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
 
     from tensord._dtypes import DTypeLike
-    from tensord._state import Flattened
+    from tensord._flatten import Flattened
 
     Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
 
@@ -164,32 +164,28 @@ class Store:
         *,
         device: str | torch.device | None = None,
         cuda_sharing: str | None = None,
+        skip: str | Iterable[str] = (),
     ) -> int:
         """Creates or replaces a bundle with a copy of a dict or a module. Returns its version.
 
-        Readers see all of the old version or all of the new. Ties and the order of keys survive,
-        and a module's non-persistent buffers are included. Nested keys are joined with dots, and
-        numbers and strings become metadata. `if_version` is as for stage(). The device is the
-        tensors' own by default.
+        Readers see all of the old version or all of the new, and Bundle.state() gives it back. Its
+        arrays become members and its numbers and strings metadata, under keys joined with dots. A
+        value that cannot be stored is Unsupported, unless `skip` has its key or one above it.
+        `if_version` is as for stage(). The device is the tensors' own by default.
         """
         with _imports.lock:
-            from tensord._state import Flattened
+            from tensord import _flatten, _notes
 
-        return self._publish(
-            name,
-            Flattened(tensors),
-            metadata,
-            if_version,
-            None,
-            _optional_device(device),
-            cuda_sharing,
-        )
+        with context(f"publish {name!r}"):
+            text = _as_dict(metadata, "the metadata")
+            flat = _flatten.Flattened(tensors, text, _notes.keys_to_skip(skip))
+        where = _optional_device(device) or flat.device()
+        return self._publish(name, flat, if_version, None, where, cuda_sharing)
 
     def _publish(
         self,
         name: str,
         flat: Flattened,
-        metadata: object,
         if_version: int | None,
         floats: str | None,
         device: str | None,
@@ -198,11 +194,12 @@ class Store:
         sources = {}
         for key, value in flat.tensors.items():
             try:
-                sources[key] = describe(value, None)
+                sources[key] = value if isinstance(value, Description) else describe(value, None)
             except Error as error:
                 raise type(error)(f"member {key!r}: {error}") from None
-        text = flat.metadata | _as_dict(metadata, "the metadata")
-        return self._connection.publish(name, sources, text, if_version, floats, device, sharing)
+        return self._connection.publish(
+            name, sources, flat.metadata, if_version, floats, device, sharing
+        )
 
     def stage(
         self,
@@ -321,24 +318,29 @@ class Store:
         device: str | torch.device = "cpu",
         *,
         cuda_sharing: str | None = None,
-        skip: Iterable[str] = (),
+        skip: str | Iterable[str] = (),
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
         A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles,
-        whose floating-point tensors `dtype` converts. The content decides the format.
+        whose floating-point tensors `dtype` converts. The content decides the format. An entry
+        that cannot be kept is Unsupported, unless `skip` has its key or one above it.
         """
+        with _imports.lock:
+            from tensord import _notes
+
+        keys = _notes.keys_to_skip(skip)
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
         where = _optional_device(device) or "cpu"
-        loaded = self._connection.load(name, file, where, floats, cuda_sharing, list(skip))
+        loaded = self._connection.load(name, file, where, floats, cuda_sharing, keys)
         if isinstance(loaded, list):
             with context(f"load {name!r}: {os.fsdecode(file)!r}"):
                 _imports.require_torch("a checkpoint of PyTorch's")
                 with _imports.lock:
                     from tensord import _pytorch_files
-                flat = _pytorch_files.read(os.fsdecode(file), loaded)
-                return self._publish(name, flat, None, None, floats, where, cuda_sharing)
+                flat = _pytorch_files.read(os.fsdecode(file), loaded, keys)
+                return self._publish(name, flat, None, floats, where, cuda_sharing)
         version, skipped = loaded
         for message in skipped:
             warnings.warn(message, stacklevel=2)

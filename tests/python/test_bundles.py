@@ -26,13 +26,13 @@ def network():
 
 def test_a_bundle_is_a_mapping_in_order_with_metadata(store):
     state = {"z": np.arange(3), "a": {"b": torch.ones(2).bfloat16(), "epoch": 7}, "c": [1.5]}
-    with pytest.warns(UserWarning, match="skipped 'odd': a set"):
-        version = store.publish("m", {**state, "odd": set()}, metadata={"by": "me"})
+    version = store.publish("m", {**state, "odd": object()}, metadata={"by": "me"}, skip="odd")
     bundle = store.bundle("m")
     assert (list(bundle), bundle.version) == (["z", "a.b", "c"], version)
     assert bundle.metadata == {"a.epoch": "7", "by": "me"}
     assert bundle.numpy()["z"].tolist() == bundle.torch()["z"].tolist() == [0, 1, 2]
     assert ("q" in bundle, bundle["a.b"].dtype, bundle["z"].readonly) == (False, "bfloat16", True)
+    assert not any(key in bundle for key in (0, None, "\udce9", b"z", ""))
     store.bundle("m", readonly=False)["z"].add_(1)
     assert (bundle["z"].tolist(), bundle["z"].version, bundle.stale) == ([1, 2, 3], 1, False)
     bundle.torch()["z"].zero_()
@@ -54,6 +54,45 @@ def test_ties_survive_and_a_lone_view_brings_only_its_elements(store):
     store.publish("again", bundle)
     again = store.bundle("again").torch()
     assert again["a"].untyped_storage() is again["c"].untyped_storage()
+
+
+def test_columns_of_a_table_bring_no_others(store, tmp_path):
+    table = np.full((2_000_000, 3), 7, np.int8)
+    store.publish("m", {"x": table[:, 0], "y": table[:, 2]})
+    assert store.list()[0].nbytes == 2 * len(table)
+    table = torch.full((100, 5), 123456.789)
+    table[:, :2] = 1
+    store.publish(
+        "m", {"xy": table[:, :2], "y": table[:, 1], "windows": table[:, 0].unfold(0, 3, 1)}
+    )
+    store.save("m", tmp_path / "m.pt")
+    assert store.open("m:xy").shares_storage(store.open("m:windows"))
+    assert table[0, 4].numpy().tobytes() not in (tmp_path / "m.pt").read_bytes()
+
+
+def test_views_are_tied_exactly_if_they_overlap_and_nothing_else_is_stored(store):
+    generator = np.random.default_rng(0)
+
+    def random_view(base):
+        starts = [generator.integers(size) for size in base.shape]
+        view = base[
+            tuple(slice(a, a + generator.integers(1, 7), generator.integers(1, 4)) for a in starts)
+        ]
+        view = view.transpose(generator.permutation(3))
+        return np.broadcast_to(view, (2, *view.shape)) if generator.random() < 0.2 else view
+
+    for _ in range(300):
+        base = np.arange(1, 121, dtype="int16")
+        shapes = generator.choice([(4, 5, 6), (2, 3, 20), (1, 1, 120)], 4)
+        views = [random_view(base.reshape(shape)) for shape in shapes]
+        store.publish("m", views)
+        members = list(store.bundle("m").values())
+        overlaps = np.array([[np.shares_memory(a, b) for a in views] for b in views])
+        ties = [[a.shares_storage(b) for a in members] for b in members]
+        assert ties == np.linalg.matrix_power(overlaps, 3).tolist()
+        assert [member.tolist() for member in members] == [view.tolist() for view in views]
+        stored = np.concatenate([member._storage().numpy().view("int16") for member in members])
+        assert set(stored) - {0} == {value for view in views for value in view.flat}
 
 
 def test_readers_never_see_half_a_version_and_old_ones_are_freed(store):
@@ -236,7 +275,6 @@ def test_sparse_and_quantized_tensors_come_back_as_they_were(store, tmp_path):
 @pytest.mark.parametrize(
     "action",
     [
-        lambda s: s.publish("m", [np.array(["a"])]),
         lambda s: s.publish("m", {"a.b": [1], "a": {"b": np.ones(1)}}),
         lambda s: s.publish("m", {"a": [1]}, {"k": 1}),
         lambda s: s.publish("m", torch.ones(1)),

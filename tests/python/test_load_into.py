@@ -176,9 +176,11 @@ def test_extra_state_comes_back_as_it_was(store, tmp_path, kept):
 
 
 def test_extra_state_that_cannot_be_stored_is_refused_by_its_key(store):
-    with pytest.raises(tensord.Unsupported, match=r"'0\._extra_state\.x' is a range"):
-        store.publish("m", nn.Sequential(Keeper({"x": range(3)})))
-    store.publish("m", {"weight": [[1.0]]}, {"tensord.modules": '{"values": {"a": ["eval", "1"]}}'})
+    with pytest.raises(tensord.Unsupported, match=r"the object at '0\._extra_state\.x'"):
+        store.publish("m", nn.Sequential(Keeper({"x": object()})))
+    store.publish(
+        "m", {"weight": torch.ones(1, 1)}, {"tensord.state": '{"tree": ["module", ["eval"]]}'}
+    )
     with pytest.raises(tensord.InvalidArgument, match="inconsistent"):
         store.bundle("m").load_into(linear(0))
 
