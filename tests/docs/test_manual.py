@@ -25,6 +25,7 @@ BLOCKS = {
     "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),
     "docs/python.md": (2, 0),
+    "docs/states.md": (2, 0),
 }
 
 # What torchrun gives the only rank of a job.
