@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import chart
 import tensord
+from bundle_cases import bundle_cases, report_attaching, report_growth
 from channel_cases import channel_cases
 from model_cases import model_cases, report_memory
 from tensor_cases import report_start_up, tensor_cases
@@ -26,13 +27,20 @@ def main() -> None:
     parser.add_argument("--program", required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
     with tensord.temporary() as store:
-        cases = (*tensor_cases(store), *model_cases(store), *channel_cases(store))
+        cases = (
+            *tensor_cases(store),
+            *model_cases(store),
+            *bundle_cases(store),
+            *channel_cases(store),
+        )
         ours = (measure(case) for case in cases if options.words in case.title)
         rows = report(itertools.chain(cpp_rows(options.program, options.words), ours))
         if options.words:
             return
         report_start_up(store)
         report_memory(store)
+        report_attaching(store)
+        report_growth(store)
     subprocess.run([options.program, "--figures"], check=True)
     chart.draw(rows, options.chart)
     print(f"The chart is in {options.chart}.")
