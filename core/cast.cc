@@ -35,6 +35,11 @@ bool fits(From value) {
   }
 }
 
+// Unlike a comparison, this tells -0.0 from 0.
+bool is_zero(const Scalar& scalar) {
+  return to_element(scalar, DType::kComplex128).bytes == Element{}.bytes;
+}
+
 std::string shortest(double value) {
   if (std::isnan(value)) return "nan";
   std::array<char, 32> digits{};
@@ -45,6 +50,7 @@ std::string shortest(double value) {
 
 Element to_element(const Scalar& scalar, DType dtype) {
   Element element;
+  if (is_opaque(dtype) && is_zero(scalar)) return element;
   visit_dtype(dtype, [&]<typename T>(T) {
     const T value = cast<T>(scalar);
     std::memcpy(element.bytes.data(), &value, sizeof value);
@@ -53,6 +59,7 @@ Element to_element(const Scalar& scalar, DType dtype) {
 }
 
 void check_fits(const Scalar& scalar, DType dtype) {
+  if (is_opaque(dtype) && is_zero(scalar)) return;
   const bool fitting = visit_dtype(dtype, [&]<typename T>(T) {
     return std::visit([](auto value) { return fits<T>(value); }, scalar.value());
   });

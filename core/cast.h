@@ -68,7 +68,7 @@ struct Element {
   }
 };
 
-// Wraps, truncates or rounds as cast() does.
+// Wraps, truncates or rounds as cast() does. An opaque dtype takes only 0, as a zero byte.
 Element to_element(const Scalar& scalar, DType dtype);
 
 // Refuses a value beyond the dtype's range, and an imaginary part that would be lost. As in

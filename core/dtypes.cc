@@ -14,9 +14,16 @@ constexpr auto kByNumber = [] {
   return rows;
 }();
 
+[[noreturn]] void refuse_dtype_number(int number) {
+  fail_invalid("no dtype has the number ", number);
+}
+
 }  // namespace
 
-void refuse_dtype_number(int number) { fail_invalid("no dtype has the number ", number); }
+void refuse_opaque(DType dtype) {
+  fail(ErrorCode::kUnsupported, info_of(dtype).name,
+       " is only stored, and has no arithmetic or conversions; view it as uint8 for its bytes");
+}
 
 const DTypeInfo& info_of(DType dtype) {
   const DTypeInfo* const info = kByNumber[static_cast<std::uint8_t>(dtype)];

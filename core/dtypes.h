@@ -10,9 +10,9 @@
 #include <optional>
 #include <type_traits>
 
-// Calls X once for each dtype. The order of the rows means nothing. It is a macro so that switches
-// and the GPU's entry points can be made from it: other code reads kDTypes, which has the same
-// columns.
+// Calls X once for each dtype that is not opaque. The order of the rows means nothing. It is a
+// macro so that switches and the GPU's entry points can be made from it: other code reads kDTypes,
+// which has the same columns, and every dtype.
 // clang-format off
 //  DType         element type          name             alias      npy    safetensors buffer dlpack
 #define TENSORD_DTYPES(X)                                                                         \
@@ -33,6 +33,15 @@
   X(Float8E5M2,   Float8E5M2,           "float8_e5m2",   "",        "",    "F8_E5M2",  "",    12) \
   X(Complex64,    std::complex<float>,  "complex64",     "cfloat",  "c8",  "C64",      "Zf",  5)  \
   X(Complex128,   std::complex<double>, "complex128",    "cdouble", "c16", "",         "Zd",  5)
+
+//  DType               name                    safetensors    dlpack bits
+#define TENSORD_OPAQUE_DTYPES(X)                                         \
+  X(Float8E4M3FNUZ,     "float8_e4m3fnuz",      "F8_E4M3FNUZ", 11,    8) \
+  X(Float8E5M2FNUZ,     "float8_e5m2fnuz",      "F8_E5M2FNUZ", 13,    8) \
+  X(Float8E8M0FNU,      "float8_e8m0fnu",       "F8_E8M0",     14,    8) \
+  X(Float4E2M1FNX2,     "float4_e2m1fn_x2",     "F4",          17,    4) \
+  X(Float6E2M3FNPacked, "float6_e2m3fn_packed", "F6_E2M3",     15,    6) \
+  X(Float6E3M2FNPacked, "float6_e3m2fn_packed", "F6_E3M2",     16,    6)
 // clang-format on
 
 namespace tensord {
@@ -66,11 +75,18 @@ struct DTypeInfo {
   std::string_view safetensors;  // That format's "dtype".
   std::string_view buffer;       // The format in Python's buffer protocol.
   std::uint8_t dlpack;           // A DLDataTypeCode.
+  std::uint8_t bits;             // Of one value: fewer than an element's where values are packed.
 };
 
+// clang-format off
 #define TENSORD_ROW(Name, T, ...) \
-  DTypeInfo{DType::k##Name, sizeof(T), kKindOf<T>, std::is_unsigned_v<T>, __VA_ARGS__},
-inline constexpr std::array kDTypes = {TENSORD_DTYPES(TENSORD_ROW)};
+  DTypeInfo{DType::k##Name, sizeof(T), kKindOf<T>, std::is_unsigned_v<T>, __VA_ARGS__, 8 * sizeof(T)},
+#define TENSORD_OPAQUE_ROW(Name, name, safetensors, ...) \
+  DTypeInfo{DType::k##Name, 1, Kind::kReal, false, name, "", "", safetensors, "", __VA_ARGS__},
+inline constexpr std::array kDTypes = {
+    TENSORD_DTYPES(TENSORD_ROW) TENSORD_OPAQUE_DTYPES(TENSORD_OPAQUE_ROW)};
+// clang-format on
+#undef TENSORD_OPAQUE_ROW
 #undef TENSORD_ROW
 
 inline constexpr int kDTypeCount = kDTypes.size();
@@ -89,6 +105,10 @@ Kind kind_of(const Scalar& scalar) noexcept;
 constexpr bool is_float8(DType dtype) {
   return dtype == DType::kFloat8E4M3FN || dtype == DType::kFloat8E5M2;
 }
+// Whether its elements are only moved, as bytes. No kernel is compiled for such a dtype.
+constexpr bool is_opaque(DType dtype) {
+  return dtype >= DType::kFloat8E4M3FNUZ && dtype <= DType::kFloat6E3M2FNPacked;
+}
 constexpr bool is_half(DType dtype) {
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
@@ -97,9 +117,10 @@ constexpr bool is_half(DType dtype) {
 // that holds both (int64 at most).
 DType promote_types(DType a, DType b);
 
-[[noreturn]] void refuse_dtype_number(int number);
+// For whatever needs the values of an opaque dtype.
+[[noreturn]] TENSORD_API void refuse_opaque(DType dtype);
 
-// Returns visitor(T{}), where T is the element type of `dtype`.
+// Returns visitor(T{}), where T is the element type of `dtype`. Refuses an opaque one.
 template <typename Visitor>
 decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   switch (dtype) {
@@ -107,8 +128,8 @@ decltype(auto) visit_dtype(DType dtype, const Visitor& visitor) {
   case DType::k##Name: return visitor(T{});  // NOLINT(bugprone-macro-parentheses): it is a type
     TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
+    default: refuse_opaque(dtype);
   }
-  refuse_dtype_number(static_cast<int>(dtype));
 }
 
 }  // namespace tensord

@@ -89,8 +89,8 @@ TENSORD_OUT_OF_LINE Stored<T> load_converted(const std::byte* address, DType dty
     TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
     // NOLINTEND(bugprone-macro-parentheses)
+    default: return {};  // An opaque dtype gets here as uint8.
   }
-  return {};
 }
 
 template <typename T>
@@ -102,6 +102,7 @@ TENSORD_OUT_OF_LINE void store_converted(Stored<T> value, std::byte* address, DT
     TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
     // NOLINTEND(bugprone-macro-parentheses)
+    default: break;
   }
 }
 

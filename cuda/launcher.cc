@@ -19,8 +19,8 @@ const char* kernel_suffix(DType dtype) {
   case DType::k##Name: return #Name;
     TENSORD_DTYPES(TENSORD_CASE)
 #undef TENSORD_CASE
+    default: refuse_opaque(dtype);
   }
-  refuse_dtype_number(static_cast<int>(dtype));
 }
 
 Element converted(const void* value, DType from, DType to) {

@@ -23,6 +23,7 @@ bool is_bool(const Operand& operand) {
 
 // Refuses a destination that cannot take a result of that dtype, and returns the dtype.
 DType storable(const Destination& out, DType result) {
+  if (is_opaque(result)) refuse_opaque(result);
   check_no_repeats(out.view);
   if (kind_of(result) > kind_of(out.view.dtype)) {
     fail_invalid("the result is ", result, ", which cannot be stored in ", out.view.dtype,
@@ -44,7 +45,8 @@ DType promoted(const Operand& first, const Operands&... others) {
   if (const auto* view = std::get_if<View>(&first); view && (keeps(view->dtype, others) && ...))
     return view->dtype;
   for (const View* view : {std::get_if<View>(&first), std::get_if<View>(&others)...}) {
-    if (view != nullptr && is_float8(view->dtype)) return view->dtype;  // For kernel_for to refuse.
+    if (view != nullptr && (is_float8(view->dtype) || is_opaque(view->dtype)))
+      return view->dtype;  // To be refused.
   }
   return result_type({&first, &others...});
 }

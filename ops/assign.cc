@@ -70,16 +70,19 @@ std::uint64_t scrambled(std::uint64_t seed) { return math::random_bits(seed, 0);
 
 void fill(const Destination& out, const Operand& value) {
   const DType dtype = out.view.dtype;
-  Call(out, dtype)
-      .without_widening()
-      .parameter(single_value(value, dtype), dtype)
-      .run(Formula::kFill);
+  const Scalar single = single_value(value, dtype);
+  if (is_opaque(dtype)) return fill(as_bytes(out), single);
+  Call(out, dtype).without_widening().parameter(single, dtype).run(Formula::kFill);
 }
 
 void copy(const Destination& out, const Operand& source) {
   check_no_repeats(out.view);
   const auto* const view = std::get_if<View>(&source);
   if (view == nullptr) return fill(out, source);
+  if (is_opaque(out.view.dtype) || is_opaque(view->dtype)) {
+    if (view->dtype == out.view.dtype) return copy(as_bytes(out), as_bytes(*view));
+    refuse_opaque(is_opaque(view->dtype) ? view->dtype : out.view.dtype);
+  }
   check_floats_fit(*view, out.view.dtype);
   if (can_transfer(out.view, *view)) return transfer(out, *view);
   constexpr std::uint64_t kBeyondCaches = 32 << 20;
@@ -92,6 +95,7 @@ void masked_fill(const Destination& out, const View& mask, const Operand& value)
   check_no_repeats(out.view);
   if (mask.dtype != DType::kBool) fail_invalid("the mask is ", mask.dtype, " but must be bool");
   const DType dtype = out.view.dtype;
+  if (is_opaque(dtype)) return masked_fill(as_bytes(out), mask, single_value(value, dtype));
   Call(out, dtype)
       .without_widening()
       .input(out.view)

@@ -30,6 +30,7 @@ Kernel kernel_for(Formula formula, DType dtype) {
   if (formula == Formula::kCopy) return nullptr;
   if (formula == Formula::kFill) return find_fill_kernel(element_size(dtype));
   if (formula == Formula::kMaskedFill) return find_masked_fill_kernel(element_size(dtype));
+  if (is_opaque(dtype)) refuse_opaque(dtype);
   if (is_float8(dtype)) {
     fail(ErrorCode::kUnsupported, dtype, " has no arithmetic; convert it with to() first");
   }

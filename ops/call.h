@@ -15,6 +15,15 @@ DType compute_dtype(DType dtype);
 // Refuses a formula that has no meaning for the dtype.
 Kernel kernel_for(Formula formula, DType dtype);
 
+// The same elements as uint8, which is how those of an opaque dtype are moved.
+inline View as_bytes(View view) {
+  view.dtype = DType::kUInt8;
+  return view;
+}
+inline Destination as_bytes(const Destination& out) {
+  return {as_bytes(out.view), out.before_writing};
+}
+
 // Refuses a destination such as expand() makes.
 void check_no_repeats(const View& out);
 

@@ -134,6 +134,8 @@ void index_add(const Destination& out, std::int64_t dim, const View& index, cons
 }
 
 void index_copy(const Destination& out, std::int64_t dim, const View& index, const View& source) {
+  if (is_opaque(source.dtype) && source.dtype == out.view.dtype)
+    return index_copy(as_bytes(out), dim, index, as_bytes(source));
   Elementwise work;
   work.dtype = work.result = out.view.dtype;
   work.add_input({{}, work.result, work.result});

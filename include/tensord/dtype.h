@@ -30,6 +30,16 @@ enum class DType : std::uint8_t {
   kFloat8E5M2 = 15,
   kComplex64 = 16,
   kComplex128 = 17,
+
+  // The rest are opaque: they are stored, viewed and copied, but have no arithmetic, conversions or
+  // C++ type. view_dtype(DType::kUInt8) gives their bytes.
+  kFloat8E4M3FNUZ = 18,
+  kFloat8E5M2FNUZ = 19,
+  kFloat8E8M0FNU = 20,
+  // An element of these is a byte too. One holds two values of 4 bits, or three hold four of 6.
+  kFloat4E2M1FNX2 = 21,
+  kFloat6E2M3FNPacked = 22,
+  kFloat6E3M2FNPacked = 23,
 };
 
 // PyTorch's name, such as "float32".
