@@ -1,11 +1,12 @@
 #include "formats/locate.h"
 
+#include <algorithm>
 #include <filesystem>
 
 #include "core/fail.h"
+#include "formats/model_folder.h"
 #include "formats/numpy/npy_header.h"
 #include "formats/numpy/numpy.h"
-#include "formats/safetensors_header.h"
 #include "formats/tensor_io.h"
 
 namespace tensord::formats {
@@ -14,38 +15,60 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::string_view_literals;
 
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
+struct OurFormat {
+  Format format;
+  std::string_view name;     // As in SaveOptions.
+  std::string_view endings;  // Each is followed by a space.
+};
+
+constexpr auto kOurFormats = std::to_array<OurFormat>({
+    {Format::kSafetensors, "safetensors", ".safetensors "},
+    {Format::kNpy, "npy", ".npy "},
+    {Format::kNpz, "npz", ".npz "},
+    {Format::kHdf5, "hdf5", ".h5 .hdf5 .hdf .he5 "},
+    {Format::kPyTorch, "pytorch", ".pt .pth .bin .ckpt .pt.tar .pth.tar "},
+});
+
+constexpr std::string_view kFormatNames = "safetensors, npy, npz, hdf5 or pytorch";
+
+// The endings of formats that we do not have. A file so named would be trusted to be one.
+constexpr std::string_view kForeignEndings =
+    ".gguf .ggml .onnx .ort .pb .tflite .keras .msgpack .mlmodel .engine .pt2 .pte .nemo .dduf "
+    ".pdparams .pkl .pickle .joblib .mat .nc .zarr .fits .rds .parquet .arrow .feather .tfrecord "
+    ".json .jsonl .yaml .xml .csv .tsv .txt .png .jpg .jpeg .tif .tiff .wav "
+    ".zip .tar .tgz .gz .bz2 .xz .zst .lz4 .7z ";
+
+// How files start that are often taken for weights. They only make a refusal clearer.
+constexpr auto kForeignSignatures = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"version https://git-lfs", "a Git LFS pointer (git lfs pull fetches the file itself)"},
+    {"GGUF", "GGUF"},
+    {"\xFF\xFE", "text in UTF-16 (an index must be in UTF-8)"},
+    {"\xFE\xFF", "text in UTF-16 (an index must be in UTF-8)"},
+    {"{\0"sv, "text in UTF-16 (an index must be in UTF-8)"},
+    {"<!DOCTYPE html", "a web page"},
+    {"<!doctype html", "a web page"},
+    {"\x1F\x8B", "compressed with gzip"},
+});
+
+// The one of `endings` that the path has, in either case.
+std::optional<std::string_view> ending_among(std::string_view endings, const std::string& path) {
+  const std::string lower = lower_case(path);
+  for (; !endings.empty(); endings.remove_prefix(endings.find(' ') + 1)) {
+    const std::string_view ending = endings.substr(0, endings.find(' '));
+    if (lower.ends_with(ending)) return ending;
+  }
+  return std::nullopt;
 }
 
-// An index comes before the shards that it names, and safetensors before pickles.
-std::string checkpoint_in(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> files;
-  for (fs::directory_iterator next(folder, error); !error && next != fs::directory_iterator();
-       next.increment(error))
-    files.push_back(*next);
-  if (error) throw os_error(error.value(), "cannot list the folder");
-  for (const std::string_view ending :
-       {".safetensors.index.json", ".safetensors", ".bin.index.json", "pytorch_model.bin"}) {
-    std::vector<fs::path> found;
-    std::copy_if(files.begin(), files.end(), std::back_inserter(found), [&](const fs::path& file) {
-      return lower_case(file.filename()).ends_with(ending);
-    });
-    for (const fs::path& file : found) {
-      // A lone shard would silently be part of a model.
-      const bool is_shard =
-          ending == ".safetensors" && file.filename().string().find("-of-0") != std::string::npos;
-      if ((found.size() == 1 && !is_shard) ||
-          lower_case(file.filename()) == str_cat("model", ending))
-        return file;
-    }
-    if (!found.empty())
-      fail_invalid("the folder has ", found.size(), " files ending in ", ending,
-                   " and no index of them; name one");
+[[noreturn]] void refuse_foreign(const std::string& path, std::string_view start) {
+  std::string what;
+  if (const auto ending = ending_among(kForeignEndings, path))
+    what = str_cat("a ", *ending, " file, ");
+  for (const auto& [signature, name] : kForeignSignatures) {
+    if (start.starts_with(signature)) what = str_cat(name, ", ");
   }
-  fail_invalid("it is not a regular file, nor a folder with a model's safetensors in it");
+  fail_invalid("it is ", what, "not a safetensors file, nor of another format that tensord reads: ",
+               ".npy, .npz, HDF5, PyTorch's, or an index of shards");
 }
 
 bool is_hdf5(int fd) {
@@ -60,67 +83,77 @@ bool is_hdf5(int fd) {
 }
 
 // Nothing for JSON, which can only be an index of shards.
-std::optional<Format> format_of(int fd) {
-  std::array<char, 16> buffer{};
-  const std::string_view start(buffer.data(), read_at(fd, writable_bytes_of(buffer), 0));
-  // A small length and then a brace, which none of the signatures below can be.
-  if (start.size() > 8 && start.substr(4, 5) == "\0\0\0\0{"sv) return Format::kSafetensors;
+std::optional<Format> format_of(const std::string& path) {
+  std::error_code error;
+  if (fs::is_symlink(path, error) && fs::status(path, error).type() == fs::file_type::not_found) {
+    fail(ErrorCode::kNotFound, quote(path), " is a link to ",
+         quote(fs::read_symlink(path, error).string()), ", which does not exist");
+  }
+  const Fd file = open_regular_file(path);
+  std::array<char, 256> buffer{};
+  const std::string_view start(buffer.data(), read_at(file.get(), writable_bytes_of(buffer), 0));
+
+  // safetensors has no signature, but starts with a length of 8 bytes that is far below 2^32.
+  const bool has_length =
+      start.size() >= 8 && start.find_first_not_of('\0') < 4 && start.substr(4, 4) == "\0\0\0\0"sv;
+  if (has_length && start.substr(8).starts_with('{')) return Format::kSafetensors;
   if (start.starts_with(kNpyMagic)) return Format::kNpy;
   if (start.starts_with("PK\3\4") || start.starts_with("PK\5\6"))
-    return is_pytorch_archive(fd) ? Format::kPyTorch : Format::kNpz;
-  if (start.find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
+    return is_pytorch_archive(file.get()) ? Format::kPyTorch : Format::kNpz;
+  if (start.substr(0, 16).find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
     return Format::kPyTorch;  // The magic of its first format.
-  if (is_hdf5(fd)) return Format::kHdf5;
+  if (is_hdf5(file.get())) return Format::kHdf5;
   const std::size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
-  if (first == std::string_view::npos || start[first] != '{' ||
-      start.find('\0') != std::string_view::npos)
+  if (first < start.size() && start[first] == '{' && start.find('\0') == std::string_view::npos)
+    return std::nullopt;
+  // Then its reader says how it is damaged. A gzip stream without a date also has those zeros.
+  if (start.size() < 8 || (has_length && !start.starts_with("\x1F\x8B")))
     return Format::kSafetensors;
-  return std::nullopt;
+  refuse_foreign(path, start);
 }
 
-// In the order of their names.
-std::vector<Shard> shards_in(int index, const fs::path& folder) {
-  const auto size = static_cast<std::uint64_t>(stat_file(index).st_size);
-  if (size > kMaxJsonBytes)
-    fail_invalid("the index has ", size, " bytes; the limit is ", kMaxJsonBytes);
-  std::string text(size, ' ');
-  read_at(index, std::as_writable_bytes(std::span(text)), 0);
-  std::map<std::string, std::vector<std::string>> keys_by_file;
-  for (const auto& [key, file] : parse_shard_index(text)) keys_by_file[file].push_back(key);
+Format format_of_shard(const Shard& shard) {
+  return with_context("shard " + quote(shard.path), [&] {
+    const std::optional<Format> format = format_of(shard.path);
+    if (format != Format::kSafetensors && format != Format::kPyTorch)
+      fail_invalid("a shard must be safetensors or PyTorch's");
+    return format == Format::kPyTorch ? Format::kPyTorch : Format::kSafetensors;
+  });
+}
 
-  std::vector<Shard> shards;
-  for (auto& [file, keys] : keys_by_file) {
-    shards.push_back({folder / file, std::move(keys)});
-    with_context("shard " + quote(file), [&] { open_regular_file(shards.back().path); });
+Located locate_file(const std::string& path) {
+  if (const std::optional<Format> format = format_of(path)) return {*format, {{path}}};
+  std::vector<Shard> shards = shards_named_by(path);
+  const Format format = format_of_shard(shards[0]);
+  for (const Shard& shard : std::span(shards).subspan(1)) {
+    if (format_of_shard(shard) != format) {
+      fail_invalid("the shards ", quote(shards[0].path), " and ", quote(shard.path),
+                   " are of different formats, or one is damaged");
+    }
   }
-  return shards;
+  return {format, std::move(shards)};
 }
 
 }  // namespace
 
 Located locate(const std::string& path) {
   std::error_code absent;
-  const std::string chosen = fs::is_directory(path, absent) ? checkpoint_in(path) : path;
-  const Fd file = open_regular_file(chosen);
-  if (const std::optional<Format> format = format_of(file.get())) return {*format, {{chosen}}};
-  return {lower_case(chosen).ends_with(".bin.index.json") ? Format::kPyTorch : Format::kSafetensors,
-          shards_in(file.get(), fs::path(chosen).parent_path())};
+  if (!fs::is_directory(path, absent)) return locate_file(path);
+  const std::string chosen = checkpoint_in(path);
+  return with_context(quote(fs::path(chosen).filename().string()),
+                      [&] { return locate_file(chosen); });
 }
 
 Format format_to_write(const std::string& path, std::string_view named) {
-  if (named == "safetensors") return Format::kSafetensors;
-  if (named == "npy") return Format::kNpy;
-  if (named == "npz") return Format::kNpz;
-  if (named == "hdf5") return Format::kHdf5;
-  if (named == "pytorch") return Format::kPyTorch;
-  if (!named.empty())
-    fail_invalid(quote(named), " is no format; use safetensors, npy, npz, hdf5 or pytorch");
-  const std::string extension = lower_case(fs::path(path).extension());
-  if (extension == ".npy") return Format::kNpy;
-  if (extension == ".npz") return Format::kNpz;
-  if (extension == ".h5" || extension == ".hdf5" || extension == ".hdf") return Format::kHdf5;
-  return extension == ".pt" || extension == ".pth" || extension == ".bin" ? Format::kPyTorch
-                                                                          : Format::kSafetensors;
+  for (const auto& [format, name, endings] : kOurFormats) {
+    if (named.empty() ? ending_among(endings, path).has_value() : named == name) return format;
+  }
+  if (!named.empty()) fail_invalid(quote(named), " is no format; use ", kFormatNames);
+  if (const auto ending = ending_among(kForeignEndings, path)) {
+    fail_invalid("tensord does not write ", *ending, " files such as ", quote(path),
+                 "; change the ending, or choose ", kFormatNames, " with format= (--format)");
+  }
+  return Format::kSafetensors;
 }
 
 }  // namespace tensord::formats

@@ -12,12 +12,11 @@ struct Located {
   std::vector<Shard> files;  // Exactly one, unless an index names them.
 };
 
-// Takes a file, an index of shards or a model's folder. The content decides the format, and a file
-// of no known format counts as safetensors, which has no signature.
+// Takes a file, an index of shards or a model's folder. The content decides the format.
 Located locate(const std::string& path);
 
-// The one that is named, as in SaveOptions. Else by the extension, in either case, where anything
-// unknown is safetensors.
+// The one that is named, as in SaveOptions. Else by the path's ending, in either case. That of a
+// format which we do not have is refused, and one that names no format is safetensors.
 Format format_to_write(const std::string& path, std::string_view named);
 
 }  // namespace tensord::formats

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <numeric>
 #include <unordered_map>
+#include <unordered_set>
 
+#include "core/contents.h"
 #include "core/fail.h"
 #include "formats/safetensors_header.h"
 #include "formats/tensor_io.h"
@@ -11,66 +13,205 @@
 namespace tensord::formats {
 namespace {
 
+// Our two notes in a file's metadata, each a JSON object of strings.
+
+// From each tied key to the one that it is tied to. The format has no ties, so such a tensor is
+// also written out in full, for other readers.
+constexpr const char* kTiesKey = "tensord.ties";
+
+// Many loaders insist on a "format" that they know. This note says that the file's is ours, and has
+// whatever the bundle itself had under the keys that we write.
+constexpr const char* kDisplacedKey = "tensord.displaced";
+constexpr const char* kFormatKey = "format";
+constexpr std::array<std::string_view, 4> kKnownFormats = {"pt", "tf", "flax", "mlx"};
+
+Metadata with_notes(Metadata metadata, std::span<const NamedView> tensors) {
+  const auto format = metadata.find(kFormatKey);
+  if (format == metadata.end() || std::ranges::count(kKnownFormats, format->second) == 0 ||
+      metadata.contains(kTiesKey) || metadata.contains(kDisplacedKey)) {
+    Metadata displaced;
+    for (const char* key : {kFormatKey, kTiesKey, kDisplacedKey})
+      displaced.insert(metadata.extract(key));
+    metadata[kFormatKey] = "pt";
+    metadata[kDisplacedKey] = format_string_map(displaced);
+  }
+  Metadata ties;
+  for (const NamedView& tensor : tensors) {
+    if (tensor.tied_to) ties[tensor.key] = tensors[*tensor.tied_to].key;
+  }
+  if (!ties.empty()) metadata[kTiesKey] = format_string_map(ties);
+  return metadata;
+}
+
+// Undoes with_notes(), and returns the ties.
+Metadata remove_notes(Metadata& metadata) {
+  const auto take = [&](const char* key) {
+    const auto note = metadata.find(key);
+    auto map = note != metadata.end() ? parse_string_map(note->second) : std::nullopt;
+    if (map) metadata.erase(note);
+    return map;
+  };
+  Metadata ties = take(kTiesKey).value_or(Metadata());
+  if (std::optional<Metadata> displaced = take(kDisplacedKey)) {
+    // Any other value is that of a tool which has since rewritten the file.
+    const auto format = metadata.find(kFormatKey);
+    if (format != metadata.end() && format->second == "pt") metadata.erase(format);
+    metadata.merge(*displaced);
+  }
+  return ties;
+}
+
 // With offsets from the start of the file.
-Header read_header(int fd) {
-  const auto file_bytes = static_cast<std::uint64_t>(stat_file(fd).st_size);
+Header read_header(int fd, std::uint64_t file_bytes) {
   std::uint64_t header_bytes = 0;
   if (read_at(fd, writable_bytes_of(header_bytes), 0) != sizeof header_bytes) {
     fail_invalid("it is truncated: ", file_bytes, " bytes are too few for a safetensors file");
   }
-  if (header_bytes > kMaxJsonBytes) {
-    fail_invalid(
-        "it is not a safetensors file, nor of another known format: its header would have ",
-        header_bytes, " bytes, and the limit is ", kMaxJsonBytes);
-  }
+  if (header_bytes > kMaxHeaderBytes)
+    fail_invalid("its header has ", header_bytes, " bytes; the limit is ", kMaxHeaderBytes);
   const std::uint64_t data_start = sizeof header_bytes + header_bytes;
   if (data_start > file_bytes) {
     fail_invalid("it is truncated: the header ends at byte ", data_start, " but the file has ",
                  file_bytes);
   }
-  std::string text(header_bytes, ' ');
-  read_at(fd, std::as_writable_bytes(std::span(text)), sizeof header_bytes);
-  Header header = parse_safetensors_header(text, file_bytes - data_start);
+  std::uint64_t offset = sizeof header_bytes;
+  const auto read = [&](std::span<std::byte> into) {
+    const std::size_t size =
+        read_at(fd, into.first(std::min(into.size(), data_start - offset)), offset);
+    offset += size;
+    return size;
+  };
+  Header header = parse_safetensors_header(read, file_bytes - data_start);
   for (HeaderEntry& tensor : header.tensors) tensor.file_offset += data_start;
   return header;
 }
 
-// One file or several. They all stay open, so that what is read is what was checked.
+// What changes when a file is replaced or rewritten.
+auto identity_of(const struct stat& file) {
+  return std::tuple(file.st_dev, file.st_ino, file.st_size, file.st_mtim.tv_sec,
+                    file.st_mtim.tv_nsec);
+}
+
+// One file or several. There may be more than a process can have open, so only the one that was
+// used last stays open, and each is checked to be the same when it is opened again.
 class Safetensors final : public Source {
  public:
-  void add_file(const std::string& path) {
-    const int fd = files_.emplace_back(open_regular_file(path)).get();
-    Header header = read_header(fd);
-    for (HeaderEntry& entry : header.tensors) {
-      positions_.emplace(entry.key, tensors.size());
-      tensors.push_back({std::move(entry.key), std::move(entry.layout)});
-      starts_.push_back({fd, entry.file_offset});
+  explicit Safetensors(std::span<const Shard> shards) {
+    std::size_t listed = 0;
+    for (const Shard& shard : shards) listed += shard.keys.size();
+    tensors.reserve(listed);
+    Metadata ties;
+    std::vector<std::size_t> unlisted;
+    for (const Shard& shard : shards) {
+      const std::size_t first = tensors.size();
+      if (shard.keys.empty()) {
+        ties.merge(add_file(shard.path));
+      } else {
+        ties.merge(
+            with_context("shard " + quote(shard.path), [&] { return add_file(shard.path); }));
+        compare_with_index(shard, first, unlisted);
+      }
     }
-    if (const auto ties = header.metadata.extract(kTiesKey)) restore_ties(ties.mapped());
-    metadata.merge(header.metadata);
+    if (!unlisted.empty()) drop_copies(shards, unlisted);
+    if (!ties.empty()) restore_ties(ties);
   }
 
-  bool has(const std::string& key) const { return positions_.contains(key); }
-
   void read(std::size_t index, const ops::View& into, const Progress& progress) override {
-    read_elements(reader_of(index), {tensors[index].layout.dtype}, into, progress);
+    const std::shared_ptr<Fd> file = file_of(index);
+    read_elements(reader_at(file->get(), starts_[index].offset), {tensors[index].layout.dtype},
+                  into, progress);
   }
 
  private:
+  struct File {
+    std::string path;
+    struct stat status;
+  };
+
   struct DataStart {
-    int fd;
+    std::size_t file;
     std::uint64_t offset;
   };
 
-  ByteReader reader_of(std::size_t index) const {
-    return reader_at(starts_[index].fd, starts_[index].offset);
+  // Returns its note of ties.
+  Metadata add_file(const std::string& path) {
+    open_index_ = files_.size();
+    open_file_ = std::make_shared<Fd>(open_regular_file(path));
+    files_.push_back({path, stat_file(open_file_->get())});
+    Header header =
+        read_header(open_file_->get(), static_cast<std::uint64_t>(files_.back().status.st_size));
+    if (tensors.size() + header.tensors.size() > kMaxMembers)
+      fail_invalid("there are more than ", kMaxMembers, " tensors");
+    if (tensors.empty()) tensors.reserve(header.tensors.size());
+    for (HeaderEntry& entry : header.tensors) {
+      tensors.push_back({std::move(entry.key), std::move(entry.layout)});
+      starts_.push_back({open_index_, entry.file_offset});
+    }
+    Metadata ties = remove_notes(header.metadata);
+    metadata.merge(header.metadata);
+    return ties;
+  }
+
+  std::shared_ptr<Fd> file_of(std::size_t index) {
+    if (starts_[index].file == open_index_) return open_file_;
+    const File& file = files_[starts_[index].file];
+    Fd again = open_regular_file(file.path);
+    if (identity_of(stat_file(again.get())) != identity_of(file.status))
+      fail_invalid("the shard ", quote(file.path), " changed while it was being loaded");
+    open_index_ = starts_[index].file;
+    return open_file_ = std::make_shared<Fd>(std::move(again));
+  }
+
+  // The shard's tensors are those from `first` on. Notes those that the index does not put there.
+  void compare_with_index(const Shard& shard, std::size_t first,
+                          std::vector<std::size_t>& unlisted) const {
+    std::unordered_set<std::string_view> missing(shard.keys.begin(), shard.keys.end());
+    for (std::size_t i = first; i < tensors.size(); ++i) {
+      if (missing.erase(tensors[i].key) == 0) unlisted.push_back(i);
+    }
+    for (const std::string& key : shard.keys) {
+      if (missing.contains(key))
+        fail_invalid("the index puts ", quote(key), " in ", quote(shard.path), ", which lacks it");
+    }
+  }
+
+  // Where several shards have a key, the index decides. One that it omits is loaded, as by
+  // transformers, unless shards disagree on it.
+  void drop_copies(std::span<const Shard> shards, std::span<const std::size_t> unlisted) {
+    std::unordered_map<std::string_view, std::optional<std::size_t>> kept;  // None if it is listed.
+    for (const std::size_t i : unlisted) kept.emplace(tensors[i].key, i);
+    for (const Shard& shard : shards) {
+      for (const std::string& key : shard.keys) {
+        if (const auto found = kept.find(key); found != kept.end()) found->second.reset();
+      }
+    }
+    std::vector<bool> is_copy(tensors.size());
+    for (const std::size_t i : unlisted) {
+      const std::optional<std::size_t> original = kept.at(tensors[i].key);
+      is_copy[i] = original != i;
+      if (is_copy[i] && original && !same_contents(*original, i)) {
+        fail_invalid(quote(tensors[i].key), " differs between ",
+                     quote(files_[starts_[*original].file].path), " and ",
+                     quote(files_[starts_[i].file].path), "; add the one that counts to the index");
+      }
+    }
+    std::size_t count = 0;
+    for (std::size_t i = 0; i < tensors.size(); ++i) {
+      if (is_copy[i]) continue;
+      std::swap(tensors[count], tensors[i]);
+      starts_[count++] = starts_[i];
+    }
+    tensors.resize(count);
   }
 
   // Another tool may have changed a tensor and kept our note, so the bytes have the last word.
-  void restore_ties(const std::string& note) {
-    for (const auto& [key, other] : parse_string_map(note).value_or(Metadata())) {
-      if (!has(key) || !has(other) || key == other) continue;
-      const auto [first, second] = std::minmax(positions_.at(key), positions_.at(other));
+  void restore_ties(const Metadata& ties) {
+    std::unordered_map<std::string_view, std::size_t> positions(tensors.size());
+    for (const StoredTensor& tensor : tensors)
+      positions.emplace(tensor.key, &tensor - tensors.data());
+    for (const auto& [key, other] : ties) {
+      if (!positions.contains(key) || !positions.contains(other) || key == other) continue;
+      const auto [first, second] = std::minmax(positions.at(key), positions.at(other));
       if (same_contents(first, second)) tensors[second].tied_to = first;
     }
     for (StoredTensor& tensor : tensors) {
@@ -79,9 +220,11 @@ class Safetensors final : public Source {
     }
   }
 
-  bool same_contents(std::size_t a, std::size_t b) const {
+  bool same_contents(std::size_t a, std::size_t b) {
     if (tensors[a].layout != tensors[b].layout) return false;
-    const std::array readers = {reader_of(a), reader_of(b)};
+    const std::array files = {file_of(a), file_of(b)};
+    const std::array readers = {reader_at(files[0]->get(), starts_[a].offset),
+                                reader_at(files[1]->get(), starts_[b].offset)};
     std::array<std::string, 2> chunks;
     for (std::uint64_t left = nbytes(tensors[a].layout); left > 0 && chunks[0] == chunks[1];
          left -= chunks[0].size()) {
@@ -93,29 +236,16 @@ class Safetensors final : public Source {
     return chunks[0] == chunks[1];
   }
 
-  std::vector<Fd> files_;
-  std::vector<DataStart> starts_;
-  std::unordered_map<std::string, std::size_t> positions_;
+  std::vector<File> files_;
+  std::vector<DataStart> starts_;  // Of each tensor.
+  std::size_t open_index_ = 0;
+  std::shared_ptr<Fd> open_file_;
 };
 
 }  // namespace
 
 std::unique_ptr<Source> open_safetensors(std::span<const Shard> files) {
-  auto source = std::make_unique<Safetensors>();
-  for (const Shard& file : files) {
-    if (file.keys.empty()) {
-      source->add_file(file.path);
-    } else {
-      with_context("shard " + quote(file.path), [&] { source->add_file(file.path); });
-    }
-  }
-  for (const Shard& file : files) {
-    for (const std::string& key : file.keys) {
-      if (!source->has(key))
-        fail_invalid("the index puts ", quote(key), " in ", quote(file.path), ", which lacks it");
-    }
-  }
-  return source;
+  return std::make_unique<Safetensors>(files);
 }
 
 void write_safetensors(int fd, std::span<const NamedView> tensors, const Metadata& metadata) {
@@ -129,7 +259,8 @@ void write_safetensors(int fd, std::span<const NamedView> tensors, const Metadat
   for (std::uint64_t end = 0; const std::size_t i : order)
     offsets[i] = std::exchange(end, end + bytes_in(tensors[i].view));
 
-  const std::string header = format_safetensors_header(tensors, offsets, metadata);
+  const std::string header =
+      format_safetensors_header(tensors, offsets, with_notes(metadata, tensors));
   const std::uint64_t header_bytes = header.size();
   write_at(fd, bytes_of(header_bytes), 0);
   write_at(fd, std::as_bytes(std::span(header)), sizeof header_bytes);

@@ -1,8 +1,6 @@
 #include "formats/safetensors_header.h"
 
 #include <algorithm>
-#include <filesystem>
-#include <nlohmann/json.hpp>
 
 #include "core/contents.h"
 #include "core/dtypes.h"
@@ -11,96 +9,98 @@
 namespace tensord::formats {
 namespace {
 
-using Json = nlohmann::json;
+using Type = JsonEvent::Type;
 
-constexpr int kMaxDepth = 8;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
-// With a limit on nesting, and our errors. `on_event` sees what Json::parse's callback would.
-Json parse_json(std::string_view text, const Json::parser_callback_t& on_event = nullptr) {
-  try {
-    return Json::parse(text, [&](int depth, Json::parse_event_t event, Json& value) {
-      if (depth > kMaxDepth) fail_invalid("its JSON nests more than ", kMaxDepth, " deep");
-      return !on_event || on_event(depth, event, value);
-    });
-  } catch (const Json::parse_error& error) {
-    fail_invalid("it is not valid JSON, at byte ", error.byte);
-  } catch (const Json::out_of_range&) {
-    fail_invalid("its JSON has a number that is out of range");
+// A file counts values, and we count elements, which are bytes where the values are narrower.
+void count_elements(Shape& shape, const DTypeInfo& info) {
+  if (info.bits >= 8) return;
+  if (shape.empty() || shape.back() * info.bits % 8 != 0) {
+    fail(ErrorCode::kUnsupported, "the rows of ", info.safetensors, " in the shape ", shape,
+         " do not fill whole bytes");
   }
+  shape.back() = shape.back() * info.bits / 8;
 }
 
-bool is_string_map(const Json& value) {
-  return value.is_object() &&
-         std::all_of(value.begin(), value.end(), [](const Json& item) { return item.is_string(); });
+void count_values(Shape& shape, const DTypeInfo& info) {
+  if (info.bits >= 8) return;
+  const auto bits = shape.empty() ? 1 : 8 * static_cast<std::uint64_t>(shape.back());
+  if (bits % info.bits != 0) {
+    fail(ErrorCode::kUnsupported, "safetensors needs rows of whole values, and the shape ", shape,
+         " of ", info.dtype, " has none");
+  }
+  shape.back() = static_cast<std::int64_t>(bits / info.bits);
 }
 
-DType parse_format_dtype(const std::string& name) {
-  const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors, name);
-  if (!dtype) fail(ErrorCode::kUnsupported, "tensord has no dtype ", quote(name));
-  return *dtype;
-}
+// Gathers one tensor's entry from its events. Like the format's library, it ignores other fields.
+class EntryParser {
+ public:
+  // Returns the entry at its last event, and is then ready for the next one.
+  std::optional<HeaderEntry> take(const JsonEvent& event, const std::string& key) {
+    if (event.depth == 1) return event.opens() ? std::nullopt : std::optional(finish(key));
+    if (event.depth == 2) {
+      start_field(event);
+    } else if (list_ != nullptr) {
+      if (event.type != Type::kWhole || event.whole > kMaxBytes) refuse(*list_);
+      if (list_->sizes.size() == kMaxRank)
+        fail_invalid("its ", list_->name, " has more than ", kMaxRank, " numbers");
+      list_->sizes.push_back(static_cast<std::int64_t>(event.whole));
+    }
+    return std::nullopt;
+  }
 
-Shape parse_sizes(const Json& entry, const char* field) {
-  const auto is_size = [](const Json& size) {
-    return size.is_number_unsigned() && size.get<std::uint64_t>() <= kMaxBytes;
+ private:
+  struct List {
+    std::string_view name;
+    Shape sizes{};
+    bool is_given = false;
   };
-  const auto list = entry.find(field);
-  if (list == entry.end() || !list->is_array() ||
-      !std::all_of(list->begin(), list->end(), is_size)) {
-    fail_invalid("its ", field, " must be a list of whole numbers from 0 to 2^60");
-  }
-  return list->get<Shape>();
-}
 
-HeaderEntry parse_tensor(const std::string& key, const Json& entry) {
-  const auto dtype = entry.find("dtype");
-  if (dtype == entry.end() || !dtype->is_string()) fail_invalid("it has no dtype");
-  Layout layout = contiguous_layout(parse_sizes(entry, "shape"), parse_format_dtype(*dtype));
-  const Shape range = parse_sizes(entry, "data_offsets");
-  if (range.size() != 2 || range[1] - range[0] != static_cast<std::int64_t>(nbytes(layout))) {
-    fail_invalid("the shape ", layout.shape, " of ", layout.dtype, " takes ", nbytes(layout),
-                 " bytes but its data_offsets are ", range);
+  [[noreturn]] static void refuse(const List& list) {
+    fail_invalid("its ", list.name, " must be a list of whole numbers from 0 to 2^60");
   }
-  return {key, std::move(layout), static_cast<std::uint64_t>(range[0])};
-}
 
-Metadata parse_metadata(const Json& entry) {
-  if (entry.is_null()) return {};
-  if (!is_string_map(entry)) {
-    fail_invalid("its ", kMetadataKey, " must map strings to strings");
+  void start_field(const JsonEvent& event) {
+    list_ = event.key == shape_.name ? &shape_ : event.key == range_.name ? &range_ : nullptr;
+    if (list_ != nullptr) {
+      if (event.type != Type::kArray) refuse(*list_);
+      list_->sizes.clear();
+      list_->is_given = true;
+    } else if (event.key == "dtype" && event.type == Type::kString) {
+      dtype_ = find_dtype(&DTypeInfo::safetensors, event.text);
+      if (!dtype_) fail(ErrorCode::kUnsupported, "tensord has no dtype ", quote(event.text));
+    }
   }
-  return entry.get<Metadata>();
-}
 
-// Each top-level entry is converted and dropped as soon as it has been read. That keeps their order
-// and any repeated key, and never holds a tree of the whole header.
-Header parse_header(const std::string& text) {
-  Header index;
-  std::string key;
-  const auto on_event = [&](int depth, Json::parse_event_t event, Json& value) {
-    using Event = Json::parse_event_t;
-    if (depth == 0 && event != Event::object_start && event != Event::object_end) {
-      fail_invalid("its header is not a JSON object");
+  HeaderEntry finish(const std::string& key) {
+    const std::optional<DType> dtype = std::exchange(dtype_, std::nullopt);
+    if (!dtype) fail_invalid("it has no dtype");
+    for (List* list : {&shape_, &range_}) {
+      if (!std::exchange(list->is_given, false)) refuse(*list);
     }
-    if (depth != 1 || event == Event::object_start || event == Event::array_start) return true;
-    if (event == Event::key) {
-      key = value;
-      return true;
+    count_elements(shape_.sizes, info_of(*dtype));
+    Layout layout = contiguous_layout(shape_.sizes, *dtype);
+    const Shape& range = range_.sizes;
+    if (range.size() != 2 || range[1] - range[0] != static_cast<std::int64_t>(nbytes(layout))) {
+      fail_invalid("the shape ", layout.shape, " of ", layout.dtype, " takes ", nbytes(layout),
+                   " bytes but its data_offsets are ", range);
     }
-    if (key == kMetadataKey) {
-      index.metadata = parse_metadata(value);
-    } else if (index.tensors.size() == kMaxMembers) {
-      fail_invalid("it has more than ", kMaxMembers, " tensors");
-    } else {
-      index.tensors.push_back(with_context([&] { return "tensor " + quote(key); },
-                                           [&] { return parse_tensor(key, value); }));
-    }
-    value = nullptr;
-    return true;
-  };
-  parse_json(text, on_event);
-  return index;
+    return {key, std::move(layout), static_cast<std::uint64_t>(range[0])};
+  }
+
+  std::optional<DType> dtype_;
+  List shape_{"shape"};
+  List range_{"data_offsets"};
+  List* list_ = nullptr;  // The field that is being read, if it is one of those two.
+};
+
+// Takes an event of a JSON object of strings that is at `depth`. False if it is something else.
+bool take_string_entry(const JsonEvent& event, int depth, Metadata& map) {
+  if (event.depth == depth) return event.type == Type::kObject || event.type == Type::kEnd;
+  if (event.type != Type::kString) return false;
+  map.insert_or_assign(map.end(), std::string(event.key), event.text);
+  return true;
 }
 
 void check_coverage(const std::vector<HeaderEntry>& tensors, std::uint64_t data_bytes) {
@@ -125,75 +125,130 @@ void check_coverage(const std::vector<HeaderEntry>& tensors, std::uint64_t data_
   }
 }
 
+std::string format_entry(const ops::View& view, std::uint64_t offset) {
+  const DTypeInfo& info = info_of(view.dtype);
+  if (info.safetensors.empty())
+    fail(ErrorCode::kUnsupported, "safetensors cannot hold ", view.dtype, "; use another format");
+  Shape shape(view.shape.begin(), view.shape.end());
+  const std::uint64_t end = offset + static_cast<std::uint64_t>(numel(shape)) * info.size;
+  count_values(shape, info);
+  std::string sizes;
+  for (const std::int64_t size : shape) sizes += str_cat(sizes.empty() ? "" : ",", size);
+  return str_cat(R"({"data_offsets":[)", offset, ",", end, R"(],"dtype":")", info.safetensors,
+                 R"(","shape":[)", sizes, "]}");
+}
+
 }  // namespace
 
-Header parse_safetensors_header(const std::string& text, std::uint64_t data_bytes) {
-  Header header = parse_header(text);
+Header parse_safetensors_header(const TextReader& read, std::uint64_t data_bytes) {
+  Header header;
+  EntryParser parser;
+  std::string key;
+  read_json(read, [&](const JsonEvent& event) {
+    if (event.depth == 0) {
+      if (event.type != Type::kObject && event.type != Type::kEnd)
+        fail_invalid("its header is not a JSON object");
+      return;
+    }
+    if (event.depth == 1 && event.type != Type::kEnd) key = event.key;
+    if (key == kMetadataKey) {
+      const bool is_absent = event.depth == 1 && event.type == Type::kNull;
+      if (!is_absent && !take_string_entry(event, 1, header.metadata))
+        fail_invalid("its ", kMetadataKey, " must map strings to strings");
+    } else if (auto entry = with_context([&] { return "tensor " + quote(key); },
+                                         [&] { return parser.take(event, key); })) {
+      header.tensors.push_back(std::move(*entry));
+    }
+  });
   check_coverage(header.tensors, data_bytes);
   return header;
 }
 
 std::string format_safetensors_header(std::span<const NamedView> tensors,
-                                      std::span<const std::uint64_t> offsets, Metadata metadata) {
-  Metadata ties;
-  for (const NamedView& tensor : tensors) {
-    if (tensor.tied_to) ties[tensor.key] = tensors[*tensor.tied_to].key;
-  }
-  if (!ties.empty()) metadata[kTiesKey] = format_string_map(ties);
-  std::string header = "{";
-  const auto append = [&header](std::string_view key, const Json& value) {
-    header += str_cat(header.size() > 1 ? "," : "", Json(key).dump(), ":", value.dump());
-  };
-  if (!metadata.empty()) append(kMetadataKey, metadata);
-  for (std::size_t i = 0; i < tensors.size(); ++i) {
-    const auto& [key, view, tied_to] = tensors[i];
-    const std::string_view dtype = info_of(view.dtype).safetensors;
-    if (dtype.empty()) {
-      fail(ErrorCode::kUnsupported, quote(key), " is ", view.dtype,
-           ", which safetensors cannot hold");
-    }
-    if (key == kMetadataKey) fail_invalid("safetensors reserves the key ", kMetadataKey);
-    append(key, {{"dtype", dtype},
-                 {"shape", Shape(view.shape.begin(), view.shape.end())},
-                 {"data_offsets",
-                  {offsets[i], offsets[i] + static_cast<std::uint64_t>(numel(view.shape)) *
-                                                element_size(view.dtype)}}});
+                                      std::span<const std::uint64_t> offsets,
+                                      const Metadata& metadata) {
+  std::string header = str_cat("{", json_string(kMetadataKey), ":", format_string_map(metadata));
+  for (std::size_t i = 0; i < tensors.size() && header.size() < kMaxHeaderBytes; ++i) {
+    const NamedView& tensor = tensors[i];
+    if (tensor.key == kMetadataKey)
+      fail_invalid("safetensors reserves the key ", quote(tensor.key), "; use another format");
+    header += str_cat(",", json_string(tensor.key), ":",
+                      with_context([&] { return "tensor " + quote(tensor.key); },
+                                   [&] { return format_entry(tensor.view, offsets[i]); }));
   }
   header += '}';
-  if (header.size() > kMaxJsonBytes) {
-    fail_invalid("the header would have ", header.size(), " bytes; the limit is ", kMaxJsonBytes);
+  if (header.size() > kMaxHeaderBytes) {
+    fail_invalid("the keys and metadata of these ", tensors.size(), " tensors need more than the ",
+                 kMaxHeaderBytes, " bytes that a safetensors header may have; use another format");
   }
   header.resize(round_up(header.size(), 8), ' ');
   return header;
 }
 
-Metadata parse_shard_index(const std::string& text) {
-  const Json index = parse_json(text);
-  const auto map = index.find("weight_map");
-  if (map == index.end() || !is_string_map(*map)) {
+std::vector<Shard> parse_shard_index(const TextReader& read) {
+  // An index may be as long as its keys need. Other JSON is given up on after this many bytes.
+  constexpr std::size_t kMaxBytesWithoutKey = 16 << 20;
+  const auto refuse = [] {
     fail_invalid(
         "it is JSON, but has no weight_map from keys to files as a checkpoint's index does");
-  }
-  if (map->size() > kMaxMembers) fail_invalid("it has more than ", kMaxMembers, " tensors");
-  auto files = map->get<Metadata>();
-  for (const auto& [key, file] : files) {
-    const std::filesystem::path path(file);
-    if (path.is_absolute() || std::find(path.begin(), path.end(), "..") != path.end()) {
-      fail_invalid("the shard ", quote(file), " is outside the index's folder");
+  };
+  std::size_t bytes_without_key = 0;
+  const auto read_some = [&](std::span<std::byte> into) {
+    if (bytes_without_key > kMaxBytesWithoutKey) refuse();
+    const std::size_t size = read(into);
+    bytes_without_key += size;
+    return size;
+  };
+
+  std::map<std::string, std::vector<std::string>, std::less<>> keys_by_file;
+  std::size_t count = 0;
+  bool is_in_map = false;
+  read_json(read_some, [&](const JsonEvent& event) {
+    if (event.depth <= 1) {
+      is_in_map = event.key == "weight_map" && event.type == Type::kObject;
+    } else if (is_in_map) {
+      if (event.type != Type::kString)
+        fail_invalid("its weight_map gives no file's name for ", quote(event.key));
+      if (++count > kMaxMembers) fail_invalid("it has more than ", kMaxMembers, " tensors");
+      auto file = keys_by_file.find(event.text);
+      if (file == keys_by_file.end())
+        file = keys_by_file.try_emplace(std::string(event.text)).first;
+      file->second.emplace_back(event.key);
+      bytes_without_key = 0;
     }
+  });
+  if (count == 0) refuse();
+
+  std::vector<Shard> shards;
+  for (auto& [file, keys] : keys_by_file) {
+    check_stays_in_folder(file);
+    shards.push_back({file, std::move(keys)});
   }
-  return files;
+  return shards;
+}
+
+void check_stays_in_folder(const std::string& path) {
+  if (path.starts_with('/') || str_cat("/", path, "/").find("/../") != std::string::npos)
+    fail_invalid("it names ", quote(path), ", which is outside its folder");
 }
 
 std::optional<Metadata> parse_string_map(std::string_view text) {
+  Metadata map;
   try {
-    const Json map = parse_json(text);
-    if (is_string_map(map)) return map.get<Metadata>();
-  } catch (const Error&) {  // Then it is some other text.
+    read_json(reader_of_text(text), [&](const JsonEvent& event) {
+      if (!take_string_entry(event, 0, map)) fail_invalid("it is not a map of strings");
+    });
+  } catch (const Error&) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  return map;
 }
 
-std::string format_string_map(const Metadata& map) { return Json(map).dump(); }
+std::string format_string_map(const Metadata& map) {
+  std::string text = "{";
+  for (const auto& [key, value] : map)
+    text += str_cat(text.size() > 1 ? "," : "", json_string(key), ":", json_string(value));
+  return text + "}";
+}
 
 }  // namespace tensord::formats

@@ -1,18 +1,17 @@
 // The JSON of the safetensors format: a file's header, and the index of a sharded checkpoint.
 #pragma once
 
+#include <tensord/pytorch_files.h>
+
 #include <span>
 #include <string_view>
 
+#include "formats/json_events.h"
 #include "formats/source.h"
 
 namespace tensord::formats {
 
-inline constexpr std::uint64_t kMaxJsonBytes = 100'000'000;  // The format's own limit.
-
-// The metadata under which we record ties, as a JSON object from key to key. The format has none,
-// so a tied tensor is also written out in full for other readers.
-inline constexpr const char* kTiesKey = "tensord.ties";
+inline constexpr std::uint64_t kMaxHeaderBytes = 100'000'000;  // The format's own limit.
 
 struct HeaderEntry {
   std::string key;
@@ -26,14 +25,18 @@ struct Header {
 };
 
 // Refuses one whose tensors do not account for the data exactly, each byte once.
-Header parse_safetensors_header(const std::string& text, std::uint64_t data_bytes);
+Header parse_safetensors_header(const TextReader& read, std::uint64_t data_bytes);
 
 // Padded to a multiple of 8 bytes. `offsets` says where each tensor's data starts.
 std::string format_safetensors_header(std::span<const NamedView> tensors,
-                                      std::span<const std::uint64_t> offsets, Metadata metadata);
+                                      std::span<const std::uint64_t> offsets,
+                                      const Metadata& metadata);
 
-// From each key to the file that has it, which is in or below the index's folder.
-Metadata parse_shard_index(const std::string& text);
+// At least one, in the order of their paths, which start from the index's folder.
+std::vector<Shard> parse_shard_index(const TextReader& read);
+
+// Refuses a path, which a file has named, that leads out of that file's folder.
+void check_stays_in_folder(const std::string& path);
 
 // Nothing unless it is a JSON object of strings.
 std::optional<Metadata> parse_string_map(std::string_view text);

@@ -9,7 +9,7 @@ rm -rf "$out"
 mkdir -p "$out"/{safetensors,shard_index,npy}
 
 flags=(-std=c++20 -O1 -I. -Iinclude "-fsanitize=fuzzer,address,undefined" -fno-sanitize-recover=all)
-shared=(core/{cast,dtypes,fail,layout,text}.cc formats/{numpy/npy,safetensors}_header.cc)
+shared=(core/{cast,dtypes,fail,layout,text}.cc formats/{json_events,numpy/npy_header,safetensors_header}.cc)
 objects=()
 for source in "${shared[@]}"; do
   objects+=("$out/$(basename "$source").o")
@@ -17,7 +17,7 @@ for source in "${shared[@]}"; do
 done
 
 cat >"$out/safetensors/seed" <<'END'
-{"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},"b":{"dtype":"I64","shape":[],"data_offsets":[24,32]},"__metadata__":{"k":"{\"b\":\"a\"}"}}
+{"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},"b":{"dtype":"I64","shape":[],"data_offsets":[24,32]},"c":{"dtype":"F4","shape":[0,2],"data_offsets":[32,32]},"__metadata__":{"k":"{\"b\":\"a\"}"}}
 END
 echo '{"metadata":{"total_size":1},"weight_map":{"a":"x/./1.safetensors"}}' >"$out/shard_index/seed"
 printf '\x93NUMPY\x01\x00\x46\x00%-70s' "{'descr': '>f4', 'fortran_order': True, 'shape': (2, 3), }" >"$out/npy/seed"

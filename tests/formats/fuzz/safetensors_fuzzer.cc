@@ -6,7 +6,8 @@
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) try {
   constexpr std::uint64_t kDataBytes = 32;
-  const auto header = tensord::formats::parse_safetensors_header({data, data + size}, kDataBytes);
+  const auto text = tensord::formats::reader_of_text({reinterpret_cast<const char*>(data), size});
+  const auto header = tensord::formats::parse_safetensors_header(text, kDataBytes);
   for (const auto& tensor : header.tensors) {
     if (tensor.file_offset + tensord::nbytes(tensor.layout) > kDataBytes) std::abort();
   }
