@@ -3,6 +3,8 @@
 #include <tensord/dtype.h>
 
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 
 namespace tensord::internal {
@@ -22,7 +24,8 @@ class Conversion {
 
  private:
   std::optional<DType> floats_;
-  bool is_quantized_ = false;
+  std::set<std::string, std::less<>> quantized_modules_;
+  std::set<std::string, std::less<>> packed_weights_;  // Whose dtype may be a float's all the same.
 };
 
 }  // namespace tensord::internal
