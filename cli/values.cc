@@ -14,7 +14,12 @@ constexpr std::int64_t kEdgeItems = 3;
 
 template <typename T>
 std::string format(T value, Notation notation) {
-  if constexpr (std::is_integral_v<T>) {
+  if constexpr (std::is_same_v<T, std::uint8_t>) {
+    // An opaque dtype's byte, written so that it is not taken for its value.
+    constexpr std::string_view kDigits = "0123456789abcdef";
+    const std::string text = {'0', 'x', kDigits[value / 16], kDigits[value % 16]};
+    return notation == Notation::kJson ? '"' + text + '"' : text;
+  } else if constexpr (std::is_integral_v<T>) {
     return to_string(Scalar(value));
   } else if constexpr (std::is_floating_point_v<T>) {
     if (notation == Notation::kJson) {
@@ -74,6 +79,8 @@ Printer<T> snapshot(const Tensor& tensor, Notation notation) {
 }  // namespace
 
 std::function<void(std::ostream&)> snapshot_values(const Tensor& tensor, Notation notation) {
+  if (is_opaque(tensor.dtype()))
+    return snapshot<std::uint8_t>(tensor.view_dtype(DType::kUInt8), notation);
   // Each dtype is read as a type that holds all its values.
   const DTypeInfo& info = info_of(tensor.dtype());
   switch (info.kind) {

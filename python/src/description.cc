@@ -2,6 +2,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 
+#include "core/dtypes.h"
 #include "python/src/bridge.h"
 
 namespace tensord::python {
@@ -11,6 +12,7 @@ namespace {
 template <typename Visitor>
 auto visit_small_float(DType dtype, const Visitor& visitor) {
   if (dtype == DType::kBFloat16) return visitor(BFloat16{});
+  if (is_opaque(dtype)) refuse_opaque(dtype);
   return dtype == DType::kFloat8E5M2 ? visitor(Float8E5M2{}) : visitor(Float8E4M3FN{});
 }
 

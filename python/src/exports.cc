@@ -124,8 +124,12 @@ nb::object dlpack_capsule(const Tensor& tensor, nb::handle owner, std::uintptr_t
                           nb::handle max_version, std::uint64_t flags) {
   if (std::ssize(strides) != tensor.dim()) refuse_buffer("the tensor was resized meanwhile");
   const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  const nb::dlpack::dtype dtype{info_of(tensor.dtype()).dlpack,
-                                static_cast<std::uint8_t>(8 * element_size(tensor.dtype())), 1};
+  const DTypeInfo& info = info_of(tensor.dtype());
+  if (8 * info.size % info.bits != 0)
+    refuse_buffer("DLPack has no " + std::string(info.name) + "; view it as uint8 for its bytes");
+  // The values in one element are its lanes, as PyTorch has it.
+  const nb::dlpack::dtype dtype{info.dlpack, info.bits,
+                                static_cast<std::uint16_t>(8 * info.size / info.bits)};
   nb::ndarray<nb::array_api> array(const_cast<void*>(to_address(address)), shape.size(),
                                    shape.data(), owner, strides.data(), dtype, device.first,
                                    device.second);

@@ -9,7 +9,7 @@ import numpy as np
 
 from tensord import _imports
 from tensord._cuda import read_interface
-from tensord._dtypes import NOT_IN_NUMPY, Kind, decode, holder_of, kind_of, name_of
+from tensord._dtypes import NOT_IN_NUMPY, OPAQUE, Kind, decode, holder_of, kind_of, name_of
 from tensord._errors import InvalidArgument, Unsupported, WrongType
 from tensord._lists import Listed, is_list, is_number
 from tensord._native import Message, Tensor
@@ -150,6 +150,8 @@ def read_array(item: Any) -> tuple[NDArray[Any], str]:
     if is_torch(item):
         dtype = name_of(item.dtype)
         check_plain(item)
+        if dtype in OPAQUE:
+            raise Unsupported(f"a list cannot hold {dtype}, which is only stored; stack it first")
         return (item.float() if dtype in NOT_IN_NUMPY else item).numpy(force=True), dtype
     array = _as_array(item)
     dtype = _dtype_of_numpy(array)

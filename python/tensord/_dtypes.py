@@ -21,8 +21,15 @@ if TYPE_CHECKING:
 
     DTypeLike: TypeAlias = str | type | np.dtype[Any] | torch.dtype
 
-# NumPy has these only through ml_dtypes. The values are integers of the same size.
-NOT_IN_NUMPY = {"bfloat16": "uint16", "float8_e4m3fn": "uint8", "float8_e5m2": "uint8"}
+# An element of these is a byte, which holds parts of several values.
+_PACKED = ("float4_e2m1fn_x2", "float6_e2m3fn_packed", "float6_e3m2fn_packed")
+# These are stored, viewed and copied, but their values are never read.
+OPAQUE = ("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", *_PACKED)
+
+# NumPy has these at most through ml_dtypes. The values are integers of the same size.
+NOT_IN_NUMPY = {"bfloat16": "uint16"} | dict.fromkeys(
+    ("float8_e4m3fn", "float8_e5m2", *OPAQUE), "uint8"
+)
 
 _BUILT_IN = {bool: "bool", int: "int64", float: "float64", complex: "complex128"}
 
@@ -109,12 +116,15 @@ def decode(encoded: NDArray[Any], name: str) -> NDArray[Any]:
 
 def from_ml_dtypes(name: str) -> np.dtype[Any]:
     """NumPy's dtype for one of NOT_IN_NUMPY."""
+    if name in _PACKED:
+        raise Unsupported(f'NumPy has no {name}; use .view("uint8") for its bytes')
     try:
         with _imports.lock:
             import ml_dtypes
     except ImportError:
+        last = '.view("uint8") for its bytes' if name in OPAQUE else "convert with .float()"
         raise Unsupported(
-            f"NumPy has no {name}; install ml_dtypes, use .torch(), or convert with .float()"
+            f"NumPy has no {name}; install ml_dtypes, use .torch(), or {last}"
         ) from None
     dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
     return dtype

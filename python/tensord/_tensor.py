@@ -20,6 +20,7 @@ from tensord._arrays import is_torch, read_array, snapshot
 from tensord._cuda import is_torch_device
 from tensord._dtypes import (
     NOT_IN_NUMPY,
+    OPAQUE,
     DType,
     Kind,
     decode,
@@ -53,6 +54,8 @@ def _bits(self: Tensor) -> NDArray[Any]:
 
 
 def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
+    if self._dtype_name in OPAQUE:
+        self = self._view_dtype("uint8")
     if self.is_cuda:
         if not summarise:
             with contextlib.suppress(Error), self.read(timeout=0, allow_torn=True):
@@ -274,6 +277,7 @@ class _Methods:
                 values,
                 max_line_width=100,
                 precision=4,
+                formatter={"int": "{:#04x}".format} if self._dtype_name in OPAQUE else None,
                 separator=", ",
                 prefix=prefix,
                 threshold=0 if summarise else _SUMMARISE_ABOVE,

@@ -16,6 +16,7 @@ from torch.multiprocessing import reductions
 from torch.utils.dlpack import from_dlpack
 
 from tensord import _autograd, _edits, _native, _pickling
+from tensord._errors import Unsupported
 from tensord._native import Export, Tensor
 from tensord._views import shared_storage
 
@@ -24,7 +25,14 @@ Storage = torch.UntypedStorage
 
 def view(tensor: Tensor, export: Export) -> torch.Tensor:
     """The same elements, with no copy. `export` is of the tensor's storage."""
-    return _native.counted_view(_storage_of(export), tensor)
+    try:
+        return _native.counted_view(_storage_of(export), tensor)
+    except AttributeError:
+        if hasattr(torch, tensor._dtype_name):
+            raise
+    raise Unsupported(
+        f'PyTorch {torch.__version__} has no {tensor._dtype_name}; use .view("uint8") for its bytes'
+    )
 
 
 def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:

@@ -49,7 +49,14 @@ TEST(SmallFloats, RoundToNearestEven) {
 TEST(DTypes, EachIsFoundByItsNumberItsNamesAndItsType) {
   for (const DTypeInfo& info : kDTypes) {
     EXPECT_EQ(dtype_from_number(static_cast<int>(info.dtype)), info.dtype);
-    EXPECT_EQ(visit_dtype(info.dtype, []<typename T>(T) { return dtype_of<T>(); }), info.dtype);
+    const auto by_type = [&] {
+      return visit_dtype(info.dtype, []<typename T>(T) { return dtype_of<T>(); });
+    };
+    if (is_opaque(info.dtype)) {
+      EXPECT_ERROR(kUnsupported, "only stored", by_type());
+    } else {
+      EXPECT_EQ(by_type(), info.dtype);
+    }
     EXPECT_EQ(parse_dtype(info.name), info.dtype);
     EXPECT_LE(info.size, kLargestElement);
     for (const auto column :

@@ -9,6 +9,9 @@
 namespace tensord::test {
 namespace {
 
+// The dtypes from 1 to this number have values, and the rest are opaque.
+constexpr int kNumericDTypes = static_cast<int>(DType::kComplex128);
+
 using T = const Tensor&;
 using Complex = std::complex<double>;
 
@@ -174,7 +177,7 @@ TEST_P(Gpu, KernelsAgreeWithTheCpu) {
 
   for (const Op& op : kOps) {
     int applied = 0;
-    for (int round = 0; round < 4 * kDTypeCount; ++round) {
+    for (int round = 0; round < 4 * kNumericDTypes; ++round) {
       const auto dtype = static_cast<DType>(1 + round / 4);
       const bool packed = round % 4 < 2;
       const auto flat = packed ? std::optional(round % 2 * cases.pick(1, 3)) : std::nullopt;
@@ -184,7 +187,7 @@ TEST_P(Gpu, KernelsAgreeWithTheCpu) {
         const bool mixed = round % 4 == 3;
         Shape sizes(shape.begin() + (mixed ? cases.pick(0, 2) : 0), shape.end());
         if (mixed && cases.pick(0, 1) == 0) sizes.back() = 1;
-        return cases.make(sizes, mixed ? static_cast<DType>(cases.pick(1, kDTypeCount)) : dtype,
+        return cases.make(sizes, mixed ? static_cast<DType>(cases.pick(1, kNumericDTypes)) : dtype,
                           flat);
       };
       const Twins a = cases.make(shape, dtype, flat);
@@ -204,9 +207,9 @@ TEST_P(Gpu, KernelsAgreeWithTheCpu) {
 
 TEST_P(Gpu, CopiesConvertBetweenEveryPairOfDTypes) {
   Cases cases(store);
-  for (int from = 1; from <= kDTypeCount; ++from) {
+  for (int from = 1; from <= kNumericDTypes; ++from) {
     const Twins source = cases.make({3, 50}, static_cast<DType>(from), std::nullopt);
-    for (int to = 1; to <= kDTypeCount; ++to) {
+    for (int to = 1; to <= kNumericDTypes; ++to) {
       const Twins target = cases.make({3, 50}, static_cast<DType>(to), std::nullopt);
       const std::string refusal = outcome([&] { target.cpu.copy_(source.cpu); });
       ASSERT_EQ(outcome([&] { target.gpu.copy_(source.gpu); }), refusal);

@@ -22,6 +22,9 @@
 namespace tensord::test {
 namespace {
 
+// The dtypes from 1 to this number have values, and the rest are opaque.
+constexpr int kNumericDTypes = static_cast<int>(DType::kComplex128);
+
 using ops::Destination;
 using ops::Operand;
 using ops::View;
@@ -51,7 +54,7 @@ class Ops : public testing::TestWithParam<std::int64_t> {
   }
 };
 
-DType any_dtype(Random& random) { return static_cast<DType>(pick(random, 1, kDTypeCount)); }
+DType any_dtype(Random& random) { return static_cast<DType>(pick(random, 1, kNumericDTypes)); }
 
 DType arithmetic_dtype(Random& random, Kind lowest, Kind highest) {
   while (true) {
@@ -280,11 +283,11 @@ TEST_P(Ops, ABulkCopyMovesExactlyItsBytesAtAnyAlignment) {
 
 TEST_P(Ops, CopyConvertsBetweenEveryPairOfDTypes) {
   int pair = 0;
-  for_all(4 * kDTypeCount * kDTypeCount, [&](Random& random) {
+  for_all(4 * kNumericDTypes * kNumericDTypes, [&](Random& random) {
     const Shape shape = random_shape(random);
-    Array out(random, shape, static_cast<DType>(pair % kDTypeCount + 1), Values::kAny);
+    Array out(random, shape, static_cast<DType>(pair % kNumericDTypes + 1), Values::kAny);
     Array source(random, random_operand_shape(random, shape),
-                 static_cast<DType>(pair++ / kDTypeCount % kDTypeCount + 1), Values::kAny);
+                 static_cast<DType>(pair++ / kNumericDTypes % kNumericDTypes + 1), Values::kAny);
     const View from = source.view();
     const auto misfits = [&](const Scalar& value) { return is_misfit(value, out.view().dtype); };
     if (any_element(from, misfits)) {

@@ -11,6 +11,11 @@ DTYPES = [
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn", "float8_e5m2"),
     *("complex64", "complex128"),
 ]
+# These are stored without arithmetic. PyTorch has the first four.
+OPAQUE_DTYPES = [
+    *("float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"),
+    *("float6_e2m3fn_packed", "float6_e3m2fn_packed"),
+]
 PATIENCE = 120  # Seconds. It only ends a test that has failed.
 fork = multiprocessing.get_context("fork")
 

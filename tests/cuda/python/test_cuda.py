@@ -167,3 +167,19 @@ def test_locks_and_streams(store):
         pass
     with pytest.raises(tensord.InvalidArgument, match="use vmm or ipc"):
         store.create(None, 1, device="cuda", cuda_sharing="fast")
+
+
+def test_a_dtype_without_arithmetic_is_moved_as_bytes(store, tmp_path):
+    data = np.arange(60, dtype=np.uint8).reshape(3, 20)
+    store.put("x", store.put(None, data).view("float4_e2m1fn_x2"), device="cuda")
+    store.save("x", tmp_path / "x")
+    store.load("m", tmp_path / "x", device="cuda")
+    x = store.open("m:x").T.contiguous()
+    x.index_copy_(0, [0], x[5:6])[1].zero_()
+    floats = store.create(None, x.shape, device="cuda")
+    for op, operand in [(x.add_, x), (floats.mul_, x), (x.copy_, floats.cpu()), (floats.copy_, x)]:
+        with pytest.raises(tensord.Unsupported, match="only stored"):
+            op(operand)
+    data[:, 0], data[:, 1] = data[:, 5], 0
+    assert (x.dtype, x.is_cuda, x.version, x.torn) == ("float4_e2m1fn_x2", True, 2, False)
+    assert x.cpu().view("uint8").tolist() == data.T.tolist()
