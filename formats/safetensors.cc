@@ -117,9 +117,17 @@ class Safetensors final : public Source {
   }
 
   void read(std::size_t index, const ops::View& into, const Progress& progress) override {
-    const std::shared_ptr<Fd> file = file_of(index);
-    read_elements(reader_at(file->get(), starts_[index].offset), {tensors[index].layout.dtype},
-                  into, progress);
+    const Encoding encoding{tensors[index].layout.dtype};
+    if (extents_[index].bytes > kRunBytes) {
+      const std::shared_ptr<Fd> file = file_of(index);
+      return read_elements(reader_at(file->get(), extents_[index].offset), encoding, into,
+                           progress);
+    }
+    const std::byte* next = read_ahead(index);
+    const auto copy = [&next](std::span<std::byte> part) {
+      std::copy_n(std::exchange(next, next + part.size()), part.size(), part.begin());
+    };
+    read_elements(copy, encoding, into, progress);
   }
 
  private:
@@ -128,10 +136,13 @@ class Safetensors final : public Source {
     struct stat status;
   };
 
-  struct DataStart {
-    std::size_t file;
-    std::uint64_t offset;
+  struct Extent {
+    std::size_t file = 0;
+    std::uint64_t offset = 0;
+    std::uint64_t bytes = 0;
   };
+
+  static constexpr std::uint64_t kRunBytes = 64 << 10;
 
   // Returns its note of ties.
   Metadata add_file(const std::string& path) {
@@ -144,8 +155,8 @@ class Safetensors final : public Source {
       fail_invalid("there are more than ", kMaxMembers, " tensors");
     if (tensors.empty()) tensors.reserve(header.tensors.size());
     for (HeaderEntry& entry : header.tensors) {
+      extents_.push_back({open_index_, entry.file_offset, nbytes(entry.layout)});
       tensors.push_back({std::move(entry.key), std::move(entry.layout)});
-      starts_.push_back({open_index_, entry.file_offset});
     }
     Metadata ties = remove_notes(header.metadata);
     metadata.merge(header.metadata);
@@ -153,13 +164,32 @@ class Safetensors final : public Source {
   }
 
   std::shared_ptr<Fd> file_of(std::size_t index) {
-    if (starts_[index].file == open_index_) return open_file_;
-    const File& file = files_[starts_[index].file];
+    if (extents_[index].file == open_index_) return open_file_;
+    const File& file = files_[extents_[index].file];
     Fd again = open_regular_file(file.path);
     if (identity_of(stat_file(again.get())) != identity_of(file.status))
       fail_invalid("the shard ", quote(file.path), " changed while it was being loaded");
-    open_index_ = starts_[index].file;
+    open_index_ = extents_[index].file;
     return open_file_ = std::make_shared<Fd>(std::move(again));
+  }
+
+  // A small tensor's bytes. One system call also fetches those that directly follow it.
+  const std::byte* read_ahead(std::size_t index) {
+    const Extent& wanted = extents_[index];
+    if (index < run_start_ || index >= run_end_) {
+      std::uint64_t bytes = 0;
+      std::size_t end = index;
+      while (end < extents_.size() && extents_[end].file == wanted.file &&
+             extents_[end].offset == wanted.offset + bytes &&
+             bytes + extents_[end].bytes <= kRunBytes)
+        bytes += extents_[end++].bytes;
+      run_end_ = 0;  // In case the read fails.
+      run_.resize(bytes);
+      reader_at(file_of(index)->get(), wanted.offset)(run_);
+      run_start_ = index;
+      run_end_ = end;
+    }
+    return run_.data() + (wanted.offset - extents_[run_start_].offset);
   }
 
   // The shard's tensors are those from `first` on. Notes those that the index does not put there.
@@ -191,17 +221,19 @@ class Safetensors final : public Source {
       is_copy[i] = original != i;
       if (is_copy[i] && original && !same_contents(*original, i)) {
         fail_invalid(quote(tensors[i].key), " differs between ",
-                     quote(files_[starts_[*original].file].path), " and ",
-                     quote(files_[starts_[i].file].path), "; add the one that counts to the index");
+                     quote(files_[extents_[*original].file].path), " and ",
+                     quote(files_[extents_[i].file].path),
+                     "; add the one that counts to the index");
       }
     }
     std::size_t count = 0;
     for (std::size_t i = 0; i < tensors.size(); ++i) {
       if (is_copy[i]) continue;
       std::swap(tensors[count], tensors[i]);
-      starts_[count++] = starts_[i];
+      extents_[count++] = extents_[i];
     }
     tensors.resize(count);
+    extents_.resize(count);
   }
 
   // Another tool may have changed a tensor and kept our note, so the bytes have the last word.
@@ -223,8 +255,8 @@ class Safetensors final : public Source {
   bool same_contents(std::size_t a, std::size_t b) {
     if (tensors[a].layout != tensors[b].layout) return false;
     const std::array files = {file_of(a), file_of(b)};
-    const std::array readers = {reader_at(files[0]->get(), starts_[a].offset),
-                                reader_at(files[1]->get(), starts_[b].offset)};
+    const std::array readers = {reader_at(files[0]->get(), extents_[a].offset),
+                                reader_at(files[1]->get(), extents_[b].offset)};
     std::array<std::string, 2> chunks;
     for (std::uint64_t left = nbytes(tensors[a].layout); left > 0 && chunks[0] == chunks[1];
          left -= chunks[0].size()) {
@@ -237,9 +269,12 @@ class Safetensors final : public Source {
   }
 
   std::vector<File> files_;
-  std::vector<DataStart> starts_;  // Of each tensor.
+  std::vector<Extent> extents_;  // Of each tensor.
   std::size_t open_index_ = 0;
   std::shared_ptr<Fd> open_file_;
+  std::vector<std::byte> run_;  // The bytes of the tensors from `run_start_` to before `run_end_`.
+  std::size_t run_start_ = 0;
+  std::size_t run_end_ = 0;
 };
 
 }  // namespace
