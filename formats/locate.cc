@@ -38,16 +38,20 @@ constexpr std::string_view kForeignEndings =
     ".json .jsonl .yaml .xml .csv .tsv .txt .png .jpg .jpeg .tif .tiff .wav "
     ".zip .tar .tgz .gz .bz2 .xz .zst .lz4 .7z ";
 
+constexpr std::string_view kUtf16 = "text in UTF-16 (an index must be in UTF-8)";
+
 // How files start that are often taken for weights. They only make a refusal clearer.
 constexpr auto kForeignSignatures = std::to_array<std::pair<std::string_view, std::string_view>>({
     {"version https://git-lfs", "a Git LFS pointer (git lfs pull fetches the file itself)"},
     {"GGUF", "GGUF"},
-    {"\xFF\xFE", "text in UTF-16 (an index must be in UTF-8)"},
-    {"\xFE\xFF", "text in UTF-16 (an index must be in UTF-8)"},
-    {"{\0"sv, "text in UTF-16 (an index must be in UTF-8)"},
+    {"\xFF\xFE", kUtf16},
+    {"\xFE\xFF", kUtf16},
+    {"{\0\"\0"sv, kUtf16},
+    {"{\0\n\0"sv, kUtf16},
+    {"{\0\r\0"sv, kUtf16},
     {"<!DOCTYPE html", "a web page"},
     {"<!doctype html", "a web page"},
-    {"\x1F\x8B", "compressed with gzip"},
+    {"\x1F\x8B\x08", "compressed with gzip"},
 });
 
 // The one of `endings` that the path has, in either case.
@@ -60,14 +64,9 @@ std::optional<std::string_view> ending_among(std::string_view endings, const std
   return std::nullopt;
 }
 
-[[noreturn]] void refuse_foreign(const std::string& path, std::string_view start) {
-  std::string what;
-  if (const auto ending = ending_among(kForeignEndings, path))
-    what = str_cat("a ", *ending, " file, ");
-  for (const auto& [signature, name] : kForeignSignatures) {
-    if (start.starts_with(signature)) what = str_cat(name, ", ");
-  }
-  fail_invalid("it is ", what, "not a safetensors file, nor of another format that tensord reads: ",
+[[noreturn]] void refuse_foreign(std::string_view what) {
+  fail_invalid("it is ", what, what.empty() ? "" : ", ",
+               "not a safetensors file, nor of another format that tensord reads: "
                ".npy, .npz, HDF5, PyTorch's, or an index of shards");
 }
 
@@ -103,13 +102,18 @@ std::optional<Format> format_of(const std::string& path) {
   if (start.substr(0, 16).find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
     return Format::kPyTorch;  // The magic of its first format.
   if (is_hdf5(file.get())) return Format::kHdf5;
+  for (const auto& [signature, what] : kForeignSignatures) {
+    if (start.starts_with(signature)) refuse_foreign(what);
+  }
   const std::size_t first = start.find_first_not_of(" \t\r\n\xEF\xBB\xBF");
   if (first < start.size() && start[first] == '{' && start.find('\0') == std::string_view::npos)
     return std::nullopt;
-  // Then its reader says how it is damaged. A gzip stream without a date also has those zeros.
-  if (start.size() < 8 || (has_length && !start.starts_with("\x1F\x8B")))
-    return Format::kSafetensors;
-  refuse_foreign(path, start);
+
+  // It is damaged or foreign. For the first, the likely format's reader gives the cause.
+  const std::optional<std::string_view> ending = ending_among(kForeignEndings, path);
+  if (ending == ".json") return std::nullopt;
+  if (start.size() < 8 || has_length) return Format::kSafetensors;
+  refuse_foreign(ending ? str_cat("a ", *ending, " file") : "");
 }
 
 Format format_of_shard(const Shard& shard) {

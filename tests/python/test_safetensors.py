@@ -229,6 +229,15 @@ def test_another_format_is_named_beside_ours(store, tmp_path, name, content, wha
             store.load("m", path)
 
 
+@pytest.mark.parametrize("content", [b"", b"// A note.\n{}", b'{"weight_map": {"caf\xe9": "1"}}'])
+def test_a_damaged_index_is_refused_as_json(store, tmp_path, content):
+    (tmp_path / "model.safetensors.index.json").write_bytes(content)
+    with pytest.raises(
+        tensord.InvalidArgument, match=r"index\.json.: it is not valid JSON in UTF-8"
+    ):
+        store.load("m", tmp_path)
+
+
 def test_an_ending_gets_its_format_or_a_refusal(store, tmp_path):
     store.publish("m", {"w": torch.ones(1)})
     for name in ("a.gguf", "a.ONNX", "a.pkl", "a.mat", "a.safetensors.index.json", "a.npy.gz"):
