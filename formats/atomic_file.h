@@ -7,26 +7,23 @@
 
 namespace tensord::formats {
 
-// A file that replaces `path` whole or not at all.
+// A file that replaces `path` whole or not at all. Where the file system allows, it has no name
+// until commit(), so even a killed writer leaves nothing behind.
 class AtomicFile {
  public:
-  enum class Written {
-    // Where the file system allows, it then has no name until commit(), so even a killed writer
-    // leaves nothing behind.
-    kByDescriptor,
-    kByPath,  // For a library that insists on opening it.
-  };
-
-  // A symbolic link is followed, and an existing file's permissions are kept.
-  AtomicFile(const std::string& path, Written written);
+  // A symbolic link is followed.
+  explicit AtomicFile(const std::string& path);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
 
   int fd() const noexcept { return fd_.get(); }
-  const std::string& temporary_path() const noexcept { return temporary_; }
 
-  // Syncs, then renames.
+  // For a library that insists on opening it. Valid in this process until commit().
+  std::string temporary_path() const;
+
+  // Syncs, then renames. A file that is replaced hands on its owner, group, mode and ACL. Where we
+  // may not set those, the new one is open to no more users than it was, besides ourselves.
   void commit();
 
  private:
@@ -34,7 +31,7 @@ class AtomicFile {
   std::string folder_;
   std::string temporary_;
   bool temporary_exists_ = false;
-  std::optional<mode_t> mode_;
+  std::optional<struct stat> replaced_;
   Fd fd_;
 };
 

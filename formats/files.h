@@ -6,15 +6,17 @@
 
 #include "formats/atomic_file.h"
 #include "formats/locate.h"
+#include "formats/skip.h"
 #include "formats/source.h"
+#include "formats/ties.h"
 
 namespace tensord::formats {
 
-std::unique_ptr<Source> open_source(const Located& located);
+// The file without what is skipped. Throws Unsupported if any of the rest cannot be kept.
+std::unique_ptr<Source> open_source(const Located& located, const Skip& skip);
 
 // Returns the file uncommitted.
 std::unique_ptr<AtomicFile> write_file(const std::string& path, Format format,
-                                       std::span<const NamedView> tensors,
-                                       const Metadata& metadata);
+                                       std::span<const SavedMember> members, Metadata metadata);
 
 }  // namespace tensord::formats

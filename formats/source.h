@@ -20,6 +20,12 @@ struct StoredTensor {
   std::optional<std::size_t> tied_to{};  // An earlier tensor, not itself tied, that this one is.
 };
 
+// An entry of a sound file that tensord cannot keep.
+struct Refusal {
+  std::string key;
+  std::string cause;  // Such as "it holds Python objects".
+};
+
 // Told how many more elements have been read.
 using Progress = std::function<void(std::int64_t)>;
 
@@ -31,13 +37,15 @@ class Source {
   Source& operator=(const Source&) = delete;
   virtual ~Source() = default;
 
-  // `into` is contiguous, of the tensor's shape, and of any dtype. On an accelerator, the last
-  // of it may still be on its way on return.
+  // `into` has the tensor's shape, any dtype, and any strides that repeat no element. On an
+  // accelerator, the last of it may still be on its way on return. Tensors may be read in any
+  // order, and more than once.
   virtual void read(std::size_t index, const ops::View& into, const Progress& progress) = 0;
 
   std::vector<StoredTensor> tensors;
   Metadata metadata;
-  std::vector<std::string> skipped;  // A sentence for each entry that is neither.
+  std::vector<Refusal> refused;       // The load fails, unless it is told to skip them.
+  std::vector<std::string> warnings;  // A sentence for each entry that is no part of the data.
 };
 
 struct NamedView {

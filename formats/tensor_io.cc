@@ -68,6 +68,13 @@ ByteReader reader_at(int fd, std::uint64_t offset) {
 
 void read_elements(const ByteReader& read, const Encoding& stored, const ops::View& into,
                    const Progress& progress) {
+  // A model may have a million small tensors, for which the rest would cost more than the read.
+  if (into.dtype == stored.dtype && !stored.big_endian && !stored.column_major &&
+      into.accelerator == nullptr && bytes_in(into) <= kPieceBytes &&
+      is_contiguous(into.shape, into.strides)) {
+    read({into.data, bytes_in(into)});
+    return progress(numel(into.shape));
+  }
   // Column-major is row-major with the dimensions reversed.
   const Shape shape(into.shape.rbegin(), into.shape.rend());
   const Strides strides(into.strides.rbegin(), into.strides.rend());
@@ -90,10 +97,16 @@ void read_elements(const ByteReader& read, const Encoding& stored, const ops::Vi
                       });
 }
 
-void write_row_major(int fd, std::uint64_t offset, const ops::View& view) {
+void pass_row_major(const ops::View& view, const ByteWriter& write) {
   ops::for_each_chunk(view, element_size(view.dtype), [&](const ops::View& chunk, Dims /*start*/) {
-    write_at(fd, ops::HostBytes(chunk).get(), offset);
-    offset += bytes_in(chunk);
+    write(ops::HostBytes(chunk).get());
+  });
+}
+
+void write_row_major(int fd, std::uint64_t offset, const ops::View& view) {
+  pass_row_major(view, [&](std::span<const std::byte> bytes) {
+    write_at(fd, bytes, offset);
+    offset += bytes.size();
   });
 }
 

@@ -27,6 +27,12 @@ struct Encoding {
 void read_elements(const ByteReader& read, const Encoding& stored, const ops::View& into,
                    const Progress& progress);
 
+// Takes the next bytes.
+using ByteWriter = std::function<void(std::span<const std::byte>)>;
+
+// In pieces that depend only on the view's shape and dtype.
+void pass_row_major(const ops::View& view, const ByteWriter& write);
+
 void write_row_major(int fd, std::uint64_t offset, const ops::View& view);
 
 std::size_t bytes_in(const ops::View& view);

@@ -15,36 +15,16 @@ using internal::impl_of;
 namespace {
 
 // A .npy file's dtype is converted whatever it is, but of a bundle's only the floats are.
-internal::Outline outline_of(Source& source, EntryKind kind, std::optional<DType> dtype) {
-  internal::Outline outline{.kind = kind, .metadata = std::move(source.metadata)};
-  internal::Conversion conversion(dtype);
+std::vector<DType> dtypes_for(const Source& source, EntryKind kind, std::optional<DType> asked) {
+  if (kind == EntryKind::kTensor && asked) return std::vector(source.tensors.size(), *asked);
+  internal::Conversion conversion(asked);
   for (const StoredTensor& tensor : source.tensors)
     conversion.survey(tensor.key, tensor.layout.dtype);
-  for (const auto& [key, layout, tied_to] : source.tensors) {
-    if (tied_to) {
-      outline.add_tied(key, *tied_to);
-    } else {
-      outline.add(key, layout.shape,
-                  kind == EntryKind::kTensor ? dtype.value_or(layout.dtype)
-                                             : conversion.of(key, layout.dtype));
-    }
-  }
-  return outline;
-}
-
-void fill(const internal::Draft& draft, Source& source, const LoadOptions& options) {
-  std::uint64_t done = 0;
-  std::uint64_t total = 0;
+  std::vector<DType> dtypes;
+  dtypes.reserve(source.tensors.size());
   for (const StoredTensor& tensor : source.tensors)
-    total += tensor.tied_to ? 0 : nbytes(tensor.layout);
-  for (std::size_t i = 0; i < source.tensors.size(); ++i) {
-    if (source.tensors[i].tied_to) continue;
-    source.read(i, draft.member_view(i), [&](std::int64_t elements) {
-      done += static_cast<std::uint64_t>(elements) * element_size(source.tensors[i].layout.dtype);
-      if (options.on_progress) options.on_progress(done, total);
-      if (is_interrupted()) fail(ErrorCode::kTimeout, "it was interrupted");
-    });
-  }
+    dtypes.push_back(conversion.of(tensor.key, tensor.layout.dtype));
+  return dtypes;
 }
 
 void warn(const LoadOptions& options, const std::string& warning) {
@@ -55,21 +35,14 @@ void warn(const LoadOptions& options, const std::string& warning) {
   }
 }
 
-std::vector<formats::NamedView> views_of(const Bundle& bundle) {
-  std::vector<formats::NamedView> views;
-  std::vector<const Layout*> layouts;
-  std::map<shm::LockKey, std::vector<std::size_t>> by_storage;
+std::vector<formats::SavedMember> members_of(const Bundle& bundle) {
+  std::vector<formats::SavedMember> members;
+  members.reserve(bundle.size());
   for (const auto& [key, tensor] : bundle) {
     const internal::TensorImpl& impl = impl_of(tensor);
-    std::vector<std::size_t>& neighbours = by_storage[impl.lock->key()];
-    const auto same = std::find_if(neighbours.begin(), neighbours.end(),
-                                   [&](std::size_t i) { return *layouts[i] == impl.layout; });
-    views.push_back(
-        {key, impl.view(), same != neighbours.end() ? std::optional(*same) : std::nullopt});
-    if (!views.back().tied_to) neighbours.push_back(layouts.size());
-    layouts.push_back(&impl.layout);
+    members.push_back({key, impl.view(), impl.storage.lock_index, impl.layout.offset});
   }
-  return views;
+  return members;
 }
 
 }  // namespace
@@ -79,7 +52,7 @@ bool needs_python_to_save(const std::string& path, const std::string& format) {
 }
 
 void replace_file(const std::string& path, const std::function<void(int)>& write) {
-  formats::AtomicFile file(path, formats::AtomicFile::Written::kByDescriptor);
+  formats::AtomicFile file(path);
   write(file.fd());
   file.commit();
 }
@@ -92,15 +65,26 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
       const formats::Located located = formats::locate(path);
       if (located.format == formats::Format::kPyTorch && options.load_pytorch)
         return options.load_pytorch(located.files);
-      const std::unique_ptr<Source> source = formats::open_source(located);
-      for (const std::string& entry : source->skipped)
-        warn(options, str_cat("skipped in ", quote(path), ": ", entry));
+      const std::unique_ptr<Source> source =
+          formats::open_source(located, formats::Skip(options.skip));
+      for (const std::string& warning : source->warnings)
+        warn(options, str_cat("in ", quote(path), ": ", warning));
       const auto kind =
           located.format == formats::Format::kNpy ? EntryKind::kTensor : EntryKind::kBundle;
-      internal::Draft draft(impl_, name, outline_of(*source, kind, options.dtype),
-                            {options.device, options.cuda_sharing}, internal::Initial::kAnything);
-      fill(draft, *source, options);
-      return draft.commit();
+      const auto on_progress = [&](std::uint64_t done, std::uint64_t total) {
+        if (options.on_progress) options.on_progress(done, total);
+        if (is_interrupted()) fail(ErrorCode::kTimeout, "it was interrupted");
+      };
+      formats::Loader loader(*source, dtypes_for(*source, kind, options.dtype));
+      while (true) {
+        auto [sizes, members, has_gaps] = loader.arrange();
+        internal::Draft draft(impl_, name,
+                              {kind, std::move(sizes), std::move(members), source->metadata},
+                              {options.device, options.cuda_sharing},
+                              has_gaps ? internal::Initial::kZeros : internal::Initial::kAnything);
+        if (loader.fill([&](std::size_t member) { return draft.member_view(member); }, on_progress))
+          return draft.commit();
+      }
     });
   });
 }
@@ -120,7 +104,7 @@ void Store::save(std::string_view name, const std::string& path, const SaveOptio
     const Bundle bundle = make_bundle(impl_, address.name, std::move(attached));
     with_context(quote(path), [&] {
       Guard guard = bundle.read();
-      const auto file = formats::write_file(path, format, views_of(bundle), bundle.metadata());
+      const auto file = formats::write_file(path, format, members_of(bundle), bundle.metadata());
       guard.release();  // Writers need not wait for the disk.
       file->commit();
     });

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <list>
 #include <mutex>
 
 #include "core/fail.h"
 #include "formats/hdf5/module.h"
 #include "formats/tensor_io.h"
+#include "formats/ties.h"
 #include "os/fork_gate.h"
 
 namespace tensord::formats {
@@ -73,11 +75,12 @@ void for_each_box(const ops::View& view, Shape step,
 
 class Hdf5 final : public Source {
  public:
-  explicit Hdf5(const std::string& path)
-      : reader_(in_module([&] { return load_module().open(path); })) {
-    tensors = reader_->tensors;
+  Hdf5(const std::string& path, const Skip& skip)
+      : reader_(in_module([&] { return load_module().open(path, skip); })) {
+    tensors = std::move(reader_->tensors);
     metadata = std::move(reader_->metadata);
-    skipped = std::move(reader_->skipped);
+    refused = std::move(reader_->refused);
+    note_arrays(std::move(reader_->arrays), metadata);
   }
 
   ~Hdf5() override {
@@ -86,10 +89,12 @@ class Hdf5 final : public Source {
 
   void read(std::size_t index, const ops::View& into, const Progress& progress) override {
     const DType stored = tensors[index].layout.dtype;
+    hdf5::Reader::Access access = reader_->access(index);
+    // libhdf5 puts a box in place, unless we must convert, scatter or upload it.
+    const bool in_place = access.reads_in_place && into.dtype == stored &&
+                          into.accelerator == nullptr && is_contiguous(into.shape, into.strides);
     std::vector<std::byte> buffer;
     const auto read_box = [&](const ops::View& box, Dims start) {
-      // libhdf5 puts a box in place, unless we must convert or upload it.
-      const bool in_place = into.dtype == stored && into.accelerator == nullptr;
       const Layout layout = contiguous_layout({box.shape.begin(), box.shape.end()}, stored);
       if (!in_place) buffer.resize(nbytes(layout));
       in_module([&] {
@@ -98,8 +103,8 @@ class Hdf5 final : public Source {
       if (!in_place) ops::copy({box}, ops::view_of(buffer.data(), layout));
       progress(numel(box.shape));
     };
-    with_context("dataset " + quote(tensors[index].key),
-                 [&] { for_each_box(into, reader_->chunk_shape(index), read_box); });
+    with_context([&] { return "dataset " + quote(tensors[index].key); },
+                 [&] { for_each_box(into, std::move(access.chunk_shape), read_box); });
   }
 
  private:
@@ -108,15 +113,31 @@ class Hdf5 final : public Source {
 
 }  // namespace
 
-std::unique_ptr<Source> open_hdf5(const std::string& path) { return std::make_unique<Hdf5>(path); }
+std::unique_ptr<Source> open_hdf5(const std::string& path, const Skip& skip) {
+  return std::make_unique<Hdf5>(path, skip);
+}
 
 // We write the elements ourselves, so that neither a fork nor another thread waits for them.
-void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors,
-                const Metadata& metadata) {
-  const std::vector<std::uint64_t> offsets =
-      in_module([&] { return load_module().lay_out(file.temporary_path(), tensors, metadata); });
+void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors, Metadata metadata,
+                bool has_partial_ties) {
+  auto [arrays, tell_all] = find_arrays(tensors, metadata);
+  hdf5::FileContents contents{{tensors.begin(), tensors.end()}, std::move(arrays), {}, {}};
+  if (tell_all) contents.spare_notes.insert(metadata.extract(kArraysKey));
+  if (!has_partial_ties) contents.spare_notes.insert(metadata.extract(kViewsKey));
+  contents.metadata = std::move(metadata);
+
+  // Strings may have to go through libhdf5, since only it can give each a length of its own.
+  std::list<std::pair<ops::HostBytes, Strides>> strings;
+  for (const auto& [index, array] : contents.arrays) {
+    if (!array.type.code.starts_with("|S")) continue;
+    ops::View& view = contents.tensors[index].view;
+    const auto& [bytes, strides] = strings.emplace_back(view, contiguous_strides(view.shape));
+    view = {bytes.get().data(), view.dtype, view.shape, strides};
+  }
+  const hdf5::Offsets offsets =
+      in_module([&] { return load_module().lay_out(file.temporary_path(), std::move(contents)); });
   for (std::size_t i = 0; i < tensors.size(); ++i) {
-    if (!tensors[i].tied_to) write_row_major(file.fd(), offsets[i], tensors[i].view);
+    if (const auto offset = offsets[i]) write_row_major(file.fd(), *offset, tensors[i].view);
   }
 }
 

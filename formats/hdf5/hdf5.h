@@ -1,18 +1,20 @@
-// The HDF5 format. Groups become keys with slashes, hard links ties, and attributes metadata.
+// The HDF5 format. Groups become keys with slashes, links ties, and attributes metadata. notes.h
+// says what becomes of the rest.
 #pragma once
 
 #include <memory>
 #include <span>
 
 #include "formats/atomic_file.h"
+#include "formats/skip.h"
 #include "formats/source.h"
 
 namespace tensord::formats {
 
-std::unique_ptr<Source> open_hdf5(const std::string& path);
+std::unique_ptr<Source> open_hdf5(const std::string& path, const Skip& skip);
 
-// The file is one that is written by its path.
-void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors,
-                const Metadata& metadata);
+// `has_partial_ties` is as in NotedTies.
+void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors, Metadata metadata,
+                bool has_partial_ties);
 
 }  // namespace tensord::formats

@@ -1,4 +1,4 @@
-// libhdf5 with RAII and our errors, and its types for our dtypes.
+// libhdf5 with RAII and our errors.
 #pragma once
 
 #include <hdf5.h>
@@ -9,7 +9,7 @@
 
 namespace tensord::formats::hdf5 {
 
-// Throws what is on libhdf5's error stack.
+// Throws what is on libhdf5's error stack, as Unsupported if the file is too new for it.
 [[noreturn]] void fail_library();
 
 template <typename Result>
@@ -48,26 +48,45 @@ class File {
 
  private:
   hid_t id_;
-  int fd_;
+  int fd_ = -1;  // Of one that is read.
 };
 
 // The properties of a new file or group that keeps the order of its links.
 Id ordered(hid_t kind);
 
-// As h5py has them: bool is an enum, and a complex number is a record of "r" and "i". Refuses
-// bfloat16 and float8.
-Id type_of(DType dtype);
-std::optional<DType> dtype_of_type(hid_t type);
+// Room for values that libhdf5 reads. It frees the strings and lists that they point to. The type
+// and the space must outlive it.
+class Values {
+ public:
+  Values(hid_t type, hid_t space, std::size_t bytes)
+      : type_(type), space_(space), bytes_(bytes + 1) {}
+  Values(const Values&) = delete;
+  Values& operator=(const Values&) = delete;
+  ~Values() { H5Dvlen_reclaim(type_, space_, H5P_DEFAULT, data()); }
 
-Id string_type();
+  std::byte* data() noexcept { return bytes_.data(); }
 
-// A space of that shape, and the part of a dataset's space that a chunk is.
+ private:
+  hid_t type_;
+  hid_t space_;
+  std::vector<std::byte> bytes_;
+};
+
+// Nothing for the null space, which has no value at all.
+std::optional<Shape> shape_of(hid_t space);
+
+// A space of that shape, and the part of a dataset's space that a box is.
 Id space_of(Dims shape);
 Id part_of(hid_t dataset, Dims start, Dims shape);
 
+// Cuts a shape into boxes of some thousand elements that follow each other in row-major order.
+void for_each_batch(Dims shape, const std::function<void(Dims start, Dims shape)>& visit);
+
+// h5py's own filter, which libhdf5 lacks.
+void register_lzf();
+
 // As in Module.
-std::unique_ptr<Reader> open(const std::string& path);
-std::vector<std::uint64_t> lay_out(const std::string& path, std::span<const NamedView> tensors,
-                                   const Metadata& metadata);
+std::unique_ptr<Reader> open(const std::string& path, const Skip& skip);
+Offsets lay_out(const std::string& path, FileContents contents);
 
 }  // namespace tensord::formats::hdf5

@@ -5,6 +5,8 @@
 #include <memory>
 #include <span>
 
+#include "formats/arrays.h"
+#include "formats/skip.h"
 #include "formats/source.h"
 
 namespace tensord::formats::hdf5 {
@@ -12,27 +14,45 @@ namespace tensord::formats::hdf5 {
 // A file that is open for reading.
 class Reader {
  public:
+  struct Access {
+    Shape chunk_shape;    // Of the least box that is worth reading. Empty if any will do.
+    bool reads_in_place;  // Whether read() may be given the whole tensor.
+  };
+
   virtual ~Reader() = default;
 
-  // The shape of the chunks that a tensor is stored in. Empty if it is stored in one piece.
-  virtual const Shape& chunk_shape(std::size_t index) const = 0;
+  virtual Access access(std::size_t index) const = 0;
 
   // Reads the box of that shape at `start`, in the tensor's dtype. `into` is row-major, and has the
   // shape of the whole tensor if `into_whole`, and else that of the box.
   virtual void read(std::size_t index, Dims start, Dims shape, void* into, bool into_whole) = 0;
 
+  // As in Source.
   std::vector<StoredTensor> tensors;
   Metadata metadata;
-  std::vector<std::string> skipped;  // As in Source.
+  std::vector<Refusal> refused;
+
+  Metadata arrays;  // As in note_arrays().
 };
 
-struct Module {
-  std::unique_ptr<Reader> (*open)(const std::string& path);
+// What a file is to hold.
+struct FileContents {
+  // Those that are the bytes of an array of strings are row-major in host memory.
+  std::vector<NamedView> tensors;
+  std::map<std::size_t, Array> arrays;  // As in FoundArrays.
+  Metadata metadata;
+  // Notes that are needless if every `tied_to` becomes a link and every array has a type in HDF5.
+  Metadata spare_notes;
+};
 
-  // Writes all of a file but the elements. Returns the offset at which each tensor's belong, which
-  // means nothing for one that is tied or empty.
-  std::vector<std::uint64_t> (*lay_out)(const std::string& path, std::span<const NamedView> tensors,
-                                        const Metadata& metadata);
+// Where each tensor's elements belong in a file. Nothing for one that has no room of its own.
+using Offsets = std::vector<std::optional<std::uint64_t>>;
+
+struct Module {
+  std::unique_ptr<Reader> (*open)(const std::string& path, const Skip& skip);
+
+  // Writes all of a file but the elements.
+  Offsets (*lay_out)(const std::string& path, FileContents contents);
 };
 
 // The name of the module's one symbol, which is a Module.

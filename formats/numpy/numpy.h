@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "formats/skip.h"
 #include "formats/source.h"
 
 namespace tensord::formats {
@@ -11,9 +12,9 @@ namespace tensord::formats {
 std::unique_ptr<Source> open_npy(const std::string& path);
 void write_npy(int fd, const ops::View& view);
 
-// Metadata is the archive's comment, as JSON.
-std::unique_ptr<Source> open_npz(const std::string& path);
-void write_npz(int fd, std::span<const NamedView> tensors, const Metadata& metadata);
+// Metadata is JSON, in the archive's comment or in an entry that np.load does not see.
+std::unique_ptr<Source> open_npz(const std::string& path, const Skip& skip);
+void write_npz(int fd, std::span<const NamedView> tensors, Metadata metadata);
 
 // Whether a zip archive is one of torch.save's.
 bool is_pytorch_archive(int fd);

@@ -16,10 +16,13 @@ namespace {
   if (zip_error_system_type(error) == ZIP_ET_SYS && zip_error_code_system(error) != 0) {
     throw os_error(zip_error_code_system(error), "the zip archive failed");
   }
+  const int code = zip_error_code_zip(error);
+  if (code == ZIP_ER_COMPNOTSUPP || code == ZIP_ER_ENCRNOTSUPP || code == ZIP_ER_NOPASSWD)
+    fail(ErrorCode::kUnsupported, "libzip cannot read it: ", zip_error_strerror(error));
   fail_invalid("the zip archive is damaged or truncated: ", zip_error_strerror(error));
 }
 
-// What libzip reads or writes. Its own files use stdio, whose buffer and position a forked child
+// What libzip reads. Its own files use stdio, whose buffer and position a forked child
 // would apply to the shared descriptor when it exits.
 struct Stream {
   int fd;
@@ -34,22 +37,6 @@ struct Stream {
     return done;
   }
 
-  // Only ZipArchive::finish() leads here. It holds the gate, but a fork need not wait for the disk.
-  zip_int64_t write(const char* from, zip_uint64_t count) {
-    kForkGate.unlock();
-    ssize_t done = 0;
-    for (const auto start = position; done >= 0 && position - start < count;) {
-      const zip_uint64_t written = position - start;
-      done = TEMP_FAILURE_RETRY(
-          pwrite(fd, from + written, count - written, static_cast<off_t>(position)));
-      if (done < 0) zip_error_set(&error, ZIP_ER_WRITE, errno);
-      if (done > 0) position += static_cast<zip_uint64_t>(done);
-    }
-    size = std::max(size, position);
-    kForkGate.lock();
-    return done < 0 ? -1 : static_cast<zip_int64_t>(count);
-  }
-
   zip_int64_t seek(void* request, zip_uint64_t length) {
     const zip_int64_t to = zip_source_seek_compute_offset(position, size, request, length, &error);
     if (to >= 0) position = static_cast<zip_uint64_t>(to);
@@ -60,26 +47,23 @@ struct Stream {
 zip_int64_t serve(void* state, void* data, zip_uint64_t length, zip_source_cmd_t command) noexcept {
   Stream& stream = *static_cast<Stream*>(state);
   switch (command) {
-    case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_WRITABLE;
+    case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_SEEKABLE;
     case ZIP_SOURCE_READ: return stream.read(data, length);
-    case ZIP_SOURCE_WRITE: return stream.write(static_cast<const char*>(data), length);
-    case ZIP_SOURCE_SEEK:
-    case ZIP_SOURCE_SEEK_WRITE: return stream.seek(data, length);
-    case ZIP_SOURCE_TELL:
-    case ZIP_SOURCE_TELL_WRITE: return static_cast<zip_int64_t>(stream.position);
+    case ZIP_SOURCE_SEEK: return stream.seek(data, length);
+    case ZIP_SOURCE_TELL: return static_cast<zip_int64_t>(stream.position);
     case ZIP_SOURCE_ERROR: return zip_error_to_data(&stream.error, data, length);
     case ZIP_SOURCE_STAT:
       static_cast<zip_stat_t*>(data)->size = stream.size;
       static_cast<zip_stat_t*>(data)->valid |= ZIP_STAT_SIZE;
       return sizeof(zip_stat_t);
     case ZIP_SOURCE_FREE: delete &stream; return 0;
-    default: return 0;  // Opening, closing and replacing the file are our caller's business.
+    default: return 0;  // Opening and closing the file are our caller's business.
   }
 }
 
 }  // namespace
 
-ZipArchive::ZipArchive(int fd, int flags) {
+ZipArchive::ZipArchive(int fd) {
   zip_error_t error{};
   const std::unique_ptr<zip_error_t, void (*)(zip_error_t*)> freed(&error, zip_error_fini);
   auto stream =
@@ -88,7 +72,7 @@ ZipArchive::ZipArchive(int fd, int flags) {
   if (source == nullptr) fail_zip(&error);
   std::ignore = stream.release();
   const std::lock_guard no_fork(kForkGate);
-  archive_.reset(zip_open_from_source(source, flags, &error));
+  archive_.reset(zip_open_from_source(source, ZIP_RDONLY, &error));
   if (archive_) return;
   zip_source_free(source);
   fail_zip(&error);
@@ -97,14 +81,11 @@ ZipArchive::ZipArchive(int fd, int flags) {
 zip_stat_t ZipArchive::stat(zip_uint64_t index) const {
   const std::lock_guard no_fork(kForkGate);
   zip_stat_t status;
-  if (zip_stat_index(get(), index, 0, &status) != 0) fail();
+  // libzip would take a name with a control character for code page 437, and so change it.
+  if (zip_stat_index(get(), index, ZIP_FL_ENC_RAW, &status) != 0 ||
+      (!is_utf8(status.name) && zip_stat_index(get(), index, 0, &status) != 0))
+    fail();
   return status;
-}
-
-void ZipArchive::finish() {
-  const std::lock_guard no_fork(kForkGate);
-  if (zip_close(get()) != 0) fail();
-  std::ignore = archive_.release();
 }
 
 void ZipArchive::fail() const { fail_zip(zip_get_error(get())); }

@@ -1,4 +1,4 @@
-// libzip with RAII and our errors, on a descriptor, and safe beside fork().
+// Reading a zip archive: libzip with RAII and our errors, on a descriptor, and safe beside fork().
 #pragma once
 
 #include <zip.h>
@@ -11,15 +11,12 @@ namespace tensord::formats {
 
 class ZipArchive {
  public:
-  // The flags are ZIP_RDONLY, or ZIP_TRUNCATE for an empty file. The descriptor must stay open.
-  ZipArchive(int fd, int flags);
+  // The descriptor must stay open.
+  explicit ZipArchive(int fd);
 
   zip_t* get() const noexcept { return archive_.get(); }
 
   zip_stat_t stat(zip_uint64_t index) const;
-
-  // Writes the entries that have been added. Nothing may be called after it.
-  void finish();
 
   // Throws the error of the last call on get().
   [[noreturn]] void fail() const;
