@@ -3,12 +3,14 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <bit>
 #include <filesystem>
 #include <list>
 #include <mutex>
 
 #include "core/fail.h"
 #include "formats/hdf5/module.h"
+#include "formats/latin1.h"
 #include "formats/tensor_io.h"
 #include "formats/ties.h"
 #include "os/fork_gate.h"
@@ -17,6 +19,11 @@ namespace tensord::formats {
 namespace {
 
 namespace fs = std::filesystem;
+
+// The note of what a file has before its HDF5 data, such as MATLAB's header. It is those bytes as
+// Latin-1, without the zeros at their end.
+constexpr const char* kUserBlockKey = "tensord.user_block";
+constexpr std::size_t kMaxUserBlockBytes = 1 << 20;
 
 constinit std::mutex module_mutex;  // libhdf5 may be built without locks.
 
@@ -76,15 +83,12 @@ void for_each_box(const ops::View& view, Shape step,
 class Hdf5 final : public Source {
  public:
   Hdf5(const std::string& path, const Skip& skip)
-      : reader_(in_module([&] { return load_module().open(path, skip); })) {
+      : reader_(in_module([&] { return load_module().open(path, skip).release(); })) {
     tensors = std::move(reader_->tensors);
     metadata = std::move(reader_->metadata);
     refused = std::move(reader_->refused);
     note_arrays(std::move(reader_->arrays), metadata);
-  }
-
-  ~Hdf5() override {
-    in_module([this] { reader_.reset(); });
+    if (reader_->user_block_bytes > 0) add_user_block(path, reader_->user_block_bytes);
   }
 
   void read(std::size_t index, const ops::View& into, const Progress& progress) override {
@@ -108,8 +112,35 @@ class Hdf5 final : public Source {
   }
 
  private:
-  std::unique_ptr<hdf5::Reader> reader_;
+  struct Close {
+    void operator()(hdf5::Reader* reader) const {
+      in_module([&] { delete reader; });
+    }
+  };
+
+  void add_user_block(const std::string& path, std::uint64_t size) {
+    if (size > kMaxUserBlockBytes)
+      return refused.push_back({kUserBlockKey, "it has " + format_bytes(size)});
+    std::string block(size, '\0');
+    read_at(open_regular_file(path).get(), std::as_writable_bytes(std::span(block)), 0);
+    block.resize(block.find_last_not_of('\0') + 1);
+    if (!block.empty()) metadata[kUserBlockKey] = utf8_from_latin1(block);
+  }
+
+  std::unique_ptr<hdf5::Reader, Close> reader_;
 };
+
+// Takes the note out of the metadata, if it would be loaded again as it is. Else the block is
+// empty.
+std::string take_user_block(Metadata& metadata) {
+  const auto note = metadata.find(kUserBlockKey);
+  std::string block = note != metadata.end() ? latin1_from_utf8(note->second) : "";
+  if (block.empty() || block.back() == '\0' || block.size() > kMaxUserBlockBytes ||
+      utf8_from_latin1(block) != note->second)
+    return "";
+  metadata.erase(note);
+  return block;
+}
 
 }  // namespace
 
@@ -124,6 +155,9 @@ void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors, Meta
   hdf5::FileContents contents{{tensors.begin(), tensors.end()}, std::move(arrays), {}, {}};
   if (tell_all) contents.spare_notes.insert(metadata.extract(kArraysKey));
   if (!has_partial_ties) contents.spare_notes.insert(metadata.extract(kViewsKey));
+  const std::string user_block = take_user_block(metadata);
+  if (!user_block.empty())
+    contents.user_block_bytes = std::bit_ceil(std::max<std::size_t>(user_block.size(), 512));
   contents.metadata = std::move(metadata);
 
   // Strings may have to go through libhdf5, since only it can give each a length of its own.
@@ -136,6 +170,7 @@ void write_hdf5(const AtomicFile& file, std::span<const NamedView> tensors, Meta
   }
   const hdf5::Offsets offsets =
       in_module([&] { return load_module().lay_out(file.temporary_path(), std::move(contents)); });
+  write_at(file.fd(), std::as_bytes(std::span(user_block)), 0);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (const auto offset = offsets[i]) write_row_major(file.fd(), *offset, tensors[i].view);
   }

@@ -4,6 +4,8 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#include <cstdio>
+
 #include "core/fail.h"
 
 namespace tensord::formats::hdf5 {
@@ -37,7 +39,7 @@ void split_batch(Shape& start, Shape& shape, const std::function<void(Dims, Dims
 
 }  // namespace
 
-File::File(const std::string& path, Mode mode) {
+File::File(const std::string& path, Mode mode, std::size_t user_block_bytes) {
   H5dont_atexit();  // Its clean-up at exit crashes on a file that it failed to close.
   H5Eset_auto2(H5E_DEFAULT, nullptr, nullptr);  // It would print its errors.
   // libhdf5 would serve a file that is open already from its cache, which may be stale by now.
@@ -53,23 +55,22 @@ File::File(const std::string& path, Mode mode) {
     // Before the format of 1.8, attributes had no index, and no more than 64 KiB.
     checked(H5Pset_libver_bounds(access, H5F_LIBVER_V18, H5F_LIBVER_V18));
   }
-  Id file(mode == Mode::kRead
-              ? H5Fopen(path.c_str(), H5F_ACC_RDONLY, access)
-              : H5Fcreate(path.c_str(), H5F_ACC_TRUNC, ordered(H5P_FILE_CREATE), access));
+  const Id creation = ordered(H5P_FILE_CREATE);
+  checked(H5Pset_userblock(creation, user_block_bytes));
+  Id file(mode == Mode::kRead ? H5Fopen(path.c_str(), H5F_ACC_RDONLY, access)
+                              : H5Fcreate(path.c_str(), H5F_ACC_TRUNC, creation, access));
+  void* handle = nullptr;
+  checked(H5Fget_vfd_handle(file, access, &handle));
   id_ = file;
-  if (mode == Mode::kRead) {
-    void* descriptor = nullptr;
-    checked(H5Fget_vfd_handle(file, access, &descriptor));
-    fd_ = *static_cast<const int*>(descriptor);
-    fcntl(fd_, F_SETFD, FD_CLOEXEC);
-  }
+  fd_ = mode == Mode::kRead ? *static_cast<int*>(handle) : fileno(*static_cast<FILE**>(handle));
+  fcntl(fd_, F_SETFD, FD_CLOEXEC);
   open_files.emplace(id_, OpenFile{std::move(file), getpid()});
 }
 
 File::~File() {
   // Closing would leave the lock to any child that has the descriptor.
   const auto file = open_files.extract(id_);
-  if (fd_ >= 0 && file && file.mapped().pid == getpid()) flock(fd_, LOCK_UN);
+  if (file && file.mapped().pid == getpid()) flock(fd_, LOCK_UN);
 }
 
 Id ordered(hid_t kind) {

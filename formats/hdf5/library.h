@@ -39,7 +39,7 @@ class File {
  public:
   enum class Mode { kRead, kCreate };
 
-  File(const std::string& path, Mode mode);
+  File(const std::string& path, Mode mode, std::size_t user_block_bytes = 0);
   File(const File&) = delete;
   File& operator=(const File&) = delete;
   ~File();
@@ -48,7 +48,7 @@ class File {
 
  private:
   hid_t id_;
-  int fd_ = -1;  // Of one that is read.
+  int fd_;
 };
 
 // The properties of a new file or group that keeps the order of its links.

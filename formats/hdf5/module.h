@@ -33,6 +33,7 @@ class Reader {
   std::vector<Refusal> refused;
 
   Metadata arrays;  // As in note_arrays().
+  std::uint64_t user_block_bytes = 0;
 };
 
 // What a file is to hold.
@@ -43,6 +44,7 @@ struct FileContents {
   Metadata metadata;
   // Notes that are needless if every `tied_to` becomes a link and every array has a type in HDF5.
   Metadata spare_notes;
+  std::size_t user_block_bytes = 0;  // To leave free at the start.
 };
 
 // Where each tensor's elements belong in a file. Nothing for one that has no room of its own.

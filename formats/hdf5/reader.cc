@@ -105,6 +105,9 @@ class FileReader final : public Reader {
       return -1;
     };
     checked(H5Pset_elink_cb(within_file_, forbid, &left_the_file_));
+    hsize_t before_the_data = 0;
+    checked(H5Pget_userblock(Id(H5Fget_create_plist(file_)), &before_the_data));
+    user_block_bytes = before_the_data;
     read_bundle_note();
     add_object("", Id(H5Oopen(file_, "/", H5P_DEFAULT)));
     // Only now is every object known that an attribute can refer to.

@@ -126,7 +126,7 @@ class FileWriter {
   FileWriter(const std::string& path, FileContents contents)
       : contents_(std::move(contents)),
         note_(take_file_note(contents_.metadata)),
-        file_(path, File::Mode::kCreate) {
+        file_(path, File::Mode::kCreate, contents_.user_block_bytes) {
     checked(H5Pset_char_encoding(link_creation_, H5T_CSET_UTF8));
     checked(H5Pset_alloc_time(dataset_creation_, H5D_ALLOC_TIME_EARLY));
   }
@@ -218,7 +218,8 @@ class FileWriter {
     for (std::size_t i = 0; i < members_.size(); ++i) {
       Member& member = members_[i];
       if (!member.path.empty()) continue;
-      for (const char c : member.key) member.path += c == '/' ? "%2F" : std::string(1, c);
+      for (const char c : member.key)
+        member.path += c == '/' ? "%2F" : c == '%' ? "%25" : std::string(1, c);
       while (!is_path(member.path) || !objects_.emplace(member.path, Object{i}).second)
         member.path += '%';
       bundle_note_["keys"][member.path] = member.key;

@@ -192,6 +192,15 @@ def test_enums_bitfields_and_matlabs_complex_are_numbers(theirs, round_trip):
     assert_equal(round_trip().numpy(), expected | {"matlab": np.array([1 + 2j])})
 
 
+def test_matlabs_header_survives(tmp_path, theirs, round_trip):
+    with h5py.File(theirs, "w", userblock_size=512) as file:
+        file["x"] = np.arange(3)
+    with open(theirs, "r+b") as file:
+        file.write(b"MATLAB 7.3 MAT-file \xe9\0\0\2IM")
+    round_trip()
+    assert (tmp_path / "ours.h5").read_bytes()[:516] == theirs.read_bytes()[:516]
+
+
 def test_types_that_are_saved_otherwise_keep_their_values(store, tmp_path, theirs):
     spaced = h5py.h5t.FORTRAN_S1.copy()
     spaced.set_size(3)
