@@ -108,16 +108,18 @@ std::unique_ptr<Source> open_source(const Located& located, const Skip& skip) {
 
 std::unique_ptr<AtomicFile> write_file(const std::string& path, Format format,
                                        std::span<const SavedMember> members, Metadata metadata) {
-  if (format == Format::kPyTorch) fail_pytorch();
   const auto state = metadata.find(kStateKey);
   if (holds_arrays(format) && state != metadata.end() && state->second == kStateOfArrays)
     metadata.erase(state);
   const auto [tensors, has_partial_ties] = note_ties(members, metadata);
   auto file = std::make_unique<AtomicFile>(path);
-  if (format == Format::kSafetensors) write_safetensors(file->fd(), tensors, metadata);
-  if (format == Format::kNpy) write_npy(file->fd(), tensors.front().view);
-  if (format == Format::kNpz) write_npz(file->fd(), tensors, std::move(metadata));
-  if (format == Format::kHdf5) write_hdf5(*file, tensors, std::move(metadata), has_partial_ties);
+  switch (format) {
+    case Format::kSafetensors: write_safetensors(file->fd(), tensors, metadata); break;
+    case Format::kNpy: write_npy(file->fd(), tensors.front().view); break;
+    case Format::kNpz: write_npz(file->fd(), tensors, std::move(metadata)); break;
+    case Format::kHdf5: write_hdf5(*file, tensors, std::move(metadata), has_partial_ties); break;
+    case Format::kPyTorch: fail_pytorch();
+  }
   return file;
 }
 

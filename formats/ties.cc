@@ -109,7 +109,7 @@ NotedTies note_ties(std::span<const SavedMember> members, Metadata& metadata) {
   std::vector<std::size_t> order(members.size());
   std::iota(order.begin(), order.end(), 0);
   const auto storage_of = [&](std::size_t i) { return members[i].storage; };
-  std::ranges::stable_sort(order, {}, storage_of);
+  std::ranges::sort(order, {}, [&](std::size_t i) { return std::pair(storage_of(i), i); });
   Metadata note;
   std::int64_t storage = 0;
   for (auto first = order.begin(), last = first; first != order.end(); first = last) {

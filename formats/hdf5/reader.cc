@@ -142,7 +142,7 @@ class FileReader final : public Reader {
  private:
   struct Dataset {
     StoredTensor tensor;
-    std::size_t position;  // Among the members of the bundle that was saved.
+    std::size_t position;  // Among the members of the bundle that was saved, or after them.
     haddr_t address;
     std::size_t rank;  // The tensor's further dimensions are within one element.
     hid_t memory_type;
@@ -182,7 +182,7 @@ class FileReader final : public Reader {
   void read_bundle_note() try {
     if (checked(H5Aexists(file_, kBundleNote)) == 0) return;
     Json note = Json::parse(read_attribute(file_, kBundleNote, {}).text);
-    const auto take = [&]<typename T>(const char* name, T none) {
+    const auto take = [&]<typename T>(const char* name, const T& none) {
       return note[name].is_null() ? none : note[name].template get<T>();
     };
     Metadata keys = take("keys", Metadata());
@@ -316,14 +316,15 @@ class FileReader final : public Reader {
 
     const std::string& key = key_of(path);
     const auto position = positions_.find(path);
-    datasets_.push_back({{str_cat(key, descr.empty() ? "" : kBytesSuffix),
-                          contiguous_layout(std::move(*shape), elements.dtype)},
-                         position != positions_.end() ? position->second : SIZE_MAX,
-                         address,
-                         rank,
-                         elements.memory_type,
-                         {chunk.begin(), chunk.end()},
-                         width});
+    datasets_.push_back(
+        {{str_cat(key, descr.empty() ? "" : kBytesSuffix),
+          contiguous_layout(std::move(*shape), elements.dtype)},
+         position != positions_.end() ? position->second : positions_.size() + datasets_.size(),
+         address,
+         rank,
+         elements.memory_type,
+         {chunk.begin(), chunk.end()},
+         width});
     if (!descr.empty()) arrays[key] = std::move(descr);
     if (!elements.is_plain) dataset_types_.add(elements.type, key);
   }
@@ -363,7 +364,7 @@ class FileReader final : public Reader {
   }
 
   void list_tensors() {
-    if (!positions_.empty()) std::ranges::stable_sort(datasets_, {}, &Dataset::position);
+    if (!positions_.empty()) std::ranges::sort(datasets_, {}, &Dataset::position);
     std::unordered_map<haddr_t, std::size_t> first_at;
     for (Dataset& dataset : datasets_) {
       const auto [first, is_new] = first_at.emplace(dataset.address, tensors.size());

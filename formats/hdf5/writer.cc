@@ -25,7 +25,7 @@ std::vector<std::string_view> groups_around(std::string_view path) {
   return groups;
 }
 
-// A view's strings without their padding. The view is of bytes, and row-major in host memory.
+// One of a view's strings, without its padding. The view is of bytes, and row-major in host memory.
 std::string_view string_at(const ops::View& view, std::int64_t index) {
   const auto width = static_cast<std::size_t>(view.shape.back());
   const std::string_view padded(reinterpret_cast<const char*>(view.data) + index * width, width);
@@ -114,8 +114,8 @@ std::optional<Json> checked_type(const Json* noted, const Check& check) {
     const Id type = make_type(*noted, Padding::kNoSpaces);
     check_storable(type);
     return check(type);
-  } catch (const Error&) {
-  } catch (const Json::exception&) {
+  } catch (const Error&) {            // libhdf5 has refused it,
+  } catch (const Json::exception&) {  // or it is malformed.
   }
   return std::nullopt;
 }
