@@ -267,7 +267,8 @@ void run_rm(const Invocation& call) {
 }
 
 void run_status(const Invocation& call) {
-  const Store store = connect(call.socket, {.start_daemon = false});
+  // It is the health check, so it does not wait for a restart.
+  const Store store = connect(call.socket, {.timeout = kNoWait, .start_daemon = false});
   Json report = {{"socket", store.socket()}};
   report.update(describe(store.status()));
   if (!call.json && report["gpus"].empty()) report.erase("gpus");
@@ -280,7 +281,7 @@ void run_holders(const Invocation& call) {
 
 void run_shutdown(const Invocation& call) {
   // Only a daemon can free what a stopped one has kept.
-  connect(call.socket, {.start_daemon = call.purge}).shutdown(call.purge);
+  connect(call.socket, {.timeout = kNoWait, .start_daemon = call.purge}).shutdown(call.purge);
   acknowledge(call, {{"purged", call.purge}});
 }
 

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <filesystem>
 
 #include "core/fail.h"
 #include "os/file.h"
@@ -60,6 +61,11 @@ ProgramRun run_program(std::vector<std::string> command, Capture capture,
   }
   if (ended != 0) run.status = status;
   return run;
+}
+
+std::string pid_namespace() {
+  std::error_code unknown;
+  return std::filesystem::read_symlink("/proc/self/ns/pid", unknown);
 }
 
 }  // namespace tensord

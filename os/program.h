@@ -29,4 +29,7 @@ struct ProgramRun {
 TENSORD_API ProgramRun run_program(std::vector<std::string> command, Capture capture,
                                    const Deadline& deadline);
 
+// Pids mean the same to two processes for which this is the same. Empty if it is unknown.
+std::string pid_namespace();
+
 }  // namespace tensord

@@ -10,6 +10,8 @@
 #include <thread>
 
 #include "core/fail.h"
+#include "core/names.h"
+#include "os/user_path.h"
 
 namespace tensord {
 namespace {
@@ -66,7 +68,6 @@ std::string user_socket_path() {
                     status.st_uid == geteuid();
   const std::string folder =
       ours ? str_cat(runtime, "/tensord") : str_cat("/tmp/tensord-", geteuid());
-  make_private_directory(folder);
   return folder + "/tensord.sock";
 }
 
@@ -82,15 +83,30 @@ void make_private_directory(const std::string& path) {
   }
 }
 
-SocketChoice choose_socket(const std::string& given) {
+std::string state_folder_path(const std::string& socket) {
+  const std::filesystem::path path(socket);
+  std::error_code ignored;
+  const auto real =
+      std::filesystem::weakly_canonical(path.parent_path(), ignored) / path.filename();
+  return "/dev/shm/tensord-" + format_hex(stable_hash(str_cat(geteuid(), ":", real.string())));
+}
+
+SocketChoice find_socket(const std::string& given) {
   const char* const variable = secure_getenv("TENSORD_SOCKET");
   SocketChoice choice{given};
   if (choice.path.empty() && variable != nullptr) choice.path = variable;
+  choice.path = expand_user_path(choice.path);
   if (choice.path.empty() && access(kSystemSocket, F_OK) == 0) choice.path = kSystemSocket;
   if (choice.path.empty()) choice = {user_socket_path(), true};
   std::error_code no_working_directory;
   choice.path = std::filesystem::absolute(choice.path, no_working_directory);
   check_socket_path(choice.path);
+  return choice;
+}
+
+SocketChoice choose_socket(const std::string& given) {
+  SocketChoice choice = find_socket(given);
+  if (choice.is_per_user) make_private_directory(std::filesystem::path(choice.path).parent_path());
   return choice;
 }
 

@@ -15,6 +15,19 @@ namespace tensord {
 inline std::string fd_socket_path(const std::string& socket) { return socket + ".fd"; }
 inline std::string lock_file_path(const std::string& socket) { return socket + ".lock"; }
 inline std::string log_file_path(const std::string& socket) { return socket + ".log"; }
+inline std::string purge_note_path(const std::string& socket) { return socket + ".purged"; }
+
+// "/dev/shm/tensord-<hash of the uid and the socket's real path>": the private folder of this
+// user's daemon on that socket. Whoever finds it there could start that daemon again.
+std::string state_folder_path(const std::string& socket);
+
+// The files in that folder that clients know.
+inline constexpr const char* kStateLockFile = "/lock";
+// Of a temporary store. Its owner locks byte 0 for life, and then writes the socket's path.
+inline constexpr const char* kOwnerFile = "/owner";
+// Of a daemon that a client started, until it is stopped on purpose. Its lines are pid_namespace()
+// and then the flags.
+inline constexpr const char* kRestartFile = "/restart";
 
 struct SocketChoice {
   std::string path;  // Absolute, and short enough for both sockets.
@@ -22,7 +35,8 @@ struct SocketChoice {
 };
 
 // `given` if it is not empty, else $TENSORD_SOCKET, else the system's socket if that exists, else
-// one in a private folder of this user's, which is created.
+// one in a private folder of this user's. Only choose_socket() creates that folder.
+SocketChoice find_socket(const std::string& given);
 SocketChoice choose_socket(const std::string& given);
 
 // Creates a folder that only this user can enter, or checks that the one there is such.

@@ -2,13 +2,14 @@
 
 #include <poll.h>
 #include <sys/socket.h>
-#include <unistd.h>
+#include <tensord/options.h>
 
 #include <cstring>
 #include <optional>
 #include <thread>
 
 #include "client/rpc/grpc_connection.h"
+#include "client/store/launcher.h"
 #include "core/fail.h"
 #include "os/fork.h"
 #include "os/socket.h"
@@ -123,7 +124,10 @@ Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
 }
 
 void DaemonLink::call_with_retries(const CallOptions& options, const Attempt& attempt) {
-  const Deadline deadline(sum(options.allowance, timeout_));
+  const Deadline return_of_daemon(sum(options.allowance, timeout_));
+  const Deadline deadline = timeout_.duration().count() == 0
+                                ? Deadline(sum(options.allowance, ConnectOptions().timeout))
+                                : return_of_daemon;
   for (std::chrono::nanoseconds pause = 0ms;;
        pause = std::min<std::chrono::nanoseconds>(2 * pause + 1ms, 50ms)) {
     // A pooled connection may be to a daemon that has gone, so retries use new ones.
@@ -140,16 +144,17 @@ void DaemonLink::call_with_retries(const CallOptions& options, const Attempt& at
         give_back(std::move(connections));
       throw;
     } catch (const Disconnected& failure) {
-      // A daemon that means to come back leaves its lock file.
-      const bool hopeless = !options.patient || deadline.expired() ||
-                            access(lock_file_path(socket_).c_str(), F_OK) != 0;
       if (is_interrupted()) fail(ErrorCode::kTimeout, "the call was interrupted");
-      if (pause > 0ms && hopeless) {
+      if (pause == 0ms) continue;
+      if (options.patient && may_start_daemon_ && !deadline.expired() &&
+          restart_daemon(socket_, deadline))
+        continue;
+      if (!options.patient || return_of_daemon.expired() || !is_daemon_expected(socket_)) {
         fail(ErrorCode::kUnavailable, "no daemon answers on ", quote(socket_), " (", failure.what(),
              "); start tensord, or check the socket's path");
       }
     }
-    std::this_thread::sleep_for(deadline.remaining(pause));
+    std::this_thread::sleep_for(return_of_daemon.remaining(pause));
   }
 }
 

@@ -41,12 +41,17 @@ class DaemonLink {
  public:
   using Message = google::protobuf::MessageLite;
 
+  // The timeout bounds the wait for a daemon that is not there, and for an answer. With kNoWait, a
+  // daemon that is there still gets the default time to answer.
   DaemonLink(std::string socket, Timeout timeout);
   DaemonLink(const DaemonLink&) = delete;
   DaemonLink& operator=(const DaemonLink&) = delete;
   ~DaemonLink();
 
   const std::string& socket() const noexcept { return socket_; }
+
+  // Patient calls otherwise restart a daemon that a client started, if it dies. Not thread-safe.
+  void never_start_daemon() noexcept { may_start_daemon_ = false; }
 
   // A method of tensord.v1.TensorService.
   void call(std::string_view method, const Message& request, Message& response,
@@ -65,6 +70,7 @@ class DaemonLink {
 
   const std::string socket_;
   const Timeout timeout_;
+  bool may_start_daemon_ = true;
   std::vector<std::unique_ptr<Connections>> idle_;  // Under fork_mutex().
 };
 

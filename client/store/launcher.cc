@@ -1,13 +1,17 @@
 #include "client/store/launcher.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <filesystem>
+#include <sstream>
 #include <thread>
 
 #include "core/fail.h"
+#include "os/file_lock.h"
 #include "os/program.h"
 #include "os/socket.h"
 
@@ -31,35 +35,68 @@ std::string daemon_program() {
 
 // Runs `tensord --detach`, which closes its standard error when it is ready, has failed, or finds
 // another daemon there. It writes to it only on failure.
-void launch(const std::vector<std::string>& command, const Deadline& deadline) {
-  std::string complaint;
+void launch(const std::string& socket, const std::vector<std::string>& arguments,
+            const Deadline& deadline) {
+  std::vector<std::string> command = {daemon_program(), "--detach", "--socket", socket};
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  ProgramRun run;
   try {
-    complaint = run_program(command, Capture::kErrors, deadline).text;
+    run = run_program(command, Capture::kErrors, deadline);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kOutOfMemory) throw;
     fail(ErrorCode::kUnavailable, error.what(),
          "; install tensord, or set TENSORD_DAEMON to its path");
   }
   // The dynamic loader may warn too, so only the daemon's own word is a failure.
+  const std::string& complaint = run.text;
   const std::size_t reason = complaint.find("tensord: ");
   if (reason == std::string::npos) return;
-  fail(ErrorCode::kUnavailable,
+  const bool is_bad_setting = run.status && WIFEXITED(*run.status) && WEXITSTATUS(*run.status) == 2;
+  fail(is_bad_setting ? ErrorCode::kInvalidArgument : ErrorCode::kUnavailable,
        "cannot start a daemon: ", complaint.substr(reason, complaint.find('\n', reason) - reason));
+}
+
+// Empty unless this user owns it: anyone could make a folder of that name where there is none.
+Fd open_state_file(const std::string& path) {
+  Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
+  return file && stat_file(file.get()).st_uid == geteuid() ? std::move(file) : Fd();
 }
 
 }  // namespace
 
+bool is_daemon_expected(const std::string& socket) {
+  // Only the first is for all to see, but it may be missing until the daemon has put it back.
+  return access(lock_file_path(socket).c_str(), F_OK) == 0 ||
+         open_state_file(state_folder_path(socket) + kStateLockFile);
+}
+
+bool restart_daemon(const std::string& socket, const Deadline& deadline) {
+  const std::string folder = state_folder_path(socket);
+  const Fd lock = open_state_file(folder + kStateLockFile);
+  if (!lock || is_byte_locked(lock.get(), 0)) return false;
+  const Fd note = open_state_file(folder + kRestartFile);
+  const Fd owner = open_state_file(folder + kOwnerFile);
+  if (!note || (owner && !is_byte_locked(owner.get(), 0))) return false;
+  std::string text(1024, 0);
+  text.resize(read_at(note.get(), std::as_writable_bytes(std::span(text)), 0));
+  std::istringstream lines(text);
+  // From another container, the daemon would not find its owner, and would end with that container.
+  if (std::string line; !getline(lines, line) || line != pid_namespace()) return false;
+  std::vector<std::string> arguments;
+  for (std::string line; getline(lines, line);) arguments.push_back(line);
+  launch(socket, arguments, deadline);
+  return true;
+}
+
 void ensure_daemon(const std::string& socket, const std::vector<std::string>& arguments) {
   const Deadline deadline(kStartTime);
-  std::vector<std::string> command = {daemon_program(), "--detach", "--socket", socket};
-  command.insert(command.end(), arguments.begin(), arguments.end());
   // The daemon that we lose a race to may be starting, or may be stopping.
   for (int attempt = 0; !connect_to(socket, SOCK_STREAM, deadline); ++attempt) {
     if (deadline.should_give_up()) {
       fail(ErrorCode::kUnavailable, "the daemon did not start; see ", log_file_path(socket));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(std::min(20 * attempt, 500)));
-    launch(command, deadline);
+    launch(socket, arguments, deadline);
   }
 }
 

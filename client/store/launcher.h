@@ -13,6 +13,13 @@ namespace tensord::client {
 // library, else "tensord" on the PATH.
 void ensure_daemon(const std::string& socket, const std::vector<std::string>& arguments);
 
+// Whether a daemon has served the socket, and has not been purged.
+bool is_daemon_expected(const std::string& socket);
+
+// Starts a daemon again, as it was, if a client of this user started it and it has died without
+// being told to stop. False if there is no such daemon, or it was a dead process's temporary one.
+bool restart_daemon(const std::string& socket, const Deadline& deadline);
+
 // A new private folder whose path is short enough for sockets.
 std::string make_socket_folder();
 

@@ -114,7 +114,8 @@ TEST_F(Containers, TheDaemonsContainerIsReplaced) {
   for (int round = 0; round < 2; ++round) {
     daemon.kill();
     ASSERT_TRUE(eventually([&] {
-      return throws([&] { daemon.connect(); }, ErrorCode::kUnavailable, "no daemon") ? true : false;
+      return static_cast<bool>(throws([&] { connect(daemon.socket(), {.timeout = kNoWait}); },
+                                      ErrorCode::kUnavailable, "no daemon"));
     }));
     daemon.start([] {
       enter(CLONE_NEWPID | CLONE_NEWIPC);

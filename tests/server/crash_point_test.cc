@@ -211,7 +211,8 @@ TEST_F(CrashPoints, SigtermLetsARunningCallFinish) {
   kill(client.pid(), SIGSTOP);  // So that it cannot retry with the next daemon.
   kill(daemon.process().pid(), SIGTERM);
   ASSERT_TRUE(eventually([&] {
-    return throws([&] { daemon.connect(); }, ErrorCode::kUnavailable, "is stopping") ? true : false;
+    return static_cast<bool>(throws([&] { connect(daemon.socket(), {.timeout = kNoWait}); },
+                                    ErrorCode::kUnavailable, "is stopping"));
   }));
   std::filesystem::remove(folder / "hold");
   EXPECT_EQ(daemon.process().wait(), 0);

@@ -19,6 +19,7 @@ Daemon::~Daemon() {
   kill();
   std::error_code ignored;
   for (const std::string& file : segment_files()) fs::remove(file, ignored);
+  fs::remove(state_folder_ + ".liveness", ignored);
   fs::remove_all(state_folder_, ignored);
 }
 
@@ -38,7 +39,7 @@ void Daemon::launch(const std::function<void()>& prepare) {
 void Daemon::await() const {
   for (int attempt = 0;; ++attempt) {
     try {
-      connect();
+      tensord::connect(socket_, {.timeout = kNoWait});
       return;
     } catch (const Error&) {
       if (attempt == 30'000 || log().starts_with("tensord: "))

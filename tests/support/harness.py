@@ -62,6 +62,15 @@ def refused(code, text=""):
     assert text in caught.value.details()
 
 
+def state_folder(pid):
+    """The folder in /dev/shm that a daemon has open. Its segments' names begin with it."""
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if found := re.match(r"(/dev/shm/tensord-\w+)/", os.readlink(fd)):
+                return Path(found[1])
+    raise AssertionError("the daemon has no folder in /dev/shm")
+
+
 def scalar(value):
     field = "int_value" if isinstance(value, int) else "double_value"
     return pb.Operand(scalar=pb.Scalar(**{field: value}))
@@ -85,6 +94,7 @@ class Daemon:
     def _connect(self):
         assert self.process.poll() is None, self.log
         with contextlib.suppress(tensord.Unavailable):
+            tensord.connect(self.socket, timeout=0)
             return tensord.connect(self.socket)
 
     def kill(self):
@@ -102,6 +112,11 @@ class Daemon:
     @property
     def log(self):
         return (self.folder / "log").read_text()
+
+    @property
+    def state(self):
+        """Its folder in /dev/shm. The daemon must be running."""
+        return state_folder(self.process.pid)
 
     @property
     def address(self):
