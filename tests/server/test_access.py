@@ -11,7 +11,7 @@ from pathlib import Path
 import grpc
 import pytest
 import tensord_pb2 as pb
-from harness import DIRECT, PATIENCE, PROGRAMS, TENSORD, TOKEN, eventually, refused, run
+from harness import DIRECT, PATIENCE, PROGRAMS, TENSORD, TOKEN, Daemon, eventually, refused, run
 from tensord_pb2_grpc import TensorServiceStub
 
 STRANGER, GUESTS = 54321, 54322
@@ -196,6 +196,52 @@ def test_another_user_gets_in_only_through_the_group(launch, public, flags, grou
     for path in (file, daemon.socket, f"{daemon.socket}.fd"):
         run("/usr/bin/test", "-w", path, status=status, **user)
         assert stat.S_IMODE(os.stat(path).st_mode) == (0o660 if flags else 0o600)
+
+
+def open_to(group, paths):
+    """Those of the paths that a member of the group can read or write."""
+    script = 'for path; do if [ -r "$path" ] || [ -w "$path" ]; then echo "$path"; fi; done'
+    user = {"user": STRANGER, "group": group, "extra_groups": [], "cwd": "/"}
+    return list(map(Path, run("/bin/sh", "-c", script, "sh", *paths, **user).stdout.split()))
+
+
+@needs_root
+def test_every_start_decides_anew_who_gets_in():
+    daemon = Daemon()
+    daemon.folder.chmod(0o755)
+    daemon.socket = daemon.folder / "made/by/the/daemon.sock"
+    try:
+        for step, group in enumerate([None, GUESTS, STRANGER, None]):
+            daemon.start(*(["--group", str(group)] if group else []))
+            daemon.store.create(f"small{step}", 1)
+            daemon.store.publish(f"bundle{step}", {})
+            state = daemon.state
+            files = [*state.parent.glob(f"{state.name}?*"), *daemon.socket.parent.iterdir()]
+            assert len(files) == 2 * (step + 1) + 4
+            files += [daemon.socket.parent, daemon.folder / "made"]
+            for other in (GUESTS, STRANGER):
+                assert open_to(other, files) == (files if other == group else [])
+            assert stat.S_IMODE(state.stat().st_mode) == 0o700
+            assert "warning" not in daemon.log
+            daemon.kill()
+            state.chmod(0o777)
+    finally:
+        daemon.close()
+
+
+@needs_root
+def test_a_start_changes_nothing_that_is_not_the_daemons(daemon, tmp_path):
+    private = tmp_path / "private"
+    private.touch(0o600)
+    link, foreign = (Path(f"{daemon.state}-{name}") for name in ("link", "foreign"))
+    link.symlink_to(private)
+    foreign.touch(0o600)
+    os.chown(foreign, STRANGER, STRANGER)
+    daemon.kill()
+    daemon.start("--group", str(GUESTS))  # Its folder also holds the test's log.
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (private, foreign, daemon.folder)]
+    assert modes == [0o600, 0o600, 0o700]
+    assert f'may not enter "{daemon.folder}"' in daemon.log
 
 
 @needs_root
