@@ -1,30 +1,20 @@
 #include "server/catalog/catalog.h"
 
-#include <fcntl.h>
-
 #include "core/names.h"
 #include "os/crash_point.h"
-#include "os/file.h"
 #include "proto/convert.h"
+#include "server/catalog/catalog_file.h"
 
 namespace tensord::server {
 namespace {
 
-// The log is kept short because it takes room on the tmpfs, and pages small because each commit
-// copies whole ones into it. Syncing a tmpfs would achieve nothing.
-constexpr const char* kSettings = R"(
-  PRAGMA page_size = 1024;
-  PRAGMA journal_mode = WAL;
-  PRAGMA synchronous = OFF;
-  PRAGMA secure_delete = OFF;
-  PRAGMA wal_autocheckpoint = 500;
-  PRAGMA journal_size_limit = 1048576;
-)";
+using sqlite::Database;
+
+constexpr std::uint64_t kRowBytes = 128;  // About, without a name or contents.
 
 // `contents` is a tensord.v1.Contents message, and `gpu` a GpuBuffer or empty.
 // `changes` is a ring of the latest revisions.
 constexpr const char* kSchema = R"(
-  BEGIN;
   CREATE TABLE store (id INTEGER NOT NULL);
   CREATE TABLE segments (id INTEGER PRIMARY KEY, kind INTEGER NOT NULL, ticket BLOB NOT NULL,
                          slot_count INTEGER NOT NULL, data_bytes INTEGER NOT NULL, gpu BLOB);
@@ -50,24 +40,6 @@ constexpr const char* kAdditions = R"(
     name BLOB, since_unix_micros INTEGER NOT NULL);
 )";
 
-// So that a deletion can be recorded when others have filled the tmpfs. Best effort. SQLite has no
-// locks on this file, so closing it releases none.
-void reserve_log(const std::string& path) {
-  constexpr off_t kLogBytes = 1 << 20;
-  const Fd log(::open((path + "-wal").c_str(), O_WRONLY | O_CLOEXEC));
-  if (log) fallocate(log.get(), FALLOC_FL_KEEP_SIZE, 0, kLogBytes);
-}
-
-// A new catalog is left in its first transaction.
-sqlite::Database open(const std::string& path) {
-  sqlite::Database database(path);
-  database.execute(kSettings);
-  if (database.query_integer("PRAGMA user_version") == 0) database.execute(kSchema);
-  database.execute(kAdditions);
-  reserve_log(path);
-  return database;
-}
-
 std::uint64_t unix_micros(WallClock::time_point time) {
   return static_cast<std::uint64_t>(
       std::chrono::ceil<std::chrono::microseconds>(time.time_since_epoch()).count());
@@ -79,42 +51,75 @@ std::string serialized(const Contents& contents) {
   return message.SerializeAsString();
 }
 
+void insert_segment(Database& database, const SegmentRecord& segment) {
+  v1::GpuBuffer gpu;
+  if (segment.gpu) proto::encode(*segment.gpu, gpu);
+  database.run("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", segment.header.id,
+               static_cast<std::uint64_t>(segment.kind), proto::encode_ticket(segment.ticket),
+               segment.header.lock_count, segment.header.data_bytes, gpu.SerializeAsString());
+}
+
+void insert_entry(Database& database, std::string_view name, std::uint64_t revision,
+                  const EntryRecord& entry, const std::string& contents) {
+  database.run("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", revision, name,
+               static_cast<std::uint64_t>(entry.kind), entry.segment, contents);
+}
+
+void insert_change(Database& database, const Change& change) {
+  database.run("REPLACE INTO changes VALUES (?, ?, ?)",
+               change.revision % Catalog::kRememberedRequests, change.revision, change.request);
+}
+
+void insert_unbinding(Database& database, const Unbinding& unbinding) {
+  database.run("REPLACE INTO unbindings VALUES (?, ?, ?, ?, ?)", unbinding.name_hash,
+               unbinding.first_version, unbinding.revision, unbinding.segment,
+               unbinding.lock_index);
+}
+
+void insert_pin(Database& database, const PinRecord& pin) {
+  const Sender& sender = pin.sender;
+  if (sender.session == 0) {
+    return database.run("REPLACE INTO pins VALUES (?, ?, ?)", pin.id, pin.segment,
+                        unix_micros(pin.expiry));
+  }
+  database.run("REPLACE INTO sent_pins VALUES (?, ?, ?, ?, ?, ?, ?, ?)", pin.id, pin.segment,
+               unix_micros(pin.expiry), sender.session, sender.carrier,
+               std::uint64_t{sender.is_needed_to_claim}, sender.name, unix_micros(pin.since));
+}
+
+// Only a new catalog gets the snapshot.
+void prepare_tables(Database& database, const Snapshot& snapshot) {
+  const bool is_new = database.query_integer("PRAGMA user_version") == 0;
+  if (is_new) database.execute(kSchema);
+  database.execute(kAdditions);
+  if (!is_new) return;
+  database.run("INSERT INTO store VALUES (?)", snapshot.store_id);
+  for (const SegmentRecord& segment : snapshot.segments) insert_segment(database, segment);
+  for (const auto& [name, entry] : snapshot.entries)
+    insert_entry(database, name, entry.revision, entry, serialized(entry.contents));
+  for (const Change& change : snapshot.changes) insert_change(database, change);
+  for (const Unbinding& unbinding : snapshot.unbindings) insert_unbinding(database, unbinding);
+  for (const PinRecord& pin : snapshot.pins) insert_pin(database, pin);
+  for (const shm::SegmentId id : snapshot.strays) database.run("INSERT INTO strays VALUES (?)", id);
+  crash_point("a new catalog is written");
+}
+
 }  // namespace
 
 Catalog::Catalog(const std::string& path, const Snapshot& snapshot)
-    : database_(open(path)), store_id_(snapshot.store_id), requests_(kRememberedRequests) {
+    : file_(std::make_unique<CatalogFile>(
+          path, [&](Database& database) { prepare_tables(database, snapshot); })),
+      store_id_(snapshot.store_id),
+      requests_(kRememberedRequests) {
   for (const Unbinding& unbinding : snapshot.unbindings) remember(unbinding);
-  if (database_.in_transaction()) write(snapshot);
   for (const auto& [revision, request] : snapshot.changes) remember(revision, request);
-  for (const auto& [name, entry] : snapshot.entries)
-    revision_ = std::max(revision_, entry.revision);
+  const Progress progress = progress_of(snapshot);
+  revision_ = progress.revision;
+  entry_sum_ = progress.entry_sum;
+  file_->acknowledge(progress);
 }
 
-void Catalog::write(const Snapshot& snapshot) {
-  sqlite::Statement(database_, "INSERT INTO store VALUES (?)").run(snapshot.store_id);
-  for (const SegmentRecord& segment : snapshot.segments) add_segment(segment);
-  for (const auto& [name, entry] : snapshot.entries)
-    insert(name, entry.revision, entry, serialized(entry.contents));
-  for (const auto& [revision, request] : snapshot.changes)
-    insert_change_.run(revision % kRememberedRequests, revision, request);
-  for (const Unbinding& unbinding : snapshot.unbindings) insert(unbinding);
-  for (const PinRecord& pin : snapshot.pins) add_pin(pin);
-  sqlite::Statement insert_stray(database_, "INSERT INTO strays VALUES (?)");
-  for (const shm::SegmentId id : snapshot.strays) insert_stray.run(id);
-  crash_point("a new catalog is written");
-  commit_.run();
-}
-
-void Catalog::insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
-                     const std::string& contents) {
-  insert_entry_.run(revision, name, static_cast<std::uint64_t>(entry.kind), entry.segment,
-                    contents);
-}
-
-void Catalog::insert(const Unbinding& unbinding) {
-  insert_unbinding_.run(unbinding.name_hash, unbinding.first_version, unbinding.revision,
-                        unbinding.segment, unbinding.lock_index);
-}
+Catalog::~Catalog() = default;
 
 std::uint64_t Catalog::revision() {
   const MutexLock lock(mutex_);
@@ -122,31 +127,23 @@ std::uint64_t Catalog::revision() {
 }
 
 void Catalog::add_segment(const SegmentRecord& segment) {
-  v1::GpuBuffer gpu;
-  if (segment.gpu) proto::encode(*segment.gpu, gpu);
-  const MutexLock lock(mutex_);
-  insert_segment_.run(segment.header.id, static_cast<std::uint64_t>(segment.kind),
-                      proto::encode_ticket(segment.ticket), segment.header.lock_count,
-                      segment.header.data_bytes, gpu.SerializeAsString());
+  file_->add(kRowBytes, [&](Database& database) { insert_segment(database, segment); });
 }
 
 void Catalog::remove_segment(shm::SegmentId id) {
-  const MutexLock lock(mutex_);
-  delete_segment_.run(id);
+  file_->remove([&](Database& database) { database.run("DELETE FROM segments WHERE id = ?", id); });
 }
 
 void Catalog::add_pin(const PinRecord& pin) {
-  const Sender& sender = pin.sender;
-  const MutexLock lock(mutex_);
-  if (sender.session == 0) return insert_pin_.run(pin.id, pin.segment, unix_micros(pin.expiry));
-  insert_sent_pin_.run(pin.id, pin.segment, unix_micros(pin.expiry), sender.session, sender.carrier,
-                       std::uint64_t{sender.is_needed_to_claim}, sender.name,
-                       unix_micros(pin.since));
+  file_->add(kRowBytes, [&](Database& database) { insert_pin(database, pin); });
 }
 
 void Catalog::remove_pin(const PinRecord& pin) {
-  const MutexLock lock(mutex_);
-  (pin.sender.session == 0 ? delete_pin_ : delete_sent_pin_).run(pin.id);
+  file_->remove([&](Database& database) {
+    database.run(pin.sender.session == 0 ? "DELETE FROM pins WHERE id = ?"
+                                         : "DELETE FROM sent_pins WHERE id = ?",
+                 pin.id);
+  });
 }
 
 std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
@@ -167,23 +164,25 @@ std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
         forgotten->first_version = std::max(forgotten->first_version, version);
     }
   }
-  begin_.run();
-  try {
+  const auto write = [&](Database& database) {
     if (forgotten) {
-      delete_unbindings_.run();
-      insert(*forgotten);
+      database.run("DELETE FROM unbindings");
+      insert_unbinding(database, *forgotten);
     }
-    if (unbinding) insert(*unbinding);
-    if (replaced != 0) delete_entry_.run(replaced);
-    if (entry != nullptr) insert(name, revision, *entry, contents);
-    insert_change_.run(revision % kRememberedRequests, revision, request);
+    if (unbinding) insert_unbinding(database, *unbinding);
+    if (replaced != 0) database.run("DELETE FROM entries WHERE revision = ?", replaced);
+    if (entry != nullptr) insert_entry(database, name, revision, *entry, contents);
+    insert_change(database, {revision, request});
     crash_point("a change is written");
-    commit_.run();
-  } catch (...) {
-    if (database_.in_transaction()) rollback_.run();  // Some failures roll back by themselves.
-    throw;
+  };
+  if (entry != nullptr) {
+    file_->add(kRowBytes + name.size() + contents.size(), std::cref(write));
+  } else {
+    file_->remove(std::cref(write));
   }
   crash_point("a change is committed");
+  entry_sum_ += (entry != nullptr ? revision : 0) - replaced;
+  file_->acknowledge({revision, entry_sum_});
   remember(revision, request);
   if (forgotten) first_versions_ = {{kEveryName, forgotten->first_version}};
   if (unbinding) remember(*unbinding);

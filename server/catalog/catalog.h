@@ -12,7 +12,9 @@
 
 namespace tensord::server {
 
-// Thread-safe.
+class CatalogFile;
+
+// Thread-safe. A change that throws has not happened.
 class Catalog {
  public:
   static constexpr std::uint64_t kFormat = 1;
@@ -21,6 +23,7 @@ class Catalog {
 
   // `snapshot` is what read_catalog() found in the file, or else what to start a new one with.
   Catalog(const std::string& path, const Snapshot& snapshot);
+  ~Catalog();
 
   std::uint64_t store_id() const noexcept { return store_id_; }
 
@@ -46,39 +49,20 @@ class Catalog {
   std::optional<std::uint64_t> revision_made_by(RequestId request);
 
  private:
-  void write(const Snapshot& snapshot);
-  void insert(std::string_view name, std::uint64_t revision, const EntryRecord& entry,
-              const std::string& contents);
   void remember(std::uint64_t revision, RequestId request) TENSORD_REQUIRES(mutex_);
-  void insert(const Unbinding& unbinding);
   void remember(const Unbinding& unbinding) TENSORD_REQUIRES(mutex_);
   std::uint64_t first_version_of(std::uint64_t name_hash) const TENSORD_REQUIRES(mutex_);
 
-  Mutex mutex_;  // It also guards the database and its statements.
-  sqlite::Database database_;
+  Mutex mutex_;
+  std::unique_ptr<CatalogFile> file_;
   std::uint64_t store_id_;
   std::uint64_t revision_ TENSORD_GUARDED_BY(mutex_) = 0;
+  std::uint64_t entry_sum_ TENSORD_GUARDED_BY(mutex_) = 0;  // See Progress.
   // By revision % kRememberedRequests.
   std::vector<RequestId> requests_ TENSORD_GUARDED_BY(mutex_);
   std::unordered_map<RequestId, std::uint64_t> revisions_ TENSORD_GUARDED_BY(mutex_);
   // By the name's hash.
   std::unordered_map<std::uint64_t, std::uint64_t> first_versions_ TENSORD_GUARDED_BY(mutex_);
-
-  sqlite::Statement begin_{database_, "BEGIN"};
-  sqlite::Statement commit_{database_, "COMMIT"};
-  sqlite::Statement rollback_{database_, "ROLLBACK"};
-  sqlite::Statement insert_segment_{database_, "INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)"};
-  sqlite::Statement delete_segment_{database_, "DELETE FROM segments WHERE id = ?"};
-  sqlite::Statement insert_pin_{database_, "REPLACE INTO pins VALUES (?, ?, ?)"};
-  sqlite::Statement delete_pin_{database_, "DELETE FROM pins WHERE id = ?"};
-  sqlite::Statement insert_sent_pin_{database_,
-                                     "REPLACE INTO sent_pins VALUES (?, ?, ?, ?, ?, ?, ?, ?)"};
-  sqlite::Statement delete_sent_pin_{database_, "DELETE FROM sent_pins WHERE id = ?"};
-  sqlite::Statement insert_entry_{database_, "INSERT INTO entries VALUES (?, ?, ?, ?, ?)"};
-  sqlite::Statement delete_entry_{database_, "DELETE FROM entries WHERE revision = ?"};
-  sqlite::Statement insert_change_{database_, "REPLACE INTO changes VALUES (?, ?, ?)"};
-  sqlite::Statement insert_unbinding_{database_, "REPLACE INTO unbindings VALUES (?, ?, ?, ?, ?)"};
-  sqlite::Statement delete_unbindings_{database_, "DELETE FROM unbindings"};
 };
 
 }  // namespace tensord::server

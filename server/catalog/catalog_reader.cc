@@ -8,6 +8,7 @@
 #include "core/names.h"
 #include "proto/convert.h"
 #include "server/catalog/catalog.h"
+#include "server/catalog/catalog_file.h"
 #include "server/catalog/entry_checks.h"
 #include "shm/segment.h"
 
@@ -153,6 +154,19 @@ class Reader {
 
 }  // namespace
 
-Reading read_catalog(const std::string& path) { return Reader(path).read(); }
+Reading read_catalog(const std::string& path) {
+  Reading reading = Reader(path).read();
+  if (reading.is_blank || !reading.problems.empty()) return reading;
+  // SQLite takes a log that has lost its end for one that a crash interrupted, and says nothing.
+  const Progress found = progress_of(reading.snapshot);
+  const Progress known = read_progress(path);
+  if (found.revision < known.revision ||
+      (found.revision == known.revision && found.entry_sum != known.entry_sum)) {
+    reading.problems.push_back(str_cat("it lacks some of the changes up to revision ",
+                                       known.revision, ", and ends at ", found.revision, "; ", path,
+                                       "-wal was removed, cut short or damaged"));
+  }
+  return reading;
+}
 
 }  // namespace tensord::server

@@ -14,9 +14,7 @@ Database::Database(const std::string& path, Use use)
                       SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE | SQLITE_OPEN_NOMUTEX, nullptr);
   handle_.reset(handle);
   check(result);
-  // Closing would otherwise move the log into the file.
-  if (use == kLeaveAlone)
-    check(sqlite3_db_config(handle, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr));
+  if (use == kLeaveAlone) leave_files_on_close();
   execute("PRAGMA locking_mode = EXCLUSIVE");
 }
 
@@ -33,6 +31,10 @@ void Database::execute(const char* statements) {
 
 bool Database::in_transaction() const noexcept {
   return sqlite3_get_autocommit(handle_.get()) == 0;
+}
+
+void Database::leave_files_on_close() {
+  sqlite3_db_config(handle_.get(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1, nullptr);
 }
 
 void Database::check(int result) const {

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 
 struct sqlite3;
 struct sqlite3_stmt;
@@ -18,23 +19,7 @@ struct Damaged : Error {
   using Error::Error;
 };
 
-class Database {
- public:
-  enum Use { kChange, kLeaveAlone };
-
-  explicit Database(const std::string& path, Use use = kChange);
-
-  std::uint64_t query_integer(const char* sql);
-  void execute(const char* statements);
-  bool in_transaction() const noexcept;
-
- private:
-  friend class Statement;
-  void check(int result) const;
-
-  std::string path_;
-  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
-};
+class Database;
 
 // Integers are stored as their 64 bits, and all text as blobs.
 class Statement {
@@ -60,6 +45,37 @@ class Statement {
 
   Database& database_;
   std::unique_ptr<sqlite3_stmt, int (*)(sqlite3_stmt*)> handle_;
+};
+
+class Database {
+ public:
+  enum Use { kChange, kLeaveAlone };
+
+  explicit Database(const std::string& path, Use use = kChange);
+  Database(const Database&) = delete;
+  Database& operator=(const Database&) = delete;
+  ~Database() = default;
+
+  // `sql` is a literal, which is compiled only once.
+  template <typename... Values>
+  void run(const char* sql, const Values&... values) {
+    statements_.try_emplace(sql, *this, sql).first->second.run(values...);
+  }
+
+  std::uint64_t query_integer(const char* sql);
+  void execute(const char* statements);
+  bool in_transaction() const noexcept;
+
+  // Closing otherwise moves the log into the file, and removes whatever has the log's name.
+  void leave_files_on_close();
+
+ private:
+  friend class Statement;
+  void check(int result) const;
+
+  std::string path_;
+  std::unique_ptr<sqlite3, int (*)(sqlite3*)> handle_;
+  std::unordered_map<const char*, Statement> statements_;
 };
 
 }  // namespace tensord::server::sqlite
