@@ -1,6 +1,8 @@
 #include "server/daemon.h"
 
+#include <fcntl.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
@@ -10,9 +12,12 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "os/socket.h"
+#include "server/catalog/purge.h"
 #include "server/host/log.h"
 #include "server/host/socket_server.h"
 #include "server/host/supervisor.h"
+#include "server/host/upkeep.h"
 #include "server/memory/budget.h"
 #include "server/rpc/rpc_server.h"
 
@@ -20,11 +25,15 @@ namespace tensord::server {
 namespace {
 
 // Threads inherit the mask, so from here on these signals arrive only through the descriptor.
-Fd catch_stop_signals() {
+Fd catch_stop_signals(bool is_temporary) {
   for (const int harmless : {SIGPIPE, SIGXFSZ}) std::signal(harmless, SIG_IGN);
   sigset_t signals;
   sigemptyset(&signals);
   for (const int stop : {SIGTERM, SIGINT}) sigaddset(&signals, stop);
+  // A job's signals go to all its processes, and the owner may answer one by saving its tensors.
+  if (is_temporary) {
+    for (const int notice : {SIGHUP, SIGUSR1, SIGUSR2}) sigaddset(&signals, notice);
+  }
   pthread_sigmask(SIG_SETMASK, &signals, nullptr);
   Fd fd(signalfd(-1, &signals, SFD_CLOEXEC));
   if (!fd) fail_os("cannot catch signals");
@@ -53,29 +62,32 @@ std::uint64_t budget_for(std::optional<std::uint64_t> requested) {
   return budget;
 }
 
-// Returns once one of the two can be read. Meanwhile it feeds the watchdog, but only through the
-// thread and the mutexes that every client depends on.
-void await_stop(const Fd& signals, const Fd& owner, ServerState& store, SocketServer& sockets) {
-  const Timeout interval = watchdog_interval();
-  const auto millis = std::chrono::ceil<std::chrono::milliseconds>(
-      Deadline(interval).remaining(std::chrono::hours(1)));
-  std::array<pollfd, 2> stops = {{{signals.get(), POLLIN, 0}, {owner.get(), POLLIN, 0}}};
-  while (poll(stops.data(), stops.size(),
-              interval.is_forever() ? -1 : static_cast<int>(millis.count())) <= 0) {
-    sockets.post([&store] {
-      store.registry().counts();
-      store.segments().data_bytes(0);
-      feed_watchdog();
-    });
-  }
+// Feeds the watchdog, but only through the thread and the mutexes that every client depends on.
+void prove_alive(ServerState& store, SocketServer& sockets) {
+  sockets.post([&store] {
+    store.registry().counts();
+    store.segments().data_bytes(0);
+    feed_watchdog();
+  });
+}
+
+// Returns whether one of the two became readable within the interval.
+bool await_stop(const Fd& first, const Fd& second, Timeout interval) {
+  const auto millis =
+      std::chrono::ceil<std::chrono::milliseconds>(Deadline(interval).remaining(Upkeep::kInterval));
+  std::array<pollfd, 2> stops = {{{first.get(), POLLIN, 0}, {second.get(), POLLIN, 0}}};
+  return poll(stops.data(), stops.size(), static_cast<int>(millis.count())) > 0;
 }
 
 // Returns whether a purge was asked for.
-bool serve(const Instance& instance, const DaemonOptions& options,
+bool serve(Instance& instance, const DaemonOptions& options,
            const std::function<void()>& on_ready) {
-  const Fd signals = catch_stop_signals();
+  const Fd signals = catch_stop_signals(options.owner.has_value());
   const Fd owner(options.owner ? static_cast<int>(syscall(SYS_pidfd_open, *options.owner, 0)) : -1);
   if (options.owner && !owner) fail_os("cannot watch process ", *options.owner);
+  const Fd shutdown_call(eventfd(0, EFD_CLOEXEC));
+  if (!shutdown_call) fail_os("cannot create an event");
+  sweep_temporary_stores();
   allow_all_descriptors();
   std::optional<TcpOptions> tcp = options.tcp;
   Fd tcp_listener = tcp ? listen_on(tcp->endpoint) : Fd();
@@ -83,11 +95,12 @@ bool serve(const Instance& instance, const DaemonOptions& options,
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
   ServerState store(instance, budget, options.gpu, options.limits);
+  unlink(purge_note_path(instance.socket()).c_str());  // The catalog has its numbers now.
   const auto metrics =
       options.metrics ? std::make_unique<Metrics>(store, *options.metrics) : nullptr;
-  Services services{store, metrics.get(), options.limits.data_calls, [&purge](bool with_purge) {
+  Services services{store, metrics.get(), options.limits.data_calls, [&](bool with_purge) {
                       if (with_purge) purge = true;
-                      kill(getpid(), SIGTERM);
+                      eventfd_write(shutdown_call.get(), 1);
                     }};
   RpcServer rpc(services, options.limits, tcp);
   if (tcp)
@@ -96,9 +109,14 @@ bool serve(const Instance& instance, const DaemonOptions& options,
   if (metrics)
     log_line(LogLevel::kInfo, "serves metrics on http://", metrics->endpoint().to_string(),
              "/metrics");
-  SocketServer sockets(
-      instance, std::move(tcp_listener), store, options.limits,
-      [&rpc](Fd connection, bool is_remote) { rpc.serve(std::move(connection), is_remote); });
+  std::unique_ptr<SocketServer> sockets;
+  Upkeep upkeep(instance, options, [&] {
+    Fd tcp_copy(tcp ? fcntl(tcp_listener.get(), F_DUPFD_CLOEXEC, 0) : -1);
+    if (tcp && !tcp_copy) fail_os("cannot listen on ", tcp->endpoint.to_string());
+    sockets = std::make_unique<SocketServer>(
+        instance, std::move(tcp_copy), store, options.limits,
+        [&rpc](Fd connection, bool is_remote) { rpc.serve(std::move(connection), is_remote); });
+  });
   const Registry::Counts counts = store.registry().counts();
   log_line(LogLevel::kInfo, "tensord ", TENSORD_VERSION, " serves ", counts.tensors, " tensors, ",
            counts.bundles, " bundles and ", counts.channels, " channels on ",
@@ -106,23 +124,30 @@ bool serve(const Instance& instance, const DaemonOptions& options,
   notify_ready(str_cat("Serving on ", quote(instance.socket()), ", within ", format_bytes(budget)));
   on_ready();
 
-  await_stop(signals, owner, store, sockets);
+  const Timeout watchdog = watchdog_interval();
+  while (!await_stop(shutdown_call, owner ? owner : signals, watchdog) && upkeep.restore()) {
+    if (!watchdog.is_forever()) prove_alive(store, *sockets);
+  }
+  const bool is_superseded = !upkeep.end();
   notify_stopping();
   rpc.drain();
-  sockets.stop();
-  rpc.stop([&sockets] { sockets.disconnect_all(); });
+  sockets->stop();
+  tcp_listener = Fd();
+  rpc.stop([&sockets] { sockets->disconnect_all(); });
+  if (is_superseded)
+    fail(ErrorCode::kUnavailable, "its files were removed, and another daemon has taken its place");
   return purge;
 }
 
 }  // namespace
 
-void run_daemon(const Instance& instance, const DaemonOptions& options,
+void run_daemon(Instance& instance, const DaemonOptions& options,
                 const std::function<void()>& on_ready) {
   if (!serve(instance, options, on_ready) && !options.owner) {
     log_line(LogLevel::kInfo, "stopped; the tensors are kept for the next start");
     return;
   }
-  instance.purge();
+  purge_store(instance, options.owner.has_value());
   if (options.owner) rmdir(std::filesystem::path(instance.socket()).parent_path().c_str());
   log_line(LogLevel::kInfo, "stopped and purged");
 }

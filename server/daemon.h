@@ -19,13 +19,15 @@ struct DaemonOptions {
   Limits limits;
   std::optional<TcpOptions> tcp;
   std::optional<Endpoint> metrics;
-  // A temporary daemon stops when this process ends, and purges however it stops.
+  // A temporary daemon ignores signals, and stops and purges when this process ends.
   std::optional<pid_t> owner;
+  // A client has started it. It logs to a file, and clients start it again if it dies.
+  bool is_detached = false;
 };
 
 // Serves until SIGTERM, SIGINT or a Shutdown call. Calls `on_ready` once clients can connect. The
 // process must have no other thread yet.
-void run_daemon(const Instance& instance, const DaemonOptions& options,
+void run_daemon(Instance& instance, const DaemonOptions& options,
                 const std::function<void()>& on_ready);
 
 }  // namespace tensord::server

@@ -1,5 +1,4 @@
 // tensord: the command line.
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -7,8 +6,10 @@
 
 #include "core/fail.h"
 #include "os/socket.h"
+#include "os/user_path.h"
 #include "server/config/config_file.h"
 #include "server/host/log.h"
+#include "server/host/upkeep.h"
 
 namespace tensord::server {
 namespace {
@@ -34,19 +35,15 @@ void detach() {
   if (setsid() < 0 || chdir("/") != 0) fail_os("cannot detach");
 }
 
-void log_to_file(const std::string& path) {
-  const Fd log = open_file(path, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
-  dup2(log.get(), STDERR_FILENO);
-}
-
-void start(const Settings& settings, bool detached) {
+void start(const Settings& settings) {
   umask(0077);
   const std::string socket = choose_socket(settings.socket).path;
-  if (detached) detach();
+  if (settings.daemon.is_detached) detach();
   start_logging(settings.log_level);
-  const Instance instance(socket, settings.group);
+  // The caller takes only "tensord: " for a failure, so it does not mind what is logged until then.
+  Instance instance(socket, settings.group);
   Fd caller;
-  if (detached) {
+  if (settings.daemon.is_detached) {
     caller = Fd(dup(STDERR_FILENO));
     log_to_file(log_file_path(socket));
   }
@@ -58,18 +55,39 @@ void start(const Settings& settings, bool detached) {
   }
 }
 
+void check_socket(const Settings& settings, bool only_check) {
+  const SocketChoice choice = find_socket(settings.socket);
+  if (choice.is_per_user && only_check) return;  // The real start may have another environment.
+  check_socket_place(choice.path);
+  if (choice.is_per_user && settings.group) {
+    fail_invalid("no group can reach ", quote(choice.path),
+                 ", which is this user's alone; with --group, give --socket too");
+  }
+}
+
 // A flag wins over the file.
 Settings settings_from(const Arguments& arguments) {
   Settings settings;
   settings.daemon.owner = arguments.owner;
+  settings.daemon.is_detached = arguments.detach;
   std::map<std::string, std::string> places;
-  if (arguments.config) places = apply_config_file(*arguments.config, settings);
+  if (arguments.config) places = apply_config_file(expand_user_path(*arguments.config), settings);
   for (const auto& flag : arguments.flags) {
-    with_context("--" + flag.first->flag, [&] { flag.first->apply(settings, flag.second); });
-    places.erase(flag.first->flag);
+    const Setting& setting = *flag.first;
+    with_context("--" + setting.flag, [&] {
+      setting.apply(settings, setting.type == Setting::Type::kPath ? expand_user_path(flag.second)
+                                                                   : flag.second);
+    });
+    places.erase(setting.flag);
+  }
+  const auto check = [&] { check_socket(settings, arguments.only_check); };
+  if (places.contains("socket")) {
+    with_context(places["socket"] + ": socket", check);
+  } else {
+    check();
   }
   // Only these can fail to fit together.
-  for (const char* flag : {"listen", "token-file", "tls-cert", "tls-key"}) {
+  for (const char* flag : {"listen", "token-file", "tls-cert", "tls-key", "metrics"}) {
     if (!places.contains(flag)) continue;
     with_context(places[flag], [&] { settings.finish(); });
     return settings;
@@ -121,7 +139,7 @@ int run(int argc, char** argv) {
   }
 
   try {
-    if (!arguments.only_check) start(settings, arguments.detach);
+    if (!arguments.only_check) start(settings);
     return 0;
   } catch (const Error& error) {
     // Clients that race to start a daemon are all content with whichever wins.

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "core/text.h"
+#include "core/fail.h"
 #include "os/random.h"
+#include "server/catalog/catalog_file.h"
 #include "server/catalog/catalog_reader.h"
+#include "server/catalog/purge.h"
 #include "server/host/log.h"
 #include "server/memory/segment_files.h"
 
@@ -17,6 +19,23 @@ void report(const std::string& path, const std::vector<std::string>& problems) {
   log_line(LogLevel::kError, "the catalog ", path, " cannot be used, and is left as it is");
   for (std::size_t i = 0; i < std::min(problems.size(), kMostShown); ++i)
     log_line(LogLevel::kError, problems[i]);
+}
+
+// A lost change may have deleted or replaced what a record still names. The segment then says so.
+void drop_retired_entries(const Instance& instance, Snapshot& snapshot) {
+  const SegmentFiles files(instance, snapshot.store_id);
+  std::erase_if(snapshot.entries, [&](const std::pair<std::string, EntryRecord>& named) {
+    const auto& [name, entry] = named;
+    std::uint32_t retired = files.is_retired(entry.segment) ? 1 : 0;
+    if (retired == 0 && entry.kind == EntryKind::kTensor && !files.damage(entry.segment)) {
+      read_at(files.open_existing(entry.segment).get(), writable_bytes_of(retired),
+              shm::kLocksOffset + offsetof(shm::LockCell, retired) +
+                  entry.contents.members[0].storage.lock_index * sizeof(shm::LockCell));
+    }
+    if (retired != 0)
+      log_line(LogLevel::kError, "cannot serve ", quote(name), ": its record is out of date");
+    return retired != 0;
+  });
 }
 
 // Any segment without a name may have had one in a record that is lost.
@@ -39,11 +58,13 @@ void skip_lost_revisions(Snapshot& snapshot) {
 }
 
 Recovery choose(const Instance& instance) {
+  adopt_copy(instance.catalog_path(0));  // It may be all that is left of that generation.
   const std::vector<int> generations = instance.catalog_generations();
   Recovery fresh{instance.catalog_path(generations.empty() ? 0 : generations.back() + 1), {}};
   bool something_is_lost = false;
   for (const int generation : generations) {
     const std::string path = instance.catalog_path(generation);
+    adopt_copy(path);
     Reading reading = read_catalog(path);
     if (reading.is_blank) {
       fresh.catalog_path = path;
@@ -58,13 +79,17 @@ Recovery choose(const Instance& instance) {
     }
   }
   if (fresh.snapshot.store_id == 0) fresh.snapshot.store_id = random_u64() | 1;
-  if (!something_is_lost && !instance.segment_paths().empty()) {
+  if (!something_is_lost &&
+      (!instance.segment_paths().empty() || read_progress(fresh.catalog_path).revision != 0)) {
     log_line(LogLevel::kError, "the catalog ", fresh.catalog_path, " is missing");
     something_is_lost = true;
   }
   if (something_is_lost) {
+    drop_retired_entries(instance, fresh.snapshot);
     set_strays_aside(instance, fresh.snapshot);
     skip_lost_revisions(fresh.snapshot);
+  } else {
+    continue_after_purge(instance, fresh.snapshot);
   }
   return fresh;
 }

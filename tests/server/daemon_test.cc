@@ -111,7 +111,7 @@ TEST_F(Restart, ADamagedSegmentIsReportedAndTheRestIsServed) {
 TEST_F(Restart, IsRefusedIfLiveLocksWouldLookDead) {
   const Tensor held = store.create("x", {});
   daemon.kill();
-  fs::remove(daemon.state_folder() + "/liveness");
+  for (const char* name : {"/liveness", ".liveness"}) fs::remove(daemon.state_folder() + name);
   const Output output = run({program("tensord"), "--socket", daemon.socket()});
   EXPECT_EQ(output.status, 1);
   EXPECT_THAT(output.err, HasSubstr("liveness was removed while clients are attached"));
@@ -135,7 +135,9 @@ TEST_F(Restart, ADaemonThatIsGoneOrStoppedIsAnErrorInTime) {
   EXPECT_ERROR(kTimeout, "did not answer", hasty.list());
   daemon.kill();
   EXPECT_ERROR(kUnavailable, daemon.socket(), hasty.list());
-  EXPECT_ERROR(kUnavailable, "start tensord", connect(daemon.socket(), {.timeout = kForever}));
+  EXPECT_ERROR(kUnavailable, "start tensord", connect(daemon.socket(), {.timeout = 50ms}));
+  EXPECT_ERROR(kUnavailable, "start tensord",
+               connect(daemon.socket() + "2", {.timeout = kForever}));
 }
 
 TEST_F(Startup, ASecondDaemonIsRefusedAndHarmsNothing) {
@@ -155,8 +157,8 @@ TEST_F(Startup, BadArgumentsAreRefused) {
     EXPECT_EQ(output.status, status);
     EXPECT_THAT(output.err, HasSubstr(text));
   };
-  refused({folder / "file"}, 1, "is not a socket");
-  refused({folder / std::string(100, 'x')}, 1, "must fit in 107");
+  refused({folder / "file"}, 2, "is not a socket");
+  refused({folder / std::string(100, 'x')}, 2, "must fit in 107");
   refused({folder / "s", "--memory-limit", "lots"}, 2, "\"lots\" is not a size");
   refused({folder / "s", "--group", "no-such-group"}, 2, "there is no group");
   EXPECT_EQ(read_file(folder / "file"), "precious");
@@ -218,6 +220,7 @@ TEST(PerUserDaemon, RacingClientsStartOne) {
 
 TEST(Temporary, ReportsWhyItCannotStart) {
   EXPECT_ERROR(kInvalidArgument, "not a size", temporary({.memory_limit = "1 parsec"}));
+  EXPECT_ERROR(kInvalidArgument, "is only 8 B", temporary({.memory_limit = "8"}));
   EXPECT_EQ(Child([] {
               setenv("TENSORD_DAEMON", "/no/such/program", 1);
               require(throws([] { temporary(); }, ErrorCode::kUnavailable,
