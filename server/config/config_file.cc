@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "os/user_path.h"
 
 namespace tensord::server {
 namespace {
@@ -39,7 +40,7 @@ std::string text_of(const toml::node& value, Setting::Type type,
   const auto& text = value.ref<std::string>();
   if (text.empty() || text.find('\0') != std::string::npos)
     fail_invalid("it must not be empty or contain NUL; leave it out for the default");
-  return type == kPath ? (folder / text).string() : text;
+  return type == kPath ? expand_user_path(text, folder) : text;
 }
 
 }  // namespace

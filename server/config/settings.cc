@@ -16,11 +16,23 @@ std::size_t parse_count(const std::string& text, std::size_t least = 4,
   return *count;
 }
 
+// A small number without a unit was surely meant to have one.
+std::uint64_t parse_limit(const std::string& text) {
+  constexpr std::uint64_t kLeast = 16 << 10;  // No segment is as small.
+  const std::uint64_t bytes = parse_bytes(text);
+  const bool has_unit = text.find_first_not_of("0123456789. ") != std::string::npos;
+  if (bytes < (has_unit ? kLeast : 1 << 20)) {
+    fail_invalid(quote(text), " is only ", format_bytes(bytes),
+                 "; write a size with its unit, such as \"512MiB\" or \"8GiB\"");
+  }
+  return bytes;
+}
+
 gid_t parse_group(const std::string& name) {
   // NOLINTNEXTLINE(concurrency-mt-unsafe): there are no threads yet
   if (const group* const known = getgrnam(name.c_str())) return known->gr_gid;
   const auto number = parse_number<gid_t>(name);
-  if (!number) fail_invalid("there is no group ", quote(name));
+  if (!number || *number == static_cast<gid_t>(-1)) fail_invalid("there is no group ", quote(name));
   return *number;
 }
 
@@ -36,6 +48,8 @@ void Settings::finish() {
   if (listen) {
     tcp.endpoint = *listen;
     with_context("cannot listen on " + listen->to_string(), [this] { tcp.check(); });
+    if (daemon.metrics && listen->port != 0 && daemon.metrics->to_string() == listen->to_string())
+      fail_invalid("--listen and --metrics both have ", listen->to_string(), "; each needs a port");
     daemon.tcp = tcp;
   } else if (!tcp.token.empty() || !tcp.tls_certificate.empty() || !tcp.tls_key.empty()) {
     fail_invalid("--token-file, --tls-cert and --tls-key guard only TCP, so they need --listen");
@@ -55,7 +69,7 @@ const std::vector<Setting>& all_settings() {
       {"memory-limit", kTextOrInteger, "SIZE", "Options",
        "The most memory to hand out, such as 8GiB. Default: three quarters of\nthe least of "
        "/dev/shm, the cgroup's limit and RAM",
-       [](S s, V v) { s.daemon.memory_limit = parse_bytes(v); }},
+       [](S s, V v) { s.daemon.memory_limit = parse_limit(v); }},
       {"group", kTextOrInteger, "NAME", "Options", "Also admit this group. Default: only this user",
        [](S s, V v) { s.group = parse_group(v); }},
       {"log-level", kText, "LEVEL", "Options", "debug, info, warning or error. Default: info",
@@ -75,7 +89,7 @@ const std::vector<Setting>& all_settings() {
 
       {"cuda-memory-limit", kTextOrInteger, "SIZE", "CUDA",
        "The most to hand out on each GPU. Default: three quarters of it",
-       [](S s, V v) { s.daemon.gpu.limit_bytes = parse_bytes(v); }},
+       [](S s, V v) { s.daemon.gpu.limit_bytes = parse_limit(v); }},
       {"cuda-sharing", kText, "vmm|ipc", "CUDA",
        "For tensors that do not say. Default: vmm where the GPU has it",
        [](S s, V v) { s.daemon.gpu.sharing = parse_cuda_sharing(v); }},

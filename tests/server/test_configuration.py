@@ -1,6 +1,8 @@
+import os
 import re
 
 import pytest
+import tensord
 from harness import MIB, SOURCE, TENSORD, run
 
 
@@ -13,6 +15,15 @@ from harness import MIB, SOURCE, TENSORD, run
         ('memory_limit = "lots"', '"lots"'),
         ("memory_limit = -1", '"-1"'),
         ("memory_limit = 8GiB", ""),
+        ("memory_limit = 8", "only 8 B"),
+        ('memory_limit = "8192"', "with its unit"),
+        ('cuda_memory_limit = "16B"', "with its unit"),
+        ("group = 4294967295", "no group"),
+        ('socket = "$XDG_RUNTIME_DIR/t.sock"', "variables are not expanded"),
+        ('tls_key = "/home/${USER}/key.pem"', "variables are not expanded"),
+        ('socket = "~nobody/t.sock"', "only your own"),
+        ('socket = "unix:///run/t.sock"', "gRPC's addresses"),
+        ('socket = "t.sock "', "space"),
         ("memory_limit = 1.5", "text in quotes"),
         ('max_names = "9"', "without quotes"),
         ("max_names = 0", "from 4"),
@@ -34,6 +45,53 @@ def test_a_mistake_is_named_by_its_line(tmp_path, line, text):
     assert text in error
     assert error[:-1].isprintable()
     assert [file.name for file in tmp_path.iterdir()] == ["tensord.toml"]
+
+
+@pytest.mark.parametrize(
+    ("socket", "text"),
+    [
+        ("s" * 105, "must fit in 107"),
+        ("tensord.toml", "is not a socket"),
+        ("tensord.toml/s", "is not a folder"),
+        ("new/", "names a folder"),
+    ],
+)
+def test_check_refuses_a_socket_that_a_start_would(tmp_path, socket, text):
+    path = tmp_path / "tensord.toml"
+    path.write_text(f'\nsocket = "{socket}"')
+    error = run(TENSORD, "--check", "--config", path, status=2).stderr
+    assert error.startswith(f"tensord: {path}:2: socket: ")
+    assert text in error
+    whole = f"{tmp_path}/{socket}"
+    assert text in run(TENSORD, "--check", "--socket", whole, status=2).stderr
+    assert text in run(TENSORD, "--check", env={"TENSORD_SOCKET": whole}, status=2).stderr
+    run(TENSORD, "--check", "--config", path, "--socket", tmp_path / "new/s")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.skipif(
+    os.path.exists("/run/tensord/tensord.sock"), reason="the system's daemon comes first"
+)
+def test_settings_that_cannot_work_together_are_refused(token_file):
+    env = {"XDG_RUNTIME_DIR": token_file.parent}
+    assert "give --socket" in run(TENSORD, "--group", 1, env=env, status=2).stderr
+    ports = ["--listen", "localhost:1", "--metrics", "localhost:1", "--token-file", token_file]
+    assert "each needs a port" in run(TENSORD, "--check", *ports, env=env, status=2).stderr
+    assert list(token_file.parent.iterdir()) == [token_file]
+
+
+def test_a_tilde_is_the_home_folder_everywhere(daemon, token_file, monkeypatch):
+    (daemon.folder / "token").write_text(token_file.read_text())
+    (daemon.folder / "c.toml").write_text('socket = "~/log"\ntoken_file = "~/token"')
+    monkeypatch.setenv("HOME", str(daemon.folder))
+    monkeypatch.chdir(token_file.parent)
+    command = [TENSORD, "--check", "--config=~/c.toml", "--listen=localhost:0"]
+    assert f'"{daemon.folder}/log" exists' in run(*command, status=2).stderr
+    run(*command, "--socket=~/s", "--token-file=~/token")
+    assert tensord.connect("~/tensord.sock").socket == str(daemon.socket)
+    monkeypatch.setenv("TENSORD_SOCKET", "~/tensord.sock")
+    assert tensord.connect().socket == str(daemon.socket)
+    assert "$HOME is not set" in run(*command, env={}, status=2).stderr
 
 
 def test_a_file_that_cannot_be_read_is_an_error(tmp_path):
