@@ -74,10 +74,12 @@ void tell_holders(const SegmentRecord& segment, const SegmentFiles& files, bool 
   const Fd file = files.open_existing(segment.header.id);
   write_at(file.get(), bytes_of(is_temporary ? shm::kDeleted : kPurged),
            offsetof(shm::Header, retired));
-  if (segment.kind == SegmentKind::kChannel && !is_temporary) {
-    write_at(file.get(), bytes_of(std::uint32_t{1}),
-             segment.header.data_offset + offsetof(shm::RingHeader, closed));
-  }
+  if (segment.kind != SegmentKind::kChannel || is_temporary) return;
+  // A stream that its senders have ended is whole, and its receivers need not hear of the purge.
+  const std::uint64_t offset = segment.header.data_offset + offsetof(shm::RingHeader, closed);
+  std::uint32_t closed = 0;
+  read_at(file.get(), writable_bytes_of(closed), offset);
+  if (closed == 0) write_at(file.get(), bytes_of(kPurged), offset);
 }
 
 // Nothing may keep a purge from freeing the memory.
