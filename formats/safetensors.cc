@@ -155,6 +155,7 @@ class Safetensors final : public Source {
       fail_invalid("there are more than ", kMaxMembers, " tensors");
     if (tensors.empty()) tensors.reserve(header.tensors.size());
     for (HeaderEntry& entry : header.tensors) {
+      if (!entry.refusal.empty()) refused.push_back({entry.key, std::move(entry.refusal)});
       extents_.push_back({open_index_, entry.file_offset, nbytes(entry.layout)});
       tensors.push_back({std::move(entry.key), std::move(entry.layout)});
     }

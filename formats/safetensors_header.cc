@@ -14,13 +14,15 @@ using Type = JsonEvent::Type;
 constexpr std::string_view kMetadataKey = "__metadata__";
 
 // A file counts values, and we count elements, which are bytes where the values are narrower.
-void count_elements(Shape& shape, const DTypeInfo& info) {
-  if (info.bits >= 8) return;
+// Returns why they cannot be counted, or nothing.
+std::string count_elements(Shape& shape, const DTypeInfo& info) {
+  if (info.bits >= 8) return "";
   if (shape.empty() || shape.back() * info.bits % 8 != 0) {
-    fail(ErrorCode::kUnsupported, "the rows of ", info.safetensors, " in the shape ", shape,
-         " do not fill whole bytes");
+    return str_cat("the rows of ", info.safetensors, " in the shape ", shape,
+                   " do not fill whole bytes");
   }
   shape.back() = shape.back() * info.bits / 8;
+  return "";
 }
 
 void count_values(Shape& shape, const DTypeInfo& info) {
@@ -68,28 +70,30 @@ class EntryParser {
       list_->sizes.clear();
       list_->is_given = true;
     } else if (event.key == "dtype" && event.type == Type::kString) {
-      dtype_ = find_dtype(&DTypeInfo::safetensors, event.text);
-      if (!dtype_) fail(ErrorCode::kUnsupported, "tensord has no dtype ", quote(event.text));
+      dtype_name_ = event.text;
     }
   }
 
   HeaderEntry finish(const std::string& key) {
-    const std::optional<DType> dtype = std::exchange(dtype_, std::nullopt);
-    if (!dtype) fail_invalid("it has no dtype");
+    const std::string name = std::exchange(dtype_name_, "");
+    if (name.empty()) fail_invalid("it has no dtype");
     for (List* list : {&shape_, &range_}) {
       if (!std::exchange(list->is_given, false)) refuse(*list);
     }
-    count_elements(shape_.sizes, info_of(*dtype));
-    Layout layout = contiguous_layout(shape_.sizes, *dtype);
     const Shape& range = range_.sizes;
+    const std::optional<DType> dtype = find_dtype(&DTypeInfo::safetensors, name);
+    std::string refusal = dtype ? count_elements(shape_.sizes, info_of(*dtype))
+                                : "tensord has no dtype " + quote(name);
+    if (!refusal.empty()) shape_.sizes = {range.size() == 2 ? range[1] - range[0] : 0};
+    Layout layout = contiguous_layout(shape_.sizes, dtype.value_or(DType::kUInt8));
     if (range.size() != 2 || range[1] - range[0] != static_cast<std::int64_t>(nbytes(layout))) {
       fail_invalid("the shape ", layout.shape, " of ", layout.dtype, " takes ", nbytes(layout),
                    " bytes but its data_offsets are ", range);
     }
-    return {key, std::move(layout), static_cast<std::uint64_t>(range[0])};
+    return {key, std::move(layout), static_cast<std::uint64_t>(range[0]), std::move(refusal)};
   }
 
-  std::optional<DType> dtype_;
+  std::string dtype_name_;
   List shape_{"shape"};
   List range_{"data_offsets"};
   List* list_ = nullptr;  // The field that is being read, if it is one of those two.

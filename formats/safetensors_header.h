@@ -17,6 +17,7 @@ struct HeaderEntry {
   std::string key;
   Layout layout;
   std::uint64_t file_offset = 0;  // From the start of the data.
+  std::string refusal{};          // Why it cannot be kept. Its layout is then that of its bytes.
 };
 
 struct Header {

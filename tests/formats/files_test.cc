@@ -101,7 +101,7 @@ TEST_F(Files, ADamagedFileIsNamedWithTheCauseAndChangesNothing) {
   }
   for (std::size_t size = 0; size < mixed.size(); ++size)
     EXPECT_ERROR(kInvalidArgument, "truncated", load(mixed.substr(0, size)));
-  EXPECT_ERROR(kUnsupported, "no dtype \"F4\"", load(one("[8]", "[0,4]", "F4")));
+  EXPECT_ERROR(kUnsupported, "no dtype \"F2\"", load(one("[16]", "[0,4]", "F2")));
   EXPECT_ERROR(kNotFound, "No such file", store.load("model", folder / "absent"));
   EXPECT_ERROR(kInvalidArgument, "not a regular file",
                store.load("model", TemporaryFolder().path()));
@@ -113,7 +113,8 @@ TEST_F(Files, SaveWritesTheFormatExactly) {
   load(mixed);
   store.save("model:w", path);
   EXPECT_EQ(read_file(path),
-            safetensors(R"({"w":{"data_offsets":[0,4],"dtype":"F32","shape":[]}}   )",
+            safetensors(R"({"__metadata__":{"format":"pt","tensord.displaced":"{}"},)"
+                        R"("w":{"data_offsets":[0,4],"dtype":"F32","shape":[]}}   )",
                         "\x00\x00\xc0\x3f"s));
 }
 
@@ -175,11 +176,22 @@ TEST_F(Files, AChildForkedDuringAnHdf5LoadKeepsNeitherItsLockNorItsCache) {
   EXPECT_EQ(store.open("child:new")[2].item<int>(), 2);
 }
 
+TEST_F(Files, AShardThatIsReplacedDuringALoadIsRefused) {
+  const auto write_shard = [&](const std::string& key) {
+    write_file(folder / "new", safetensors("{" + entry(key, "U8", "[1]", "[0,1]") + "}", "x"));
+    std::filesystem::rename(folder / "new", folder / key);
+  };
+  write_shard("a");
+  write_shard("b");
+  write_file(path, R"({"weight_map":{"a":"a","b":"b"}})");
+  const auto replace = [&](std::uint64_t /*done*/, std::uint64_t /*total*/) { write_shard("b"); };
+  EXPECT_ERROR(kInvalidArgument, "changed while", store.load("m", path, {.on_progress = replace}));
+}
+
 TEST_F(Files, LoadHandsThePicklesThatAnIndexNamesToItsCaller) {
   write_file(folder / "pytorch_model.bin.index.json",
              R"({"weight_map":{"a":"2","b":"1","c":"2"}})");
-  write_file(folder / "1", "");
-  write_file(folder / "2", "");
+  for (const char* shard : {"1", "2"}) write_file(folder / shard, "\x80\x02\x8a\x0a\x6c\xfc\x9c");
   EXPECT_ERROR(kUnsupported, "pickles", store.load("model", folder.path()));
   const auto load_pytorch = [&](const std::vector<Shard>& files) {
     EXPECT_THAT(files, ElementsAre(testing::FieldsAre(folder / "1", ElementsAre("b")),

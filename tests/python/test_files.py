@@ -159,6 +159,13 @@ def test_skip_leaves_out_a_key_and_all_under_it(store, tmp_path, suffix):
     assert metadata_of(store.bundle("m")) == dict.fromkeys(beside, "") | {"tensord.state": "{}"}
 
 
+def test_a_dtype_that_tensord_lacks_can_be_skipped(store, tmp_path):
+    tensors = {"odd": np.ones(2, np.longdouble), "x": np.ones(2)}
+    with pytest.raises(tensord.Unsupported, match=r'"F128".*skip=\["odd"\]'):
+        load_raw(store, tmp_path, tensors, {})
+    assert_equal(load_raw(store, tmp_path, tensors, {}, skip=["odd"]).numpy(), {"x": np.ones(2)})
+
+
 @every_format
 def test_any_bundle_survives(store, tmp_path, suffix):
     rng = random.Random(5)

@@ -157,5 +157,5 @@ def test_packed_rows_must_be_whole(store, tmp_path):
             store.save(dtype, tmp_path / "m")
     header = json.dumps({"x": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}).encode()
     (tmp_path / "m").write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
-    with pytest.raises(tensord.Unsupported, match=r'tensor "x": .*whole bytes'):
+    with pytest.raises(tensord.Unsupported, match=r'"x": .*whole bytes'):
         store.load("m", tmp_path / "m")
