@@ -19,8 +19,9 @@ using SessionId = std::uint64_t;  // 60 random bits, not 0.
 inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
 inline constexpr std::uint32_t kSegmentFormat = 1;
 
-// How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for both.
-enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2 };
+// How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for the first two.
+// Only a header has kPurged, and a slab's then speaks for all its names.
+enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2, kPurged = 3 };
 
 // Written by the daemon before anyone maps the segment. Only `retired` changes afterwards.
 struct Header {

@@ -68,9 +68,9 @@ Segment::Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> own
   header_.lock_count = 1;
 }
 
-bool Segment::retired() const noexcept {
+std::uint32_t Segment::retired() const noexcept {
   auto* const shared = reinterpret_cast<Header*>(control_.data());
-  return std::atomic_ref(shared->retired).load(std::memory_order_acquire) != 0;
+  return std::atomic_ref(shared->retired).load(std::memory_order_acquire);
 }
 
 }  // namespace tensord::shm

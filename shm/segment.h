@@ -71,7 +71,7 @@ class Segment {
     return {reinterpret_cast<ReaderRecord*>(control_.data() + kReadersOffset), kReaderRecords};
   }
 
-  bool retired() const noexcept;
+  std::uint32_t retired() const noexcept;  // A Retirement, or 0.
 
  private:
   Header header_;  // A checked copy: anyone can write to the shared one.

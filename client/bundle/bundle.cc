@@ -71,7 +71,7 @@ const Metadata& Bundle::metadata() const {
   return impl_->metadata.get([this] { return impl_->contents.metadata(); });
 }
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
-bool Bundle::stale() const noexcept { return impl_->segment->retired(); }
+bool Bundle::stale() const noexcept { return impl_->segment->retired() != 0; }
 std::vector<Bundle::Item>::const_iterator Bundle::begin() const { return items_of(*impl_).begin(); }
 std::vector<Bundle::Item>::const_iterator Bundle::end() const { return items_of(*impl_).end(); }
 Store Bundle::store() const { return internal::Access::store(impl_->store); }

@@ -121,7 +121,11 @@ Message Channel::take(Timeout timeout) const {
   internal::Window::make_room(*impl_, false);
   const shm::Ring::Claim claim = impl_->ring.claim_oldest(timeout);
   if (claim.outcome == Outcome::kNothing) fail_timeout(*impl_, "a message from", timeout);
-  if (claim.outcome == Outcome::kClosed) return message;
+  if (claim.outcome == Outcome::kClosed) {
+    if (impl_->ring.header().closed.load() != shm::kPurged) return message;
+    fail(ErrorCode::kClosed, "receive: the store of ", impl_->label(),
+         " was purged before its senders had finished; open it again");
+  }
   const std::uint64_t rows = impl_->ring.rows(claim.slot);
   if (impl_->rows && std::cmp_less_equal(rows, *impl_->rows))
     message.rows_ = static_cast<std::int64_t>(rows);

@@ -190,7 +190,7 @@ std::uint64_t Tensor::wait(std::uint64_t newer_than, Timeout timeout) const {
 
 bool Tensor::stale() const {
   const shm::Lockable& lock = *impl_of(*this).lock;
-  return lock.segment->retired() || lock.storage_lock().cell().retired.load() != 0;
+  return lock.segment->retired() != 0 || lock.storage_lock().cell().retired.load() != 0;
 }
 
 bool Tensor::torn() const { return impl_of(*this).lock->storage_lock().is_torn(); }

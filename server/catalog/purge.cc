@@ -17,8 +17,6 @@
 namespace tensord::server {
 namespace {
 
-constexpr auto kPurged = static_cast<shm::Retirement>(3);
-
 // The note is 64-bit numbers: the last revision, then pairs of a name's hash and its first version.
 using PurgeNote = std::vector<std::uint64_t>;
 
@@ -72,14 +70,14 @@ PurgeNote note_for(const Snapshot& snapshot, const NamedSegments& named,
 // A slab's header speaks for all its names. Waiters look at both words several times a second.
 void tell_holders(const SegmentRecord& segment, const SegmentFiles& files, bool is_temporary) {
   const Fd file = files.open_existing(segment.header.id);
-  write_at(file.get(), bytes_of(is_temporary ? shm::kDeleted : kPurged),
+  write_at(file.get(), bytes_of(is_temporary ? shm::kDeleted : shm::kPurged),
            offsetof(shm::Header, retired));
   if (segment.kind != SegmentKind::kChannel || is_temporary) return;
   // A stream that its senders have ended is whole, and its receivers need not hear of the purge.
   const std::uint64_t offset = segment.header.data_offset + offsetof(shm::RingHeader, closed);
   std::uint32_t closed = 0;
   read_at(file.get(), writable_bytes_of(closed), offset);
-  if (closed == 0) write_at(file.get(), bytes_of(kPurged), offset);
+  if (closed == 0) write_at(file.get(), bytes_of(shm::kPurged), offset);
 }
 
 // Nothing may keep a purge from freeing the memory.

@@ -20,8 +20,8 @@ inline constexpr std::uint32_t kMaxChannelSlots = 4096;
 inline constexpr std::size_t kMaxChannelFields = 64;
 
 struct RingHeader {
-  alignas(64) std::atomic<std::uint32_t> closed;
-  std::atomic<std::uint32_t> for_receivers;  // Signals, as in futex.h.
+  alignas(64) std::atomic<std::uint32_t> closed;  // 1, or kPurged if a purge has closed it.
+  std::atomic<std::uint32_t> for_receivers;       // Signals, as in futex.h.
   std::atomic<std::uint32_t> for_senders;
   alignas(64) std::atomic<std::uint64_t> next_sequence;
   std::atomic<std::uint64_t> dropped;

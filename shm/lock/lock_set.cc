@@ -346,6 +346,8 @@ std::uint64_t wait_for_version(const Lockable& target, std::uint64_t newer_than,
     const std::uint64_t version = lock.version();
     if (lock.is_marked_torn()) fail_torn(target);
     if (version > newer_than) return version;
+    if (target.segment->retired() == kPurged)
+      fail(ErrorCode::kConflict, "the store of ", target.label(), " was purged; open it again");
     if (!has_changed && (!next_look.expired() || deadline.should_give_up())) break;
   }
   fail(ErrorCode::kTimeout, target.label(), " is still at version ", lock.version(),

@@ -193,3 +193,18 @@ def test_no_version_comes_again_after_a_purge(daemon):
     for name, known in seen.items():
         assert new.create(name, 1).version > known
     assert new.create("unseen", 1).version == 0
+
+
+def test_a_purge_ends_waits_with_an_error_unless_the_stream_was_whole(daemon):
+    store = daemon.store
+    small, large = store.create("small", 1), store.create("large", MIB)
+    cut, whole = store.channel("cut", 1, "int8"), store.channel("whole", 1, "int8")
+    whole.close_send()
+    with ThreadPoolExecutor(3) as pool:
+        waits = [pool.submit(tensor.wait, 0, timeout=PATIENCE) for tensor in (small, large)]
+        waits.append(pool.submit(list, cut))
+        purge_and_start(daemon)
+        for wait, error in zip(waits, [tensord.Conflict] * 2 + [tensord.Closed], strict=True):
+            with pytest.raises(error, match="was purged"):
+                wait.result()
+    assert list(whole) == []
