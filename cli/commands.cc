@@ -1,10 +1,8 @@
 #include "cli/commands.h"
 
-#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <iostream>
 #include <utility>
 
@@ -99,15 +97,6 @@ std::vector<HeldLock> locks_on(const Store& store, const std::string& address) {
 }
 
 void warn(const std::string& warning) { print_error("warning: " + warning); }
-
-// HDF5 needs a path to write to, and a death would leave that file behind. Files of the other
-// formats have no name until they are whole, so their saves can be stopped anywhere.
-bool is_written_under_a_hidden_name(const std::string& file) {
-  const std::string ending = std::filesystem::path(file).extension();
-  return std::ranges::any_of(std::array{".h5", ".hdf5", ".hdf"}, [&](const char* known) {
-    return strcasecmp(ending.c_str(), known) == 0;
-  });
-}
 
 // Tells of a name that has just been created or replaced.
 void report_arrival(const Invocation& call, const Store& store, const char* verb,
@@ -226,8 +215,6 @@ void run_save(const Invocation& call) {
   if (needs_python_to_save(call.file, call.format)) {
     run_python_helper({"save", store.socket(), call.name, call.file});
   } else {
-    std::optional<DeferredStop> stop;
-    if (is_written_under_a_hidden_name(call.file)) stop.emplace();
     store.save(call.name, call.file, {call.format});
   }
   acknowledge(call, {{"name", call.name}, {"file", call.file}});

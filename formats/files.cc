@@ -8,6 +8,7 @@
 #include "formats/hdf5/hdf5.h"
 #include "formats/numpy/numpy.h"
 #include "formats/safetensors.h"
+#include "formats/safetensors_header.h"
 
 namespace tensord::formats {
 namespace {
@@ -15,6 +16,8 @@ namespace {
 // The note from which Python's state() builds its tree, and the one that has it give NumPy arrays.
 constexpr const char* kStateKey = "tensord.state";
 constexpr const char* kStateOfArrays = R"({"rest":"array"})";
+// The keys of this one are what state() leaves out of that tree.
+constexpr const char* kSkippedKey = "tensord.skipped";
 
 bool holds_arrays(Format format) { return format == Format::kNpz || format == Format::kHdf5; }
 
@@ -51,6 +54,12 @@ class Selection final : public Source {
     metadata = std::move(whole_->metadata);
     std::erase_if(metadata, [&](const auto& entry) { return skip.covers_metadata(entry.first); });
     forget_skipped_arrays(metadata, skip);
+    if (metadata.contains(kStateKey)) {
+      std::string& note = metadata[kSkippedKey];
+      Metadata skipped = parse_string_map(note).value_or(Metadata());
+      for (const std::string& key : skip.keys()) skipped[key];
+      note = format_string_map(skipped);
+    }
     refused = std::move(whole_->refused);
     std::erase_if(refused, [&](const Refusal& refusal) { return skip.covers(refusal.key); });
     warnings = std::move(whole_->warnings);

@@ -13,6 +13,7 @@ class Skip {
   explicit Skip(std::span<const std::string> keys) : keys_(keys.begin(), keys.end()) {}
 
   bool empty() const noexcept { return keys_.empty(); }
+  const std::set<std::string, std::less<>>& keys() const noexcept { return keys_; }
   bool names(std::string_view key) const { return keys_.contains(key); }
 
   // Whether it names the key, or the part of it before a '.', '/', '#' or '@'.

@@ -10,7 +10,7 @@
 namespace tensord::proto {
 namespace {
 
-static_assert(v1::DType_MAX >= kDTypeCount, "a dtype has one number, here and in the protocol");
+static_assert(v1::DType_MAX == kDTypeCount, "a dtype has one number, here and in the protocol");
 
 constexpr std::string_view kDetailType = "type.googleapis.com/tensord.v1.ErrorDetail";
 

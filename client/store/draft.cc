@@ -4,25 +4,6 @@
 #include "core/names.h"
 
 namespace tensord::internal {
-namespace {
-
-constexpr std::uint64_t kLargestJoined = std::uint64_t{1} << 56;  // So that no sum overflows.
-
-// The sizes of the storages to allocate, each of which holds `group` of those that are wanted.
-// Appends where each of the wanted ones starts in its storage.
-std::vector<std::uint64_t> joined(std::span<const std::uint64_t> wanted, std::size_t group,
-                                  std::vector<std::uint64_t>& starts) {
-  std::vector<std::uint64_t> sizes((wanted.size() + group - 1) / group);
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    std::uint64_t& size = sizes[i / group];
-    if (wanted[i] > kLargestJoined) fail_invalid("a storage of ", wanted[i], " bytes is too large");
-    starts.push_back((size + kStorageAlignment - 1) / kStorageAlignment * kStorageAlignment);
-    size = starts.back() + wanted[i];
-  }
-  return sizes;
-}
-
-}  // namespace
 
 void Outline::add(std::string key, Shape shape, DType dtype) {
   Layout layout = contiguous_layout(std::move(shape), dtype);
@@ -58,23 +39,10 @@ Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const
     }
   }
   check_keys(contents_);
-  if (outline.sizes.size() > shm::kMaxLocks) {
-    group_ = (outline.sizes.size() + shm::kMaxLocks - 1) / shm::kMaxLocks;
-    outline.sizes = joined(outline.sizes, group_, starts_);
-    initial = Initial::kZeros;  // Nobody fills what is between them.
-  }
   allocated_ =
       store_->allocate(name ? std::optional(kind_) : std::nullopt, outline.sizes, place, initial);
-  for (std::size_t i = 0; i < outline.members.size(); ++i) {
-    Member& member = contents_.members[i];
-    member.storage = place_in(outline.members[i].storage, member.layout);
-  }
-}
-
-const Storage& Draft::place_in(std::size_t storage, Layout& layout) const {
-  if (group_ > 1)
-    layout.offset += static_cast<std::int64_t>(starts_.at(storage) / element_size(layout.dtype));
-  return allocated_.storages.at(storage / group_);
+  for (std::size_t i = 0; i < outline.members.size(); ++i)
+    contents_.members[i].storage = allocated_.storages.at(outline.members[i].storage);
 }
 
 ops::View Draft::member_view(std::size_t member) const {
@@ -83,11 +51,7 @@ ops::View Draft::member_view(std::size_t member) const {
 }
 
 ops::View Draft::storage_view(std::size_t storage, const Layout& layout) const {
-  Layout placed = layout;
-  ops::View view = view_in(*allocated_.segment, place_in(storage, placed), placed);
-  view.shape = layout.shape;  // A view only refers to these.
-  view.strides = layout.strides;
-  return view;
+  return view_in(*allocated_.segment, allocated_.storages.at(storage), layout);
 }
 
 Tensor Draft::tensor() const {

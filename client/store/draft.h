@@ -41,17 +41,11 @@ class Draft {
   std::uint64_t commit(bool overwrite = true, std::optional<std::uint64_t> if_version = {});
 
  private:
-  // Where one of the outline's storages is. Moves a layout in that one to the result.
-  const Storage& place_in(std::size_t storage, Layout& layout) const;
-
   std::shared_ptr<StoreImpl> store_;
   std::string name_;
   EntryKind kind_;
   Contents contents_;
   Allocated allocated_;
-  // A segment has at most shm::kMaxLocks storages. Beyond that, this many neighbours share one,
-  std::size_t group_ = 1;
-  std::vector<std::uint64_t> starts_;  // and each starts at this byte of it.
   bool committed_ = false;
 };
 

@@ -74,11 +74,13 @@ class Flattened:
     def take(self, tensors: Mapping[str, object], metadata: Mapping[str, str]) -> None:
         """Adds what is flat already."""
         self.tensors = {k: t for k, t in tensors.items() if not self._is_skipped(k)}
-        kept = {k: v for k, v in metadata.items() if not self._is_skipped(k)}
+        kept = {
+            k: v for k, v in metadata.items() if k.startswith("tensord.") or not self._is_skipped(k)
+        }
         self.metadata = kept | self.metadata
         if self._skip and _notes.STATE in metadata:
-            skipped = {*_notes.read(metadata, _notes.SKIPPED, list), *self._skip}
-            self.metadata[_notes.SKIPPED] = _notes.written(sorted(skipped))
+            skipped = _notes.read(metadata, _notes.SKIPPED) | dict.fromkeys(sorted(self._skip), "")
+            self.metadata[_notes.SKIPPED] = _notes.written(skipped)
 
     def device(self) -> str | None:
         """Where the tensors are, if only bytes and strings would make that a question."""

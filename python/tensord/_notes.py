@@ -39,20 +39,20 @@ COMPOSITES = "tensord.composites"
 # {KEY: the "descr" of a .npy header}, for arrays whose dtypes no tensor has. Each is the member
 # KEY#bytes, which has one more dimension, for the bytes of an element.
 ARRAYS = "tensord.arrays"
-# The keys that have been skipped since STATE was written, as a list.
+# {KEY: ""}, for the keys that have been skipped since STATE was written.
 SKIPPED = "tensord.skipped"
 
 Node = Any
 
 
-def read(metadata: Mapping[str, str], name: str, kind: type = dict) -> Any:
+def read(metadata: Mapping[str, str], name: str) -> dict[str, Any]:
     """An absent note is empty."""
     try:
-        note = json.loads(metadata[name]) if name in metadata else kind()
+        note = json.loads(metadata.get(name, "{}"))
     except (ValueError, RecursionError) as error:
         raise inconsistent(name, error) from None
-    if not isinstance(note, kind):
-        raise inconsistent(name, f"it is not a {kind.__name__}")
+    if not isinstance(note, dict):
+        raise inconsistent(name, "it is not an object")
     return note
 
 

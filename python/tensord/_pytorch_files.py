@@ -58,7 +58,7 @@ def read(path: str, files: list[_native.Shard], skip: Collection[str]) -> Flatte
 
 
 def _merge_shards(files: list[_native.Shard]) -> dict[Any, Any]:
-    """The index decides which file has a key. One that it does not know must be in only one."""
+    """The index decides which file has a key. On one that it omits, the files must agree."""
     indexed = {key for _, keys in files for key in keys}
     state: dict[Any, Any] = {}
     for file, keys in files:
@@ -67,13 +67,17 @@ def _merge_shards(files: list[_native.Shard]) -> dict[Any, Any]:
             if not isinstance(part, dict) or key not in part:
                 raise InvalidArgument(f"the index puts {key!r} in {name!r}, which lacks it")
         for key, value in part.items():
-            if key in state and key not in indexed:
+            if key in state and key not in indexed and not _are_equal(state[key], value):
                 raise InvalidArgument(
-                    f"{key!r} is in {name!r} and another shard, but not in the index"
+                    f"{key!r} differs between {name!r} and another shard, and the index omits it"
                 )
             if key in ours or key not in indexed:
                 state[key] = value
     return state
+
+
+def _are_equal(a: object, b: object) -> bool:
+    return isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor) and torch.equal(a, b)
 
 
 def _read_file(path: bytes) -> tuple[Any, Any]:

@@ -57,7 +57,7 @@ class Builder:
         self._members = leaves.keys()
         self._composites = _notes.read(metadata, _notes.COMPOSITES)
         self._arrays = _notes.read(metadata, _notes.ARRAYS)
-        self._skipped = frozenset(map(str, _notes.read(metadata, _notes.SKIPPED, list)))
+        self._skipped = _notes.read(metadata, _notes.SKIPPED)
         # Each key that a leaf could have, in order: the parts of one tensor count once.
         self._unused = dict.fromkeys(map(self._whole_of, self._members))
 

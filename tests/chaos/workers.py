@@ -147,16 +147,8 @@ def receive(tensors, channel):
         steps[place] += 1
 
 
-def connect():
-    while True:
-        try:
-            return tensord.connect(sys.argv[1], timeout=None)
-        except tensord.Unavailable:  # Connecting does not wait for a daemon.
-            time.sleep(0.001)
-
-
 def main():
-    store = connect()
+    store = tensord.connect(sys.argv[1], timeout=None)
     tensors = [(counters[i], store.open(name)) for i, name in enumerate(COUNTERS)]
     channel = store.channel("feed")
     tensord.set_nested_lock_timeout(None)

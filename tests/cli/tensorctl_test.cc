@@ -291,9 +291,8 @@ TEST_P(GentleStop, ASaveLeavesNoPartialFile) {
       [&] {
         for (const std::string& file : files()) std::filesystem::remove(folder / file);
       },
-      [&] { return !files().empty() && !std::filesystem::exists(path); });
-  ASSERT_THAT(files(), ElementsAre("out.H5"));
-  EXPECT_EQ(json({"load", "copy", path})["nbytes"], 16 * kMiB);
+      [&] { return !store.locks().held.empty(); });
+  EXPECT_THAT(files(), ElementsAre());
 }
 
 TEST_P(GentleStop, ThePythonHelperEndsFirst) {

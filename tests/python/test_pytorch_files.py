@@ -183,7 +183,9 @@ def test_the_index_decides_between_shards(store, tmp_path):
     store.load("m", tmp_path)
     assert store.bundle("m").state() == {"x": one, "more": one, "y": two}
     torch.save({"y": two, "more": two}, tmp_path / "2.bin")
-    with pytest.raises(tensord.InvalidArgument, match=r"'more' is in .*2\.bin.* and another"):
+    with pytest.raises(
+        tensord.InvalidArgument, match=r"'more' differs between .*2\.bin.* and another"
+    ):
         store.load("m", tmp_path)
 
 
