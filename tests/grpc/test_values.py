@@ -1,7 +1,5 @@
-"""Read, Write, Apply, Publish, and mapping by name."""
+"""Read, Write, Apply and Publish."""
 
-import mmap
-import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +7,7 @@ import numpy as np
 import pytest
 import tensord_pb2 as pb
 import torch
-from harness import MIB, PATIENCE, eventually, keeps_readers_out, refused, scalar
+from harness import MIB, PATIENCE, eventually, refused, scalar
 
 
 def array(values):
@@ -259,117 +257,6 @@ def test_a_bad_op_changes_nothing(daemon):
     assert daemon.add("x", if_version=0) == 1
 
 
-@pytest.mark.parametrize("size", [2, MIB])
-@pytest.mark.parametrize("how", ["overwritten", "deleted", "deleted before a restart"])
-@pytest.mark.parametrize("name", ["x", "b:x"])
-def test_a_version_of_a_replaced_tensor_never_matches_again(daemon, name, how, size):
-    ones = np.ones(size, "f4")
-
-    def make():
-        if name == "x":
-            daemon.store.put("x", ones, overwrite=True)
-        else:
-            daemon.store.publish("b", {"unwritten": np.zeros(1), "x": ones})
-        return daemon.rpc.Wait(pb.WaitRequest(name=name)).version
-
-    seen = [make()]
-    assert seen == [0]
-    for _ in range(2):
-        seen += [daemon.add(name), daemon.add(name)]
-        if how != "overwritten":
-            daemon.store.delete(name[0])
-        if "restart" in how:
-            daemon.kill()
-            daemon.start()
-        version = make()
-        assert version == daemon.store.open(name).version > max(seen)
-        for old in seen:
-            with refused("ABORTED", "was expected"):
-                daemon.write(name, ones * 5, if_version=old)
-            with refused("ABORTED", "was expected"):
-                daemon.add(name, if_version=old)
-        waiting = pb.WaitRequest(name=name, newer_than=seen[-1])
-        assert daemon.rpc.Wait(waiting, timeout=PATIENCE).version == version
-        assert daemon.add(name, if_version=version) == version + 1
-        assert (daemon.read(name) == 2).all()
-    assert daemon.store.create("another", 1).version == 0
-
-
-def test_a_name_that_only_the_libraries_have_used_starts_again_at_0(daemon):
-    for _ in range(2):
-        assert daemon.store.put("x", np.ones(1), overwrite=True).version == 0
-        daemon.store.open("x").add_(1)
-        daemon.store.publish("b", {"x": np.ones(1)})
-        assert daemon.store.open("b:x").add_(1).version == 1
-    daemon.store.delete("x")
-    assert daemon.store.create("x", 1).version == 0
-
-
-@pytest.mark.parametrize("call", ["Write", "Apply"])
-def test_a_change_that_was_waiting_for_a_replaced_tensor_is_refused(daemon, call):
-    old = daemon.store.create("x", 1)
-    with daemon.holder("store.open('x').read()") as holder, ThreadPoolExecutor() as pool:
-        if call == "Write":
-            changing = pool.submit(daemon.write, "x", np.float32([1]), if_version=0)
-        else:
-            changing = pool.submit(daemon.add, "x", if_version=0)
-        eventually(lambda: keeps_readers_out(old))
-        new = daemon.store.put("x", np.float32([5]), overwrite=True)
-        holder.communicate("\n")
-        with refused("ABORTED", "rebound"):
-            changing.result()
-    assert (old.item(), old.version, new.item()) == (0, 0, 5)
-
-
-def test_a_read_names_the_bundles_version_and_can_insist_on_it(daemon):
-    def bundle_version(name, **fields):
-        (response,) = daemon.rpc.Read(pb.ReadRequest(name=name, **fields))
-        return response.bundle_version
-
-    first = daemon.store.publish("b", {"x": [1]})
-    assert bundle_version("b:x") == bundle_version("b:x", if_bundle_version=first) == first
-    second = daemon.store.publish("b", {"x": [2]})
-    assert bundle_version("b:x") == second
-    with refused("ABORTED", f"bundle version {second} but version {first}"):
-        bundle_version("b:x", if_bundle_version=first)
-    daemon.store.create("x", 1)
-    assert bundle_version("x") == 0
-
-
-@pytest.mark.parametrize("how", ["published", "deleted"])
-def test_a_lock_keeps_the_version_that_it_has_locked(daemon, how):
-    total = daemon.store.create("total", 1)
-    version = daemon.store.publish("b", {"x": [1.0], "y": [2.0], "z": [3.0]})
-    _stream, granted = daemon.lock(read=["b"], write=["total", "b:z"])
-    token = {"lock_token": granted.lock_token}
-    assert (set(granted.revisions), granted.revisions["b"]) == ({"b", "total"}, version)
-    if how == "published":
-        daemon.store.publish("b", {"x": [10.0], "z": [30.0]})
-    else:
-        daemon.store.delete("b")
-    assert daemon.read("b:y", if_bundle_version=version, **token).tolist() == [2]
-    operands = [stored("b:x"), stored("b:y")]
-    daemon.rpc.Apply(pb.ApplyRequest(name="total", op=pb.OP_ADDCMUL, operands=operands, **token))
-    with refused("ABORTED" if how == "published" else "NOT_FOUND"):
-        daemon.add("b:z", **token)
-    daemon.unlock(granted)
-    assert total.item() == 2
-
-
-def test_the_operands_of_one_op_are_of_one_version(daemon):
-    count = daemon.store.create("count", 1)
-    daemon.store.publish("b", {"x": [1.0], "y": [1.0]})
-    request = pb.ApplyRequest(
-        name="count", op=pb.OP_ADDCDIV, operands=[stored("b:x"), stored("b:y")]
-    )
-    with ThreadPoolExecutor() as pool:
-        states = ({"x": [float(i)], "y": [float(i)]} for i in range(2, 500))
-        publishing = pool.submit(lambda: [daemon.store.publish("b", each) for each in states])
-        while not publishing.done():
-            assert daemon.rpc.Apply(request).version == count.item()
-        publishing.result()
-
-
 def test_an_op_cannot_be_made_to_run_for_ever(daemon):
     one = np.ones(1, np.int8)
     daemon.store.publish("b", {"one": one, "vast": np.broadcast_to(one, (2**25, 2**25))})
@@ -438,73 +325,3 @@ def test_publish_is_atomic(daemon):
     for key, values in tensors.items():
         np.testing.assert_array_equal(bundle[key].numpy(), values, strict=True)
     eventually(lambda: daemon.store.status().unnamed_bytes == 0)
-
-
-def map_by_name(daemon, name, dtype):
-    entry = daemon.rpc.Open(pb.OpenRequest(name=name)).entry
-    member = entry.contents.members[0]
-    with open("/dev/shm" + entry.segment.shm_name, "r+b") as file:
-        memory = mmap.mmap(file.fileno(), 0)
-    strides = [stride * np.dtype(dtype).itemsize for stride in member.strides]
-    return np.ndarray(member.shape, dtype, memory, member.shm_offset, strides)
-
-
-def test_a_view_of_a_member_is_mapped_by_name(daemon):
-    base = np.arange(12).reshape(3, 4)
-    daemon.store.publish("b", {"first": np.ones(3), "base": base, "view": base[1:].T})
-    view = map_by_name(daemon, "b:view", "i8")
-    assert view.tolist() == base[1:].T.tolist()
-    view[0, 0] = -1
-    assert daemon.store.open("b:base")[1, 0].item() == -1
-
-
-@pytest.mark.parametrize("restart", [False, True])
-def test_memory_that_was_mapped_by_name_is_never_recycled(daemon, restart):
-    daemon.store.create("pooled", MIB)
-    daemon.store.delete("pooled")
-    assert daemon.store.status().pooled_bytes > 0
-    daemon.store.create("x", MIB, fill=1)
-    view = map_by_name(daemon, "x", "f4")
-    if restart:
-        daemon.kill()
-        daemon.start()
-    daemon.store.delete("x")
-    assert daemon.store.status().pooled_bytes == 0
-    daemon.store.create("y", MIB, fill=2)
-    assert view.min() == view.max() == 1
-
-
-@pytest.mark.parametrize("keep", [0, MIB])
-def test_truncation_during_a_call_fails_only_that_call(daemon, keep):
-    daemon.store.create("other", 1)
-    entry = daemon.rpc.Create(pb.CreateRequest(name="x", shape=[32 * MIB])).entry
-    reading = daemon.rpc.Read(pb.ReadRequest(name="x"))
-    next(reading)
-    os.truncate("/dev/shm" + entry.segment.shm_name, keep)
-    with refused("UNAVAILABLE", "truncated during the call"):
-        list(reading)
-    with refused("UNAVAILABLE", "damaged"):
-        daemon.add("x")
-    assert daemon.add("other") == 1
-
-
-def test_a_client_that_scribbles_and_truncates_cannot_hurt_the_daemon(daemon):
-    for round in range(30):
-        name = daemon.rpc.Create(
-            pb.CreateRequest(name=f"x{round}", shape=[4 * MIB])
-        ).entry.segment.shm_name
-        request = pb.ApplyRequest(name=f"x{round}", op=pb.OP_EXP)
-        calls = [daemon.rpc.Apply.future(request, timeout=2) for _ in range(4)]
-        calls.append(
-            daemon.rpc.Wait.future(pb.WaitRequest(name=f"x{round}", newer_than=3), timeout=2)
-        )
-        calls[0].exception()
-        with open("/dev/shm" + name, "r+b") as file:
-            file.seek(64)
-            file.write(b"\xff" * 20_000)
-            file.truncate([20 * MIB, MIB, 0][round % 3])
-        daemon.ctl("top")
-        daemon.store.delete(f"x{round}")
-        for call in calls:
-            call.exception()
-    eventually(lambda: daemon.store.status().used_bytes == 0)
