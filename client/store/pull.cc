@@ -1,6 +1,7 @@
 // Copying a name from another daemon.
 #include <google/protobuf/io/coded_stream.h>
 
+#include <climits>
 #include <thread>
 #include <unordered_map>
 
@@ -48,7 +49,7 @@ class Arrival {
     v1::ExportResponse response;
     if (!response.ParseFromArray(message.data(), static_cast<int>(message.size())))
       fail_corrupt("a message is unreadable");
-    if (response.has_manifest()) allocate(response.manifest());
+    if (response.has_manifest()) extend_manifest(response.manifest());
     if (response.has_data()) fill(response.data());
     if (response.has_checksum()) expected_ = response.checksum();
   }
@@ -59,23 +60,37 @@ class Arrival {
     return draft_->commit();
   }
 
-  const v1::Stamp& stamp() const noexcept { return manifest_.stamp(); }
+  const v1::Stamp& stamp() const noexcept { return stamp_; }
 
  private:
-  void allocate(const std::string& manifest) {
-    if (draft_ || !manifest_.ParseFromString(manifest)) fail_corrupt("its manifest is unreadable");
-    if (manifest_.kind() != v1::KIND_TENSOR && manifest_.kind() != v1::KIND_BUNDLE)
+  // It comes in parts, or whole from a daemon that does not know split_manifest.
+  void extend_manifest(const std::string& part) {
+    constexpr std::size_t kLargestMessage = INT_MAX;  // That Protobuf can parse.
+    if (draft_ || part.size() > kLargestMessage - manifest_.size())
+      fail_corrupt("its manifest is unreadable");
+    checksum_.add(part);
+    manifest_ += part;
+  }
+
+  std::pair<EntryKind, Contents> parse_manifest() {
+    v1::Manifest manifest;
+    if (manifest_.empty() || !manifest.ParseFromString(std::exchange(manifest_, {})))
+      fail_corrupt("its manifest is unreadable");
+    if (manifest.kind() != v1::KIND_TENSOR && manifest.kind() != v1::KIND_BUNDLE)
       fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
-    checksum_.add(manifest);
-    const Contents theirs = proto::decode(manifest_.contents());
+    stamp_ = manifest.stamp();
+    return {static_cast<EntryKind>(manifest.kind()), proto::decode(manifest.contents())};
+  }
+
+  void allocate() {
+    auto [kind, theirs] = parse_manifest();
     check_placement(theirs, shm::kMaxLocks, kMaxBytes);
     std::unordered_map<std::uint32_t, std::size_t> positions;  // By their lock index.
     for (const Storage& storage : distinct_storages(theirs)) {
       positions[storage.lock_index] = sizes_.size();
       total_ += sizes_.emplace_back(storage.byte_size);
     }
-    internal::Outline outline{
-        static_cast<EntryKind>(manifest_.kind()), sizes_, {}, theirs.metadata};
+    internal::Outline outline{kind, sizes_, {}, std::move(theirs.metadata)};
     for (const auto& [key, storage, layout] : theirs.members) {
       outline.members.push_back({key,
                                  positions.at(storage.lock_index),
@@ -86,7 +101,9 @@ class Arrival {
                    internal::Initial::kAnything);
   }
 
+  // Every export has data, if only an empty piece, and that is what ends the manifest.
   void fill(std::string_view data) {
+    if (!draft_) allocate();
     if (data.size() > total_ - done_) fail_corrupt("it has more than ", total_, " bytes");
     checksum_.add(data);
     done_ += data.size();
@@ -111,7 +128,8 @@ class Arrival {
   std::shared_ptr<internal::StoreImpl> store_;
   std::string_view name_;
   const PullOptions& options_;
-  v1::Manifest manifest_;
+  std::string manifest_;
+  v1::Stamp stamp_;
   std::optional<internal::Draft> draft_;
   std::vector<std::uint64_t> sizes_;  // Of its storages.
   std::uint64_t total_ = 0;
@@ -129,6 +147,7 @@ class Puller {
       : store_(std::move(store)), source_(from, options), options_(options) {
     check_name(name);
     request_.set_name(std::string(name));
+    request_.set_split_manifest(true);
   }
 
   // From now on a pull waits for the name, and for a state that it has not copied.

@@ -5,7 +5,9 @@
 #include "core/names.h"
 #include "proto/convert.h"
 #include "server/catalog/entry_checks.h"
+#include "server/rpc/contents_pages.h"
 #include "server/rpc/handlers.h"
+#include "server/values/member_index.h"
 
 namespace tensord::server {
 namespace {
@@ -34,15 +36,11 @@ void encode(const ServerState& store, const SegmentTable::Lease& lease, v1::Segm
   if (lease.record().gpu) proto::encode(*lease.record().gpu, *out.mutable_gpu());
 }
 
-// With a key, as the tensor that is that member. This alone decides what a caller learns of the
-// memory behind a name.
-void encode(const CallContext& call, const Binding& binding, std::optional<std::string_view> key,
-            bool omit_shm_name, v1::Entry& out) {
-  const EntryRecord& record = binding.record;
-  out.set_kind(key ? v1::KIND_TENSOR : static_cast<v1::Kind>(record.kind));
-  out.set_revision(record.revision);
-  key ? proto::encode(member_of(record, *key), *out.mutable_contents()->add_members())
-      : proto::encode(record.contents, *out.mutable_contents());
+// The rest of an entry, whose contents are there already. This alone decides what a caller learns
+// of the memory behind a name.
+void complete(const CallContext& call, const Binding& binding, bool omit_shm_name, v1::Entry& out) {
+  out.set_kind(static_cast<v1::Kind>(binding.record.kind));
+  out.set_revision(binding.record.revision);
   if (call.is_remote) return;
   encode(call.store, binding.lease, *out.mutable_segment());
   const std::optional<std::string> shm_name =
@@ -72,7 +70,8 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
       proto::decode(request.fill()), space_for(call.store, request), request.exist_ok());
   const BindingPtr binding =
       call.store.registry().create(request.name(), blueprint, request.request_id(), call.cancelled);
-  encode(call, *binding, std::nullopt, request.omit_shm_name(), *response.mutable_entry());
+  proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
+  complete(call, *binding, request.omit_shm_name(), *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
@@ -91,7 +90,8 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
       request.name().empty() ? call.store.create_unnamed(blueprint)
                              : call.store.registry().create(request.name(), blueprint,
                                                             request.request_id(), call.cancelled);
-  encode(call, *binding, std::nullopt, true, *response.mutable_entry());
+  proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
+  complete(call, *binding, true, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
@@ -123,9 +123,25 @@ void handle(const CallContext& call, const v1::CommitRequest& request,
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
   const Address address = parse_address(request.name());
   const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  const bool is_first = request.page_token().empty();
+  if (address.key && !is_first) fail_invalid("one member has only one page, and takes no token");
+  Registry& registry = call.store.registry();
   const BindingPtr binding =
-      call.store.registry().open(address.name, request.newer_than(), wait, call.cancelled);
-  encode(call, *binding, address.key, request.omit_shm_name(), *response.mutable_entry());
+      is_first ? registry.open(address.name, request.newer_than(), wait, call.cancelled)
+               : registry.open(address.name);
+  v1::Entry& entry = *response.mutable_entry();
+  v1::Contents& contents = *entry.mutable_contents();
+  if (address.key) {
+    proto::encode(call.members.find(binding->record, *address.key), *contents.add_members());
+  } else if (request.paged() || !is_first) {
+    ContentsPages pages(binding->record, request.page_token());
+    pages.next(contents);
+    response.set_next_page_token(pages.token());
+  } else {
+    proto::encode(binding->record.contents, contents);
+  }
+  complete(call, *binding, request.omit_shm_name(), entry);
+  if (address.key) entry.set_kind(v1::KIND_TENSOR);
 }
 
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {

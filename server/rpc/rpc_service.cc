@@ -25,7 +25,7 @@ class Call final : public CallContext {
  public:
   Call(Services& services, bool is_remote, const Context& context)
       : CallContext(
-            services.store, services.held_locks, services.stop, is_remote,
+            services.store, services.members, services.held_locks, services.stop, is_remote,
             [&services, &context] { return services.stop.is_draining() || context.IsCancelled(); }),
         context_(context) {}
 

@@ -22,6 +22,7 @@ struct Services {
   const std::size_t max_data_calls;
   const std::function<void(bool purge)> request_stop;
 
+  MemberIndex members{};
   HeldLocks held_locks{};
   std::atomic<std::size_t> data_calls{0};
   StopGate stop{};

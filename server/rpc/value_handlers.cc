@@ -3,6 +3,7 @@
 #include "core/fail.h"
 #include "proto/checksum.h"
 #include "proto/convert.h"
+#include "server/rpc/contents_pages.h"
 #include "server/rpc/handlers.h"
 #include "server/values/lock_calls.h"
 #include "server/values/lock_survey.h"
@@ -62,23 +63,30 @@ void handle(const CallContext& call, const v1::ReadRequest& request,
 
 void handle(const CallContext& call, const v1::ExportRequest& request,
             const Send<v1::ExportResponse>& send) {
-  v1::Manifest manifest;
+  constexpr std::size_t kPartBytes = 1 << 20;
+  v1::Manifest head;
+  std::string manifest;
   proto::Checksum checksum;
   v1::ExportResponse response;
   const auto describe = [&](const EntryRecord& record) {
-    manifest.set_kind(static_cast<v1::Kind>(record.kind));
-    proto::encode(record.contents, *manifest.mutable_contents());
+    head.set_kind(static_cast<v1::Kind>(record.kind));
+    manifest = ContentsPages::serialize(record);
+  };
+  const auto send_manifest = [&](const Stamp& stamp, std::string bytes) {
+    head.mutable_stamp()->set_store_id(stamp.store_id);
+    head.mutable_stamp()->set_revision(stamp.revision);
+    head.mutable_stamp()->set_version(stamp.version);
+    head.AppendToString(&bytes);
+    checksum.add(bytes);
+    const std::size_t step = request.split_manifest() ? kPartBytes : bytes.size();
+    for (std::size_t done = 0; done < bytes.size(); done += step) {
+      response.set_manifest(bytes.substr(done, step));
+      send(response);
+    }
   };
   const auto send_piece = [&](const Stamp& stamp, std::string piece) {
     // Even the manifest must not be sent from the thread that holds the locks.
-    if (!response.has_data()) {
-      manifest.mutable_stamp()->set_store_id(stamp.store_id);
-      manifest.mutable_stamp()->set_revision(stamp.revision);
-      manifest.mutable_stamp()->set_version(stamp.version);
-      response.set_manifest(manifest.SerializeAsString());
-      checksum.add(response.manifest());
-      send(response);
-    }
+    if (!response.has_data()) send_manifest(stamp, std::move(manifest));
     checksum.add(piece);
     response.set_data(std::move(piece));
     send(response);

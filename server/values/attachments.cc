@@ -1,7 +1,6 @@
 #include "server/values/attachments.h"
 
 #include "core/fail.h"
-#include "server/catalog/entry_checks.h"
 #include "server/values/fault_guard.h"
 
 namespace tensord::server {
@@ -24,8 +23,9 @@ class Attachments::Mapped : public shm::Segment {
   FaultGuard data_guard_{external() != nullptr ? std::span<std::byte>() : data()};
 };
 
-Attachments::Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness)
-    : store_(store), liveness_(std::move(liveness)) {}
+Attachments::Attachments(ServerState& store, MemberIndex& members,
+                         std::shared_ptr<shm::Liveness> liveness)
+    : store_(store), members_(members), liveness_(std::move(liveness)) {}
 
 Attachments::~Attachments() = default;
 
@@ -86,7 +86,7 @@ std::vector<Target> Attachments::tensors(const Binding& binding, const Address& 
   if (record.kind == EntryKind::kChannel)
     fail_invalid("it is a channel, which only the libraries can use");
   std::vector<Target> targets;
-  for (const Member& member : address.key ? std::span(&member_of(record, *address.key), 1)
+  for (const Member& member : address.key ? std::span(&members_.find(record, *address.key), 1)
                                           : std::span(record.contents.members)) {
     std::string name = record.kind == EntryKind::kBundle ? str_cat(address.name, ":", member.key)
                                                          : std::string(address.name);

@@ -8,6 +8,7 @@
 #include "core/names.h"
 #include "ops/view.h"
 #include "server/state.h"
+#include "server/values/member_index.h"
 #include "shm/lock/lock_set.h"
 
 namespace tensord::server {
@@ -32,7 +33,7 @@ using Bindings = std::map<std::string, BindingPtr, std::less<>>;
 class Attachments {
  public:
   // Locks on the targets are held in the session of `liveness`.
-  Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness);
+  Attachments(ServerState& store, MemberIndex& members, std::shared_ptr<shm::Liveness> liveness);
   Attachments(const Attachments&) = delete;
   Attachments& operator=(const Attachments&) = delete;
   ~Attachments();
@@ -71,6 +72,7 @@ class Attachments {
   std::vector<Target> find(const std::string& address, bool may_be_bundle);
 
   ServerState& store_;
+  MemberIndex& members_;
   std::shared_ptr<shm::Liveness> liveness_;
   Bindings bindings_;
   std::vector<SegmentTable::Lease> leases_;

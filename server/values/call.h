@@ -9,10 +9,12 @@
 namespace tensord::server {
 
 class HeldLocks;
+class MemberIndex;
 
 class CallContext {
  public:
   ServerState& store;
+  MemberIndex& members;
   HeldLocks& held_locks;
   StopGate& stop;
   const bool is_remote;       // It came over TCP.
@@ -25,9 +27,10 @@ class CallContext {
   virtual shm::Principal principal() const = 0;
 
  protected:
-  CallContext(ServerState& store, HeldLocks& held_locks, StopGate& stop, bool is_remote,
-              Cancelled cancelled)
+  CallContext(ServerState& store, MemberIndex& members, HeldLocks& held_locks, StopGate& stop,
+              bool is_remote, Cancelled cancelled)
       : store(store),
+        members(members),
         held_locks(held_locks),
         stop(stop),
         is_remote(is_remote),

@@ -13,7 +13,7 @@ namespace tensord::server {
 class DataCall : Interrupter {
  public:
   explicit DataCall(const CallContext& call)
-      : attachments(call.store, call.store.liveness()), call_(call) {}
+      : attachments(call.store, call.members, call.store.liveness()), call_(call) {}
 
   Attachments attachments;
 

@@ -14,8 +14,9 @@ namespace {
 
 }  // namespace
 
-HeldLock::HeldLock(ServerState& store, const shm::Principal& holder, const Request& request)
-    : attachments_(store, store.new_session(holder)), liveness_(*store.liveness()) {
+HeldLock::HeldLock(ServerState& store, MemberIndex& members, const shm::Principal& holder,
+                   const Request& request)
+    : attachments_(store, members, store.new_session(holder)), liveness_(*store.liveness()) {
   std::vector<Target> targets;
   std::vector<shm::LockRequest> requests;
   const auto add = [&](const std::vector<std::string>& addresses, shm::Mode mode, bool allow_torn) {

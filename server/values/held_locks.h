@@ -28,7 +28,8 @@ class HeldLock {
   // One call's exclusive use of the locks, which delays their release.
   using Turn = std::unique_lock<std::timed_mutex>;
 
-  HeldLock(ServerState& store, const shm::Principal& holder, const Request& request);
+  HeldLock(ServerState& store, MemberIndex& members, const shm::Principal& holder,
+           const Request& request);
 
   // Waits until the thread is interrupted. Throws Closed if the locks have gone.
   Turn take_turn();
