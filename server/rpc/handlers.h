@@ -33,10 +33,10 @@ void handle(const CallContext& call, const v1::ReadRequest& request,
             const Send<v1::ReadResponse>& send);
 void handle(const CallContext& call, const v1::ExportRequest& request,
             const Send<v1::ExportResponse>& send);
-void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
-            v1::WriteResponse& response);
-void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
-            v1::PublishResponse& response);
+void handle(const CallContext& call, v1::WriteRequest& first,
+            const Receive<v1::WriteRequest>& receive, v1::WriteResponse& response);
+void handle(const CallContext& call, v1::PublishRequest& first,
+            const Receive<v1::PublishRequest>& receive, v1::PublishResponse& response);
 void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyResponse& response);
 
 // On locks and versions.

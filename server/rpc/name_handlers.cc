@@ -68,8 +68,10 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
   const Blueprint blueprint = tensor_blueprint(
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
       proto::decode(request.fill()), space_for(call.store, request), request.exist_ok());
-  const BindingPtr binding =
-      call.store.registry().create(request.name(), blueprint, request.request_id(), call.cancelled);
+  const BindingPtr binding = call.running.with_room([&] {
+    return call.store.registry().create(request.name(), blueprint, request.request_id(),
+                                        call.cancelled);
+  });
   proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
   complete(call, *binding, request.omit_shm_name(), *response.mutable_entry());
 }
@@ -86,21 +88,26 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
       queue.overflow() != v1::OVERFLOW_UNSPECIFIED
           ? std::optional(queue.overflow() == v1::OVERFLOW_DROP_OLDEST)
           : std::nullopt);
-  const BindingPtr binding =
-      request.name().empty() ? call.store.create_unnamed(blueprint)
-                             : call.store.registry().create(request.name(), blueprint,
-                                                            request.request_id(), call.cancelled);
+  const BindingPtr binding = call.running.with_room([&] {
+    return request.name().empty()
+               ? call.store.create_unnamed(blueprint)
+               : call.store.registry().create(request.name(), blueprint, request.request_id(),
+                                              call.cancelled);
+  });
   proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
   complete(call, *binding, true, *response.mutable_entry());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response) {
-  const Allocation allocation = call.store.allocate_for_client(
-      request.kind() != v1::KIND_UNSPECIFIED ? std::optional(decode(request.kind())) : std::nullopt,
-      space_for(call.store, request),
-      std::span(request.byte_sizes().data(), static_cast<std::size_t>(request.byte_sizes_size())),
-      request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id());
+  const Allocation allocation = call.running.with_room([&] {
+    return call.store.allocate_for_client(
+        request.kind() != v1::KIND_UNSPECIFIED ? std::optional(decode(request.kind()))
+                                               : std::nullopt,
+        space_for(call.store, request),
+        std::span(request.byte_sizes().data(), static_cast<std::size_t>(request.byte_sizes_size())),
+        request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id());
+  });
   encode(call.store, allocation.lease, *response.mutable_segment());
   for (const Storage& storage : allocation.storages)
     proto::encode(storage, *response.add_storages());
@@ -116,8 +123,10 @@ void handle(const CallContext& call, const v1::CommitRequest& request,
         {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
         &ticket);
   };
-  response.set_revision(call.store.registry().commit(
-      request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()}));
+  response.set_revision(call.running.with_room([&] {
+    return call.store.registry().commit(
+        request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()});
+  }));
 }
 
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
@@ -138,6 +147,7 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
     pages.next(contents);
     response.set_next_page_token(pages.token());
   } else {
+    call.running.hold_memory(2 * description_bytes(binding->record.contents));  // With its bytes.
     proto::encode(binding->record.contents, contents);
   }
   complete(call, *binding, request.omit_shm_name(), entry);
@@ -200,8 +210,10 @@ void handle(const CallContext& call, const v1::WatchRequest& request,
   while (true) {
     send(response);
     response.clear_events();
+    std::size_t bytes = 0;
     for (const Event& event :
          registry.events_after(response.revision(), request.prefix(), call.cancelled)) {
+      if (bytes > kSmallMessageBytes / 2) break;  // The rest come with the next.
       response.set_revision(event.revision);
       if (!event.name.starts_with(request.prefix())) continue;
       v1::Event& out = *response.add_events();
@@ -210,6 +222,7 @@ void handle(const CallContext& call, const v1::WatchRequest& request,
                                                       : v1::EVENT_TYPE_CREATED);
       out.set_name(event.name);
       out.set_revision(event.revision);
+      bytes += out.ByteSizeLong();
     }
   }
 }

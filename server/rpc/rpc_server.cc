@@ -30,9 +30,11 @@ constexpr std::chrono::seconds kUnlockTime{5};
 // any of them connected takes all of this time.
 constexpr std::chrono::milliseconds kGoodbyeTime{100};
 
-constexpr int kCallsPerConnection = 128;
-constexpr std::size_t kWorkingCalls = 2048;  // Besides those that have limits of their own.
-constexpr std::size_t kBufferBytes = 1 << 30;
+// For releases, and for calls that have ended but whose status has not left.
+constexpr std::size_t kSpareThreads = 2048;
+// For requests that have not been parsed. Past it gRPC cancels calls at random, even Lock streams,
+// so it is well above what RunningCalls lets in.
+constexpr std::size_t kBufferBytes = std::size_t{3} * proto::kMaxRequestBytes;
 constexpr int kHandshakeMillis = 10'000;
 constexpr int kIdleMillis = 300'000;
 
@@ -77,18 +79,20 @@ std::shared_ptr<grpc::ServerCredentials> credentials_for(const TcpOptions& tcp) 
 
 struct RpcServer::Server {
   // Without TCP options it is the local one.
-  Server(Services& services, const Limits& limits, const TcpOptions* tcp)
-      : service(make_service(services, tcp != nullptr)) {
+  Server(Services& services, RunningCalls& calls, const TcpOptions* tcp)
+      : service(make_service(services, calls, tcp != nullptr)) {
     grpc::ServerBuilder builder;
     builder.RegisterService(service.get());
     builder.SetMaxReceiveMessageSize(proto::kMaxRequestBytes);
-    // A call has a thread until its reply has left, so one connection must not be able to take them
-    // all.
-    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS, kCallsPerConnection);
-    const std::size_t threads =
-        std::min<std::size_t>(limits.waiting_calls + limits.data_calls + kWorkingCalls, INT_MAX);
-    builder.SetResourceQuota(
-        grpc::ResourceQuota().SetMaxThreads(static_cast<int>(threads)).Resize(kBufferBytes));
+    // An Unlock must get past both of these, so the limits that calls do meet are our own.
+    const auto as_int = [](std::size_t n) {
+      return static_cast<int>(std::min<std::size_t>(n, INT_MAX));
+    };
+    builder.AddChannelArgument(GRPC_ARG_MAX_CONCURRENT_STREAMS,
+                               as_int(calls.most_on_one_connection()));
+    builder.SetResourceQuota(grpc::ResourceQuota()
+                                 .SetMaxThreads(as_int(calls.most_at_once() + kSpareThreads))
+                                 .Resize(kBufferBytes));
     builder.AddChannelArgument(GRPC_ARG_ENABLE_CHANNELZ, 0);
     // Keepalives and bandwidth probes are pings, which a client without threads answers only during
     // its next call. TCP has the kernel's keepalives, and a Unix socket needs neither.
@@ -117,7 +121,7 @@ struct RpcServer::Server {
 };
 
 RpcServer::RpcServer(Services& services, const Limits& limits, const std::optional<TcpOptions>& tcp)
-    : services_(services) {
+    : services_(services), calls_(services.store, services.max_data_calls, limits.waiting_calls) {
   // Never undone, since gRPC's own clean-up takes 10 s once a write has had to wait.
   grpc_init();
   // What gRPC calls errors are mostly malformed clients, which must not be able to fill the log.
@@ -126,8 +130,8 @@ RpcServer::RpcServer(Services& services, const Limits& limits, const std::option
   });
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  servers_.emplace_back(services, limits, nullptr);
-  if (tcp) servers_.emplace_back(services, limits, &*tcp);
+  servers_.emplace_back(services, calls_, nullptr);
+  if (tcp) servers_.emplace_back(services, calls_, &*tcp);
 }
 
 RpcServer::~RpcServer() = default;

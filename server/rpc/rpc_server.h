@@ -32,6 +32,7 @@ class RpcServer {
   struct Server;
 
   Services& services_;
+  RunningCalls calls_;
   std::vector<Server> servers_;  // The local one first.
 };
 

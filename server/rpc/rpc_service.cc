@@ -1,15 +1,19 @@
 #include "server/rpc/rpc_service.h"
 
+#include <grpc/grpc.h>
+#include <grpcpp/impl/service_type.h>
+#include <grpcpp/support/method_handler.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <charconv>
+#include <deque>
 
 #include "core/fail.h"
 #include "proto/convert.h"
 #include "server/host/log.h"
 #include "server/rpc/handlers.h"
-#include "tensord/v1/tensord.grpc.pb.h"
+#include "server/rpc/message_stream.h"
 
 namespace tensord::server {
 namespace {
@@ -21,13 +25,15 @@ grpc::Status to_status(ErrorCode code, const std::string& message) {
           proto::encode_status_details(code, message)};
 }
 
-class Call final : public CallContext {
+// For a call that is cut off. From Open and Watch, ABORTED would say that names have changed.
+grpc::StatusCode cut_off_code(CallKind kind) {
+  return kind == CallKind::kControl || kind == CallKind::kWatch ? grpc::UNAVAILABLE : grpc::ABORTED;
+}
+
+class GrpcClient final : public Client {
  public:
-  Call(Services& services, bool is_remote, const Context& context)
-      : CallContext(
-            services.store, services.members, services.held_locks, services.stop, is_remote,
-            [&services, &context] { return services.stop.is_draining() || context.IsCancelled(); }),
-        context_(context) {}
+  GrpcClient(Context& context, bool is_remote, CallKind kind)
+      : context_(context), peer_(context.peer()), is_remote_(is_remote), kind_(kind) {}
 
   Timeout time_left() const override {
     using Wall = std::chrono::system_clock;
@@ -36,133 +42,177 @@ class Call final : public CallContext {
     return left - std::min<Wall::duration>(left / 10, std::chrono::milliseconds(50));
   }
 
-  // gRPC calls a local peer "fd:N", and a remote one "ipv4:ADDRESS:PORT".
   shm::Principal principal() const override {
-    const std::string peer = context_.peer();
-    const std::string address = peer.substr(peer.find(':') + 1);
     ucred credentials{0, geteuid(), 0};
     socklen_t size = sizeof credentials;
-    int fd = -1;
-    std::from_chars(address.data(), address.data() + address.size(), fd);
-    if (!is_remote) getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &credentials, &size);
+    if (!is_remote_) getsockopt(fd(), SOL_SOCKET, SO_PEERCRED, &credentials, &size);
     return {static_cast<std::uint32_t>(credentials.pid), credentials.uid, "gRPC client",
-            is_remote ? address : ""};
+            std::string(is_remote_ ? address() : "")};
+  }
+
+  const std::string& connection() const override { return peer_; }
+
+  // Unlike TryCancel(), this tells the client why.
+  void abort(const std::string& reason) override {
+    grpc_call_cancel_with_status(context_.c_call(),
+                                 static_cast<grpc_status_code>(cut_off_code(kind_)), reason.c_str(),
+                                 nullptr);
+  }
+
+  // gRPC keeps the descriptor open while a call is blocked on it. The kernel itself closes a TCP
+  // connection whose peer takes nothing.
+  void disconnect() override {
+    if (!is_remote_) shutdown(fd(), SHUT_RDWR);
   }
 
  private:
-  const Context& context_;
-};
+  // gRPC calls a local peer "fd:N", and a remote one "ipv4:ADDRESS:PORT".
+  std::string_view address() const { return std::string_view(peer_).substr(peer_.find(':') + 1); }
 
-// One of the limited number of calls that may wait for a lock or for their client.
-class CallPermit {
- public:
-  explicit CallPermit(Services& services) : count_(services.data_calls) {
-    if (count_++ < services.max_data_calls) return;
-    --count_;
-    fail(ErrorCode::kOutOfMemory, "the limit of ", services.max_data_calls,
-         " calls on values and locks is reached; raise --max-data-calls");
+  int fd() const {
+    int number = -1;
+    std::from_chars(address().begin(), address().end(), number);
+    return number;
   }
-  CallPermit(const CallPermit&) = delete;
-  CallPermit& operator=(const CallPermit&) = delete;
-  ~CallPermit() { --count_; }
 
- private:
-  std::atomic<std::size_t>& count_;
+  Context& context_;
+  const std::string peer_;
+  const bool is_remote_;
+  const CallKind kind_;
 };
 
-enum class Sort { kControl, kLocalControl, kData };
+template <typename Request>
+void receive_first(const CallContext& call, MessageStream& stream, Request& request) {
+  if (!stream.receive(request)) fail_invalid("the stream has no request");
+  if constexpr (requires { request.name(); }) call.running.set_name(request.name());
+}
 
 // The methods of the three shapes. A stop does not wait for a stream, since a client that does not
-// read or write can block it.
-#define TENSORD_UNARY(Method, sort)                                                               \
-  grpc::Status Method(Context* context, const v1::Method##Request* in, v1::Method##Response* out) \
-      override {                                                                                  \
-    return run(#Method, sort, *context, [&](const Call& call) {                                   \
-      const auto running = call.stop.admit_call();                                                \
-      handle(call, *in, *out);                                                                    \
-    });                                                                                           \
-  }
-#define TENSORD_SENDING(Method, sort)                                           \
-  grpc::Status Method(Context* context, const v1::Method##Request* in,          \
-                      grpc::ServerWriter<v1::Method##Response>* out) override { \
-    return run(#Method, sort, *context,                                         \
-               [&](const Call& call) { handle(call, *in, sender(*out)); });     \
-  }
-#define TENSORD_RECEIVING(Method, sort)                                              \
-  grpc::Status Method(Context* context, grpc::ServerReader<v1::Method##Request>* in, \
-                      v1::Method##Response* out) override {                          \
-    return run(#Method, sort, *context,                                              \
-               [&](const Call& call) { handle(call, receiver(call, *in), *out); });  \
-  }
+// read or write can block it. A reply leaves as bytes, once the messages have been freed.
 
-class Service final : public v1::TensorService::Service {
+template <typename Request, typename Response>
+void serve_unary(const CallContext& call, MessageStream& stream) {
+  stream.reply([&] {
+    Request request;
+    Response response;
+    receive_first(call, stream, request);
+    call.running.end_upload();
+    const StopGate::Pass pass = call.stop.admit_call();
+    handle(call, request, response);
+    return MessageStream::serialize(response);
+  }());
+}
+
+template <typename Request, typename Response>
+void serve_sending(const CallContext& call, MessageStream& stream) {
+  Request request;
+  receive_first(call, stream, request);
+  handle(call, request, Send<Response>([&](const Response& response) { stream.send(response); }));
+}
+
+template <typename Request, typename Response>
+void serve_receiving(const CallContext& call, MessageStream& stream) {
+  Request first;
+  Response response;
+  receive_first(call, stream, first);
+  const Receive<Request> receive = [&](Request& request) {
+    const bool has_more = stream.receive(request);
+    if (call.cancelled()) throw Interrupted();
+    if (!has_more) call.running.end_upload();
+    return has_more;
+  };
+  handle(call, first, receive, response);
+  stream.reply(MessageStream::serialize(response));
+}
+
+class Service final : public grpc::Service {
  public:
-  Service(Services& services, bool is_remote) : services_(services), is_remote_(is_remote) {}
-
-  TENSORD_UNARY(Create, Sort::kControl)
-  TENSORD_UNARY(CreateChannel, Sort::kLocalControl)
-  TENSORD_UNARY(Allocate, Sort::kLocalControl)
-  TENSORD_UNARY(Commit, Sort::kLocalControl)
-  TENSORD_UNARY(Open, Sort::kControl)
-  TENSORD_UNARY(List, Sort::kControl)
-  TENSORD_SENDING(Watch, Sort::kControl)
-  TENSORD_UNARY(Delete, Sort::kControl)
-  TENSORD_UNARY(Pin, Sort::kLocalControl)
-  TENSORD_UNARY(Unpin, Sort::kLocalControl)
-  TENSORD_UNARY(ListPins, Sort::kControl)
-  TENSORD_SENDING(Read, Sort::kData)
-  TENSORD_RECEIVING(Write, Sort::kData)
-  TENSORD_UNARY(Apply, Sort::kData)
-  TENSORD_SENDING(Lock, Sort::kData)
-  TENSORD_UNARY(Unlock, Sort::kControl)  // It is what frees the permits.
-  TENSORD_UNARY(Wait, Sort::kData)
-  TENSORD_RECEIVING(Publish, Sort::kData)
-  TENSORD_SENDING(Export, Sort::kData)
-  TENSORD_UNARY(ListLocks, Sort::kControl)
-  TENSORD_UNARY(Status, Sort::kControl)
-
-  grpc::Status Ping(Context* context, const v1::PingRequest* /*in*/,
-                    v1::PingResponse* /*out*/) override {
-    return run("Ping", Sort::kControl, *context, [](const Call& /*call*/) {});
-  }
-
-  grpc::Status Shutdown(Context* context, const v1::ShutdownRequest* in,
-                        v1::ShutdownResponse* /*out*/) override {
-    return run("Shutdown", Sort::kLocalControl, *context,
-               [&](const Call& /*call*/) { services_.request_stop(in->purge()); });
+  Service(Services& services, RunningCalls& calls, bool is_remote)
+      : services_(services), calls_(calls), is_remote_(is_remote) {
+    using enum CallKind;
+    constexpr bool kLocal = true;
+#define TENSORD_METHOD(Name, shape) #Name, serve_##shape < v1::Name##Request, v1::Name##Response>
+    add({TENSORD_METHOD(Create, unary), kControl});
+    add({TENSORD_METHOD(CreateChannel, unary), kControl, kLocal});
+    add({TENSORD_METHOD(Allocate, unary), kControl, kLocal});
+    add({TENSORD_METHOD(Commit, unary), kControl, kLocal});
+    add({TENSORD_METHOD(Open, unary), kControl});
+    add({TENSORD_METHOD(List, unary), kControl});
+    add({TENSORD_METHOD(Watch, sending), kWatch});
+    add({TENSORD_METHOD(Delete, unary), kControl});
+    add({TENSORD_METHOD(Pin, unary), kControl, kLocal});
+    add({TENSORD_METHOD(Unpin, unary), kControl, kLocal});
+    add({TENSORD_METHOD(ListPins, unary), kControl});
+    add({TENSORD_METHOD(Read, sending), kData});
+    add({TENSORD_METHOD(Write, receiving), kUpload});
+    add({TENSORD_METHOD(Apply, unary), kUpload});
+    add({TENSORD_METHOD(Lock, sending), kLock});
+    add({TENSORD_METHOD(Unlock, unary), kRelease});
+    add({TENSORD_METHOD(Wait, unary), kData});
+    add({TENSORD_METHOD(Publish, receiving), kUpload});
+    add({TENSORD_METHOD(Export, sending), kData});
+    add({TENSORD_METHOD(ListLocks, unary), kControl});
+    add({TENSORD_METHOD(Status, unary), kControl});
+#undef TENSORD_METHOD
+    const auto ping = [](const CallContext& call, MessageStream& stream) {
+      v1::PingRequest request;
+      receive_first(call, stream, request);
+      stream.reply(MessageStream::serialize(v1::PingResponse()));
+    };
+    const auto stop = [this](const CallContext& call, MessageStream& stream) {
+      v1::ShutdownRequest request;
+      receive_first(call, stream, request);
+      services_.request_stop(request.purge());
+      stream.reply(MessageStream::serialize(v1::ShutdownResponse()));
+    };
+    add({"Ping", ping, kControl});
+    add({"Shutdown", stop, kControl, kLocal});
   }
 
  private:
-  template <typename Message>
-  static Send<Message> sender(grpc::ServerWriter<Message>& writer) {
-    return [&writer](const Message& message) {
-      if (!writer.Write(message)) throw Interrupted();
-    };
+  struct Method {
+    std::string_view name;
+    std::function<void(const CallContext&, MessageStream&)> serve;
+    CallKind kind;
+    bool is_local = false;
+  };
+
+  // As a generated service does, but see message_stream.h.
+  void add(const Method& method) {
+    using namespace grpc::internal;
+    const std::string& path =
+        paths_.emplace_back(str_cat("/tensord.v1.TensorService/", method.name));
+    AddMethod(
+        new RpcServiceMethod(path.c_str(), RpcMethod::BIDI_STREAMING,
+                             new BidiStreamingHandler<Service, grpc::ByteBuffer, grpc::ByteBuffer>(
+                                 [method](Service* self, Context* context, ByteStream* bytes) {
+                                   return self->run(method, *context, *bytes);
+                                 },
+                                 this)));
   }
 
-  template <typename Message>
-  static Receive<Message> receiver(const Call& call, grpc::ServerReader<Message>& reader) {
-    return [&call, &reader](Message& message) {
-      const bool received = reader.Read(&message);
-      if (call.cancelled()) throw Interrupted();
-      return received;
-    };
-  }
-
-  grpc::Status run(std::string_view method, Sort sort, const Context& context,
-                   const std::function<void(const Call&)>& body) {
+  grpc::Status run(const Method& method, Context& context, ByteStream& bytes) {
     const Clock::time_point start = Clock::now();
+    GrpcClient client(context, is_remote_, method.kind);
+    std::optional<RunningCall> running;
+    const Cancelled cancelled = [this, &context] {
+      return services_.stop.is_draining() || context.IsCancelled();
+    };
     grpc::Status status = translate([&] {
       if (services_.stop.is_draining()) throw Interrupted();
-      if (sort == Sort::kLocalControl && is_remote_)
-        fail(ErrorCode::kPermissionDenied, method,
+      if (method.is_local && is_remote_)
+        fail(ErrorCode::kPermissionDenied, method.name,
              " is only for clients of the daemon's Unix socket");
-      std::optional<CallPermit> permit;
-      if (sort == Sort::kData) permit.emplace(services_);
-      body(Call(services_, is_remote_, context));
+      running.emplace(calls_, method.name, method.kind, client, cancelled);
+      running->admit();
+      MessageStream stream(context, bytes, *running);
+      method.serve({services_.store, services_.members, services_.held_locks, services_.stop,
+                    client, *running, is_remote_, cancelled},
+                   stream);
     });
+    if (running && running->is_cut_off()) status = {cut_off_code(method.kind), "it was cut off"};
     if (services_.metrics != nullptr)
-      services_.metrics->observe_call(method, status.error_code(), Clock::now() - start);
+      services_.metrics->observe_call(method.name, status.error_code(), Clock::now() - start);
     return status;
   }
 
@@ -193,13 +243,16 @@ class Service final : public v1::TensorService::Service {
   }
 
   Services& services_;
+  RunningCalls& calls_;
   const bool is_remote_;
+  std::deque<std::string> paths_;  // gRPC keeps pointers to them.
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> make_service(Services& services, bool is_remote) {
-  return std::make_unique<Service>(services, is_remote);
+std::unique_ptr<grpc::Service> make_service(Services& services, RunningCalls& calls,
+                                            bool is_remote) {
+  return std::make_unique<Service>(services, calls, is_remote);
 }
 
 }  // namespace tensord::server

@@ -1,12 +1,12 @@
 // From gRPC's calls to the handlers, and from their errors to its statuses.
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 
 #include "server/host/metrics.h"
 #include "server/values/held_locks.h"
+#include "server/values/running_calls.h"
 #include "server/values/stop_gate.h"
 
 namespace grpc {
@@ -24,10 +24,10 @@ struct Services {
 
   MemberIndex members{};
   HeldLocks held_locks{};
-  std::atomic<std::size_t> data_calls{0};
   StopGate stop{};
 };
 
-std::unique_ptr<grpc::Service> make_service(Services& services, bool is_remote);
+std::unique_ptr<grpc::Service> make_service(Services& services, RunningCalls& calls,
+                                            bool is_remote);
 
 }  // namespace tensord::server

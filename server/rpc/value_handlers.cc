@@ -19,18 +19,12 @@ Selection selection_in(const Request& request) {
           request.lock_token()};
 }
 
-template <typename Request>
-Request first_of(const Receive<Request>& receive) {
-  Request first;
-  if (!receive(first)) fail_invalid("the stream has no request");
-  return first;
-}
-
 // The `data` of the first request, and then of the others.
 template <typename Request>
 Receive<std::string> data_of(Request& first, const Receive<Request>& receive) {
   return [&first, &receive](std::string& piece) {
-    piece = std::exchange(*first.mutable_data(), {});
+    std::string().swap(piece);  // The last must not stay in memory while the client stalls.
+    piece.swap(*first.mutable_data());
     if (!piece.empty()) return true;
     Request next;
     if (!receive(next)) return false;
@@ -66,11 +60,14 @@ void handle(const CallContext& call, const v1::ExportRequest& request,
   constexpr std::size_t kPartBytes = 1 << 20;
   v1::Manifest head;
   std::string manifest;
+  std::uint64_t manifest_memory = 0;
   proto::Checksum checksum;
   v1::ExportResponse response;
   const auto describe = [&](const EntryRecord& record) {
     head.set_kind(static_cast<v1::Kind>(record.kind));
     manifest = ContentsPages::serialize(record);
+    // Whole, it is in memory as a message and as that one's bytes too.
+    return manifest_memory = manifest.size() * (request.split_manifest() ? 1 : 3);
   };
   const auto send_manifest = [&](const Stamp& stamp, std::string bytes) {
     head.mutable_stamp()->set_store_id(stamp.store_id);
@@ -86,7 +83,10 @@ void handle(const CallContext& call, const v1::ExportRequest& request,
   };
   const auto send_piece = [&](const Stamp& stamp, std::string piece) {
     // Even the manifest must not be sent from the thread that holds the locks.
-    if (!response.has_data()) send_manifest(stamp, std::move(manifest));
+    if (!response.has_data()) {
+      send_manifest(stamp, std::move(manifest));
+      call.running.release_memory(manifest_memory);
+    }
     checksum.add(piece);
     response.set_data(std::move(piece));
     send(response);
@@ -99,27 +99,29 @@ void handle(const CallContext& call, const v1::ExportRequest& request,
   send(response);
 }
 
-void handle(const CallContext& call, const Receive<v1::WriteRequest>& receive,
-            v1::WriteResponse& response) {
-  v1::WriteRequest request = first_of(receive);
-  const auto dtype = request.dtype() != v1::D_TYPE_UNSPECIFIED
-                         ? std::optional(dtype_from_number(request.dtype()))
+void handle(const CallContext& call, v1::WriteRequest& first,
+            const Receive<v1::WriteRequest>& receive, v1::WriteResponse& response) {
+  const auto dtype = first.dtype() != v1::D_TYPE_UNSPECIFIED
+                         ? std::optional(dtype_from_number(first.dtype()))
                          : std::nullopt;
-  response.set_version(write_values(call, selection_in(request), dtype, if_version(request),
-                                    data_of(request, receive)));
+  response.set_version(
+      write_values(call, selection_in(first), dtype, if_version(first), data_of(first, receive)));
 }
 
-void handle(const CallContext& call, const Receive<v1::PublishRequest>& receive,
-            v1::PublishResponse& response) {
-  v1::PublishRequest request = first_of(receive);
-  Contents contents{{}, {request.metadata().begin(), request.metadata().end()}};
-  for (const v1::Member& member : request.members())
-    contents.members.push_back(proto::decode_spec(member));
+void handle(const CallContext& call, v1::PublishRequest& first,
+            const Receive<v1::PublishRequest>& receive, v1::PublishResponse& response) {
+  const auto describe = [&] {
+    Contents contents{{}, {first.metadata().begin(), first.metadata().end()}};
+    contents.members.reserve(static_cast<std::size_t>(first.members_size()));
+    for (const v1::Member& member : first.members())
+      contents.members.push_back(proto::decode_spec(member));
+    return contents;
+  };
   const MemorySpace space =
-      call.store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
-  response.set_version(publish_values(call, request.name(), std::move(contents), space,
-                                      {true, if_version(request), request.request_id()},
-                                      data_of(request, receive)));
+      call.store.gpus().resolve(first.device(), proto::decode(first.cuda_sharing()));
+  response.set_version(publish_values(call, first.name(), describe, space,
+                                      {true, if_version(first), first.request_id()},
+                                      data_of(first, receive)));
 }
 
 void handle(const CallContext& call, const v1::LockRequest& request,

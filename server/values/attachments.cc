@@ -1,12 +1,21 @@
 #include "server/values/attachments.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 #include "server/values/fault_guard.h"
 
 namespace tensord::server {
 namespace {
 
-constexpr std::uint64_t kLargestSmallBuffer = 4 << 20;
+void refuse_channel(const EntryRecord& record) {
+  if (record.kind == EntryKind::kChannel)
+    fail_invalid("it is a channel, which only the libraries can use");
+}
+
+std::string address_of(const EntryRecord& record, std::string_view name, const Member& member) {
+  return record.kind == EntryKind::kBundle ? str_cat(name, ":", member.key) : std::string(name);
+}
 
 }  // namespace
 
@@ -83,20 +92,29 @@ std::vector<Target> Attachments::find(const std::string& address, bool may_be_bu
 
 std::vector<Target> Attachments::tensors(const Binding& binding, const Address& address) {
   const EntryRecord& record = binding.record;
-  if (record.kind == EntryKind::kChannel)
-    fail_invalid("it is a channel, which only the libraries can use");
+  refuse_channel(record);
   std::vector<Target> targets;
   for (const Member& member : address.key ? std::span(&members_.find(record, *address.key), 1)
                                           : std::span(record.contents.members)) {
-    std::string name = record.kind == EntryKind::kBundle ? str_cat(address.name, ":", member.key)
-                                                         : std::string(address.name);
-    targets.emplace_back(attach(binding.lease, member, std::move(name))).revision = record.revision;
+    targets.emplace_back(attach(binding.lease, member, address_of(record, address.name, member)))
+        .revision = record.revision;
   }
   return targets;
 }
 
+void Attachments::for_each_storage(const Binding& binding, std::string_view name,
+                                   const std::function<void(const Target&)>& visit) {
+  refuse_channel(binding.record);
+  std::vector<const Member*> members;
+  for (const Member& member : binding.record.contents.members) members.push_back(&member);
+  const auto lock_index = [](const Member* member) { return member->storage.lock_index; };
+  std::ranges::stable_sort(members, {}, lock_index);
+  members.erase(std::ranges::unique(members, {}, lock_index).begin(), members.end());
+  for (const Member* const member : members)
+    visit(attach(binding.lease, *member, address_of(binding.record, name, *member)));
+}
+
 std::span<std::byte> Attachments::buffer(std::uint64_t bytes) {
-  if (bytes <= kLargestSmallBuffer) return small_buffers_.emplace_back(bytes);
   const Allocation allocation =
       store_.allocator().allocate(std::nullopt, {}, std::span(&bytes, 1), Filling::any());
   return {attach(allocation.lease, {"", allocation.storages.at(0), {}}).data, bytes};

@@ -51,8 +51,11 @@ class Attachments {
   const Bindings& bindings() const noexcept { return bindings_; }
   void set_bindings(Bindings bindings) noexcept { bindings_ = std::move(bindings); }
 
-  // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
-  // budget.
+  // Each storage of a tensor or a bundle once, in the order of their locks.
+  void for_each_storage(const Binding& binding, std::string_view name,
+                        const std::function<void(const Target&)>& visit);
+
+  // Uninitialised host memory in the store, aligned for any dtype.
   std::span<std::byte> buffer(std::uint64_t bytes);
 
   // Throws NotFound or Conflict if the target's name has been deleted or rebound.
@@ -77,7 +80,6 @@ class Attachments {
   Bindings bindings_;
   std::vector<SegmentTable::Lease> leases_;
   std::map<shm::SegmentId, std::shared_ptr<const Mapped>> segments_;
-  std::vector<std::vector<std::byte>> small_buffers_;
 };
 
 }  // namespace tensord::server

@@ -11,15 +11,37 @@ namespace {
 // For a lock that is taken while others are held, in any order.
 constexpr std::chrono::nanoseconds kNestedWait = std::chrono::seconds(10);
 
+constexpr std::uint64_t kLargestOwnBuffer = 4 << 20;
+
 }  // namespace
 
 void DataCall::use_names_of(const std::string& token) {
   if (!token.empty()) attachments.set_bindings(call_.held_locks.find(token)->bindings());
 }
 
+std::span<std::byte> DataCall::buffer(std::uint64_t bytes) {
+  if (bytes <= kSmallMessageBytes ||
+      (bytes <= kLargestOwnBuffer && call_.running.try_hold_buffer(bytes)))
+    return own_buffer_ = std::vector<std::byte>(bytes);
+  const std::span<std::byte> stored = attachments.buffer(bytes);
+  call_.running.keep_bytes(bytes);
+  return stored;
+}
+
+std::span<std::byte> DataCall::await_buffer(std::uint64_t bytes) {
+  if (bytes > kLargestOwnBuffer) return call_.running.with_room([&] { return buffer(bytes); });
+  try {
+    return buffer(bytes);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kOutOfMemory) throw;
+  }
+  call_.running.hold_memory(call_.running.held_memory() + bytes);
+  return own_buffer_ = std::vector<std::byte>(bytes);
+}
+
 void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& token) {
   attachments.set_bindings({});  // Status would count what they keep as still having its name.
-  Timeout timeout = call_.time_left();
+  Timeout timeout = call_.client.time_left();
   if (!token.empty()) {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
@@ -33,6 +55,7 @@ void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& t
     timeout = Deadline(timeout).remaining(kNestedWait);
   }
   locks_.take(requests, timeout);
+  locks_.keep_mapped(nullptr);
   attachments.check_intact();
 }
 

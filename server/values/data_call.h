@@ -11,16 +11,34 @@ namespace tensord::server {
 
 // While one exists, the thread's waits on shared memory end with the call.
 class DataCall : Interrupter {
+  // It is destroyed last, since other calls may be waiting until the memory has gone.
+  struct Keeping {
+    ~Keeping() { running.keep_nothing(); }
+    RunningCall& running;
+  };
+  const Keeping keeping_;
+
  public:
   explicit DataCall(const CallContext& call)
-      : attachments(call.store, call.members, call.store.liveness()), call_(call) {}
+      : keeping_{call.running},
+        attachments(call.store, call.members, call.store.liveness()),
+        call_(call) {}
 
   Attachments attachments;
 
   // Makes `attachments` find what the token has locked, if there is a token. Call it first.
   void use_names_of(const std::string& token);
 
+  // Uninitialised host memory, aligned for any dtype: the daemon's own for up to 4 MiB if it has
+  // that to spare, and otherwise the store's. A call has one at most.
+  std::span<std::byte> buffer(std::uint64_t bytes);
+
+  // The same for memory that the call cannot do without, so it may wait for stalled calls to be cut
+  // off. Up to 4 MiB need no room in the store.
+  std::span<std::byte> await_buffer(std::uint64_t bytes);
+
   // Takes the locks, or uses those of the token, which must cover the first request. Call it once.
+  // The requests' targets are not needed afterwards.
   void lock(std::vector<shm::LockRequest> requests, const std::string& token);
   void unlock() noexcept;
 
@@ -39,6 +57,7 @@ class DataCall : Interrupter {
   bool should_stop() noexcept override;
 
   const CallContext& call_;
+  std::vector<std::byte> own_buffer_;
   std::shared_ptr<HeldLock> held_;
   HeldLock::Turn turn_;
   shm::LockSet locks_;

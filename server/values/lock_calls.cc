@@ -38,7 +38,7 @@ std::shared_ptr<HeldLock> take_locks(const CallContext& call, const HeldLock::Re
   };
   const UntilStop interrupter(call);
   try {
-    return std::make_shared<HeldLock>(call.store, call.members, call.principal(), request);
+    return std::make_shared<HeldLock>(call.store, call.members, call.client.principal(), request);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kTimeout && call.stop.is_stopping()) throw Interrupted();
     throw;
@@ -51,7 +51,8 @@ void hold_locks(const CallContext& call, HeldLock::Request request,
                 const std::function<void(const std::string&, const HeldLock&)>& grant) {
   if (request.read.empty() && request.write.empty()) fail_invalid("there is no name to lock");
   const StopGate::Pass pass = call.stop.admit_lock();
-  if (const Timeout time_left = call.time_left(); time_left.duration() < request.timeout.duration())
+  if (const Timeout time_left = call.client.time_left();
+      time_left.duration() < request.timeout.duration())
     request.timeout = time_left;
   const std::shared_ptr<HeldLock> held = take_locks(call, request);
   const Token token(call.held_locks, held);
@@ -72,7 +73,8 @@ std::uint64_t await_version(const CallContext& call, const std::string& address,
                             std::optional<std::uint64_t> newer_than) {
   DataCall data(call);
   const Target target = data.attachments.tensor(address);
-  if (newer_than) data.attachments.await_version(target, *newer_than, Deadline(call.time_left()));
+  if (newer_than)
+    data.attachments.await_version(target, *newer_than, Deadline(call.client.time_left()));
   // It is this that says why a wait has failed.
   const std::uint64_t version =
       newer_than || target.storage_lock().is_torn()

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "ops/transfer.h"
+#include "server/catalog/entry_checks.h"
 #include "server/values/value_stream.h"
 
 namespace tensord::server {
@@ -9,10 +10,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-Target select(DataCall& data, const Selection& selection) {
+Target select(const CallContext& call, DataCall& data, const Selection& selection) {
   data.use_names_of(selection.lock_token);
   Target target = data.attachments.tensor(selection.address);
   target.layout = selection.slice(std::move(target.layout));
+  call.running.keep_revision(target.revision);
   return target;
 }
 
@@ -99,55 +101,71 @@ void read_values(const CallContext& call, const Selection& selection,
                  const ReadConditions& conditions,
                  const std::function<void(const Layout&, std::uint64_t, std::uint64_t)>& describe,
                  const std::function<void(std::string)>& send) {
-  DataCall data(call);
-  const Target target = select(data, selection);
-  const std::uint64_t bundle_version = parse_address(selection.address).key ? target.revision : 0;
-  if (conditions.bundle_version && *conditions.bundle_version != bundle_version) {
-    fail(ErrorCode::kConflict, target.lock->label(), " is of bundle version ", bundle_version,
-         " but version ", *conditions.bundle_version, " was expected");
-  }
-  data.lock({{target.lock.get(), shm::Mode::kRead, conditions.allow_torn}}, selection.lock_token);
-  describe(target.layout, data.version(target), bundle_version);
-  stream_values(data, std::array{target.view()}, send);
+  stream_values(call, send, [&](DataCall& data, ValueStream& stream) {
+    const Target target = select(call, data, selection);
+    const std::uint64_t bundle_version = parse_address(selection.address).key ? target.revision : 0;
+    if (conditions.bundle_version && *conditions.bundle_version != bundle_version) {
+      fail(ErrorCode::kConflict, target.lock->label(), " is of bundle version ", bundle_version,
+           " but version ", *conditions.bundle_version, " was expected");
+    }
+    data.lock({{target.lock.get(), shm::Mode::kRead, conditions.allow_torn}}, selection.lock_token);
+    describe(target.layout, data.version(target), bundle_version);
+    stream.begin(nbytes(target.layout));
+    stream.add(target.view());
+  });
 }
 
 void export_values(const CallContext& call, const std::string& name, std::optional<Stamp> unless,
-                   const std::function<void(const EntryRecord&)>& describe,
+                   const std::function<std::uint64_t(const EntryRecord&)>& describe,
                    const std::function<void(const Stamp&, std::string)>& send) {
   check_name(name);
-  BindingPtr binding =
-      unless ? await_other_state(call, name, *unless) : call.store.registry().open(name);
-  DataCall data(call);
-  const std::vector<Target> members = data.attachments.tensors(*binding, {name, {}});
-  const Cells cells = cells_of(*binding);
-  Stamp stamp{call.store.id(), binding->record.revision};
-  describe(binding->record);
-  binding.reset();
+  Stamp stamp{call.store.id()};
+  const auto send_piece = [&](std::string piece) { send(stamp, std::move(piece)); };
+  stream_values(call, send_piece, [&](DataCall& data, ValueStream& stream) {
+    BindingPtr binding =
+        unless ? await_other_state(call, name, *unless) : call.store.registry().open(name);
+    const Cells cells = cells_of(*binding);
+    stamp.revision = binding->record.revision;
+    call.running.keep_revision(stamp.revision);
+    call.running.hold_memory(2 * description_bytes(binding->record.contents));
 
-  std::map<std::uint32_t, Target> storages;  // By lock index, and as bytes.
-  std::vector<shm::LockRequest> requests;
-  std::vector<ops::View> views;
-  for (const Target& member : members) storages.try_emplace(member.storage.lock_index, member);
-  for (auto& [lock_index, storage] : storages) {
-    storage.layout =
-        contiguous_layout({static_cast<std::int64_t>(storage.storage.byte_size)}, DType::kUInt8);
-    requests.push_back({storage.lock.get(), shm::Mode::kRead});
-    views.push_back(storage.view());
-  }
-  data.lock(std::move(requests), "");
-  stamp.version = count_writes(call, cells);
-  stream_values(data, views, [&](std::string piece) { send(stamp, std::move(piece)); });
+    std::vector<std::span<std::byte>> storages;
+    std::uint64_t bytes = 0;
+    const cuda::Gpu* gpu = nullptr;
+    std::uint64_t described = 0;
+    {
+      std::vector<std::shared_ptr<const shm::Lockable>> locks;
+      std::vector<shm::LockRequest> requests;
+      data.attachments.for_each_storage(*binding, name, [&](const Target& target) {
+        requests.push_back({locks.emplace_back(target.lock).get(), shm::Mode::kRead});
+        bytes += storages.emplace_back(target.data, target.storage.byte_size).size();
+        gpu = target.gpu;
+      });
+      described = describe(binding->record);
+      binding.reset();
+      data.lock(std::move(requests), "");
+    }
+    stamp.version = count_writes(call, cells);
+    // The client may take long from here on.
+    call.running.hold_memory(
+        std::min(call.running.held_memory(), described + std::span(storages).size_bytes()));
+    stream.begin(bytes);
+    for (const std::span<std::byte> storage : storages) {
+      const std::array shape = {std::ssize(storage)};
+      stream.add({storage.data(), DType::kUInt8, shape, std::array<std::int64_t, 1>{1}, gpu});
+    }
+  });
 }
 
 std::uint64_t write_values(const CallContext& call, const Selection& selection,
                            std::optional<DType> dtype, std::optional<std::uint64_t> if_version,
                            const Receive<std::string>& receive) {
   DataCall data(call);
-  const Target target = select(data, selection);
+  const Target target = select(call, data, selection);
   const Layout layout = contiguous_layout(target.layout.shape, dtype.value_or(target.layout.dtype));
   const std::span<std::byte> collected =
       with_context("the daemon collects a write before it applies it, so write in slices",
-                   [&] { return data.attachments.buffer(nbytes(layout)); });
+                   [&] { return data.await_buffer(nbytes(layout)); });
   with_context([&] { return str_cat(target.lock->label(), ", ", layout.dtype, " ", layout.shape); },
                [&] {
                  Payload payload(receive, collected.size());
@@ -163,14 +181,18 @@ std::uint64_t write_values(const CallContext& call, const Selection& selection,
   });
 }
 
-std::uint64_t publish_values(const CallContext& call, const std::string& name, Contents contents,
-                             const MemorySpace& space, const Registry::Conditions& conditions,
+std::uint64_t publish_values(const CallContext& call, const std::string& name,
+                             const std::function<Contents()>& describe, const MemorySpace& space,
+                             const Registry::Conditions& conditions,
                              const Receive<std::string>& receive) {
   check_name(name);
-  check_keys(contents);
-  Binding staged = stage(call.store.allocator(),
-                         {EntryKind::kBundle, std::move(contents), space, Filling::any()});
   DataCall data(call);
+  Binding staged = call.running.with_room([&] {
+    Blueprint blueprint{EntryKind::kBundle, describe(), space, Filling::any()};
+    check_keys(blueprint.contents);
+    return stage(call.store.allocator(), std::move(blueprint));
+  });
+  call.running.keep_bytes(staged.bytes);
   Payload payload(receive, staged.bytes);
   for (const Member& member : staged.record.contents.members) {
     const Target target = data.attachments.attach(staged.lease, member);

@@ -25,24 +25,26 @@ struct ReadConditions {
 };
 
 // Calls `describe` with the layout, the version and the bundle's version or 0, and then `send` as
-// stream_values() does.
+// a ValueStream does.
 void read_values(const CallContext& call, const Selection& selection,
                  const ReadConditions& conditions,
                  const std::function<void(const Layout&, std::uint64_t, std::uint64_t)>& describe,
                  const std::function<void(std::string)>& send);
 
 // The same for a name's storages, each once and in the order of their locks. With `unless`, it
-// waits for the name to exist in another state.
+// waits for the name to exist in another state. `describe` returns how much memory it keeps, which
+// the call holds until that is released.
 void export_values(const CallContext& call, const std::string& name, std::optional<Stamp> unless,
-                   const std::function<void(const EntryRecord&)>& describe,
+                   const std::function<std::uint64_t(const EntryRecord&)>& describe,
                    const std::function<void(const Stamp&, std::string)>& send);
 
 // These return the new version. `receive` gives the bytes, in pieces that are cut anywhere.
 std::uint64_t write_values(const CallContext& call, const Selection& selection,
                            std::optional<DType> dtype, std::optional<std::uint64_t> if_version,
                            const Receive<std::string>& receive);
-std::uint64_t publish_values(const CallContext& call, const std::string& name, Contents contents,
-                             const MemorySpace& space, const Registry::Conditions& conditions,
+std::uint64_t publish_values(const CallContext& call, const std::string& name,
+                             const std::function<Contents()>& describe, const MemorySpace& space,
+                             const Registry::Conditions& conditions,
                              const Receive<std::string>& receive);
 
 }  // namespace tensord::server

@@ -12,7 +12,17 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, DIRECT, MIB, PATIENCE, eventually, keeps_readers_out, refused, running
+from harness import (
+    BUILD,
+    DIRECT,
+    MIB,
+    PATIENCE,
+    eventually,
+    keeps_readers_out,
+    refused,
+    running,
+    scalar,
+)
 from tensord_pb2_grpc import TensorServiceStub
 
 
@@ -196,6 +206,37 @@ def test_500_streams_hold_one_lock_and_the_limit_spares_other_calls(launch):
         daemon.unlock(granted)
     with x.write(timeout=0):
         pass
+
+
+def test_calls_that_wait_on_the_holders_connection_let_its_unlock_pass(daemon, x):
+    _stream, granted = daemon.lock(write=["x"])
+    readers = [daemon.rpc.Read(pb.ReadRequest(name="x")) for _ in range(300)]
+    daemon.rpc.Unlock(pb.UnlockRequest(lock_token=granted.lock_token), timeout=PATIENCE)
+    assert [[piece.version for piece in reader] for reader in readers] == [[1]] * 300
+
+
+def test_an_unlock_passes_more_calls_than_any_limit_admits(launch):
+    daemon = launch("--max-data-calls", "5", "--max-waiting-calls", "4")
+    daemon.store.create("x", 1)
+    _stream, granted = daemon.lock(write=["x"])
+    opening = pb.OpenRequest(name="y", wait_micros=PATIENCE * 10**6)
+    opens = [daemon.rpc.Open.future(opening) for _ in range(200)]
+    adds = [daemon.rpc.Apply.future(pb.ApplyRequest(name="x", op=pb.OP_NEG)) for _ in range(400)]
+    daemon.rpc.Unlock(pb.UnlockRequest(lock_token=granted.lock_token), timeout=PATIENCE)
+    daemon.store.create("y", 1)
+    for calls, flag in [(opens, "--max-waiting-calls"), (adds, "--max-data-calls")]:
+        errors = [call.details() for call in calls if call.exception()]
+        assert 0 < len(errors) <= len(calls) - 4
+        assert all(flag in error for error in errors)
+
+
+def test_a_burst_of_calls_takes_turns_at_the_limit(launch):
+    daemon = launch("--max-data-calls", "4")
+    x = daemon.store.create("x", 10_000)
+    request = pb.ApplyRequest(name="x", op=pb.OP_ADD, operands=[scalar(1)])
+    calls = [daemon.rpc.Apply.future(request) for _ in range(500)]
+    assert sorted(call.result().version for call in calls) == list(range(1, 501))
+    assert x.numpy().min() == 500
 
 
 def test_a_stop_ends_calls_that_wait(daemon, x):
