@@ -41,8 +41,10 @@ std::span<std::byte> DataCall::await_buffer(std::uint64_t bytes) {
 
 void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& token) {
   attachments.set_bindings({});  // Status would count what they keep as still having its name.
-  Timeout timeout = call_.client.time_left();
-  if (!token.empty()) {
+  const Timeout timeout = call_.client.time_left();
+  if (token.empty()) {
+    call_.running.take_locks(locks_, requests, timeout);
+  } else {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
     const shm::Lockable& first = *requests.front().target;
@@ -52,9 +54,8 @@ void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& t
       fail(ErrorCode::kPermissionDenied, "the lock token holds ", first.label(),
            " only for reading");
     for (shm::LockRequest& request : requests) request.within = &held_->guard();
-    timeout = Deadline(timeout).remaining(kNestedWait);
+    locks_.take(requests, Deadline(timeout).remaining(kNestedWait));
   }
-  locks_.take(requests, timeout);
   locks_.keep_mapped(nullptr);
   attachments.check_intact();
 }

@@ -14,9 +14,9 @@ namespace {
 
 }  // namespace
 
-HeldLock::HeldLock(ServerState& store, MemberIndex& members, const shm::Principal& holder,
-                   const Request& request)
-    : attachments_(store, members, store.new_session(holder)), liveness_(*store.liveness()) {
+HeldLock::HeldLock(const CallContext& call, const Request& request)
+    : attachments_(call.store, call.members, call.store.new_session(call.client.principal())),
+      liveness_(*call.store.liveness()) {
   std::vector<Target> targets;
   std::vector<shm::LockRequest> requests;
   const auto add = [&](const std::vector<std::string>& addresses, shm::Mode mode, bool allow_torn) {
@@ -30,7 +30,7 @@ HeldLock::HeldLock(ServerState& store, MemberIndex& members, const shm::Principa
   };
   add(request.read, shm::Mode::kRead, request.allow_torn);
   add(request.write, shm::Mode::kWrite, request.repair);
-  guard_->locks.take(requests, request.timeout);
+  call.running.take_locks(guard_->locks, requests, request.timeout);
   attachments_.check_intact();
   if (is_interrupted()) throw Interrupted();  // Nobody would get the token, so nothing must tear.
   guard_->open();

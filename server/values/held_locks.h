@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "server/values/attachments.h"
+#include "server/values/call.h"
 #include "shm/lock/guard_state.h"
 
 namespace tensord::server {
@@ -28,8 +29,7 @@ class HeldLock {
   // One call's exclusive use of the locks, which delays their release.
   using Turn = std::unique_lock<std::timed_mutex>;
 
-  HeldLock(ServerState& store, MemberIndex& members, const shm::Principal& holder,
-           const Request& request);
+  HeldLock(const CallContext& call, const Request& request);
 
   // Waits until the thread is interrupted. Throws Closed if the locks have gone.
   Turn take_turn();

@@ -38,7 +38,7 @@ std::shared_ptr<HeldLock> take_locks(const CallContext& call, const HeldLock::Re
   };
   const UntilStop interrupter(call);
   try {
-    return std::make_shared<HeldLock>(call.store, call.members, call.client.principal(), request);
+    return std::make_shared<HeldLock>(call, request);
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kTimeout && call.stop.is_stopping()) throw Interrupted();
     throw;

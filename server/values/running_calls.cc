@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/names.h"
+#include "proto/checksum.h"
 #include "server/host/log.h"
 
 namespace tensord::server {
@@ -20,6 +21,7 @@ constexpr std::uint64_t kSlowestBytesPerSecond = 16 << 20;  // A large message g
 
 constexpr auto kUnblockTime = 1s;  // For a call that has been cut off to end.
 constexpr auto kRoomInterval = 250ms;
+constexpr auto kWatchInterval = 5s;
 
 // A burst of calls takes turns at a limit, but one that finds no call ending is refused.
 constexpr auto kTurnoverTime = 2s;
@@ -31,6 +33,7 @@ constexpr std::size_t kWorkingCalls = 128;  // On one connection, besides those 
 
 // A client sends its calls' messages side by side, and gRPC keeps each until it is whole.
 constexpr std::size_t kUploadsPerConnection = 128;
+constexpr std::size_t kWaitersPerLock = 16;
 
 }  // namespace
 
@@ -42,6 +45,8 @@ RunningCalls::RunningCalls(ServerState& store, std::size_t most_data_calls,
       messages_(kMessageBytes, Quota::Largest::kIsExempt),
       unparsed_(kUnparsedBytes),
       buffers_(kBufferBytes),
+      uploads_(kUploadsPerConnection),
+      lock_waits_(kWaitersPerLock),
       watchdog_(alarm_.start([this] { cut_off_abandoned(); })) {}
 
 // Watches count twice: the registry's limit covers those that wait for a change, and shares it with
@@ -92,14 +97,15 @@ void RunningCalls::reclaim(Quota& quota, Clock::duration stall, std::string_view
   }
 }
 
-// So that the store's memory comes back even if no call asks for it.
+// So that memory comes back even if no call asks for it. gRPC may have any part of a request.
 void RunningCalls::cut_off_abandoned() {
+  const auto keeps_memory = [](const RunningCall& call) {
+    return call.waits_for_ == RunningCall::Waiting::For::kRequest || call.keeps_store_memory();
+  };
   const MutexLock lock(mutex_);
-  cut_off(&RunningCall::keeps_store_memory, kLongStall, "the call keeps memory of the store");
-  if (std::any_of(calls_.begin(), calls_.end(), [](const RunningCall* call) {
-        return call->kept_bytes_ != 0 || call->kept_revision_ != 0;
-      }))
-    alarm_.ring_by(Clock::now() + kLongStall / 12);
+  cut_off(keeps_memory, kLongStall, "the daemon waits no longer");
+  is_watching_ = !calls_.empty();
+  if (is_watching_) alarm_.ring_by(Clock::now() + kWatchInterval);
 }
 
 RunningCall::Waiting::Waiting(RunningCall& call, For what, std::uint64_t bytes) noexcept
@@ -131,16 +137,14 @@ RunningCall::RunningCall(RunningCalls& calls, std::string_view method, CallKind 
          " calls at once is reached; make fewer, or call again");
   }
   position_ = calls.calls_.insert(calls.calls_.end(), this);
+  if (!std::exchange(calls.is_watching_, true)) calls.alarm_.ring_by(Clock::now() + kLongStall);
 }
 
 RunningCall::~RunningCall() {
   // malloc would keep the memory for this thread, and the next large call has another.
   if (has_held_much_) malloc_trim(0);
-  end_upload();
   const MutexLock lock(calls_.mutex_);
   calls_.calls_.erase(position_);
-  if (uploads_.use_count() == 2) calls_.uploads_.erase(client_.connection());
-  uploads_.reset();
 }
 
 void RunningCall::admit() {
@@ -152,15 +156,26 @@ void RunningCall::admit() {
              : " calls on values and locks is reached; raise --max-data-calls");
   }
   if (kind_ != CallKind::kUpload) return;
-  {
-    const MutexLock lock(calls_.mutex_);
-    std::shared_ptr<Quota>& shared = calls_.uploads_[client_.connection()];
-    if (!shared) shared = std::make_shared<Quota>(kUploadsPerConnection);
-    uploads_ = shared;
-  }
-  for (Quota::Share& turn = upload_.emplace(*uploads_); !turn.resize(1, kRoomInterval);) {
+  Turns::Place& place = upload_.emplace(calls_.uploads_, client_.connection());
+  while (!place.await_turn(kRoomInterval)) {
     if (cancelled_()) throw Interrupted();
   }
+}
+
+void RunningCall::take_locks(shm::LockSet& locks, std::span<shm::LockRequest> requests,
+                             Timeout timeout) {
+  proto::Checksum asked;
+  for (const shm::LockRequest& request : requests) {
+    const auto [segment, index] = request.target->key();
+    const std::array<std::uint64_t, 3> words = {segment, index, request.mode == shm::Mode::kWrite};
+    asked.add({reinterpret_cast<const char*>(words.data()), sizeof words});
+  }
+  const Deadline deadline(timeout);
+  Turns::Place place(calls_.lock_waits_, format_hex(asked.value()));
+  if (place.await_turn({})) return locks.take(requests, timeout);
+  while (!place.await_turn(deadline.remaining(kRoomInterval)) && !deadline.should_give_up()) {
+  }
+  locks.take(requests, timeout.is_forever() ? kForever : Timeout(deadline.remaining()));
 }
 
 void RunningCall::set_name(std::string_view name) {
@@ -185,16 +200,6 @@ bool RunningCall::try_hold_buffer(std::uint64_t bytes) {
   if (buffer_.resize(buffer_.amount() + bytes)) return true;
   calls_.reclaim(calls_.buffers_, kLongStall, "its buffers are wanted");
   return false;
-}
-
-void RunningCall::keep_bytes(std::uint64_t bytes) {
-  kept_bytes_ = bytes;
-  calls_.alarm_.ring_by(Clock::now() + kLongStall);
-}
-
-void RunningCall::keep_revision(std::uint64_t revision) {
-  kept_revision_ = revision;
-  calls_.alarm_.ring_by(Clock::now() + kLongStall);
 }
 
 Clock::duration RunningCall::stalled_for() const noexcept {

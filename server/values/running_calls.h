@@ -3,7 +3,8 @@
 // A call takes a thread, memory of the daemon's own for its messages, and perhaps memory of the
 // store. Each of these is bounded. A call has *stalled* while it waits for its client to take or
 // send one message. That harms nobody until another call wants what it keeps: it is then *cut off*,
-// which ends it with an error and a line in the log.
+// which ends it with an error and a line in the log. After a minute, one that keeps much is cut off
+// even so.
 #pragma once
 
 #include <list>
@@ -13,7 +14,8 @@
 #include "server/memory/alarm.h"
 #include "server/state.h"
 #include "server/values/client.h"
-#include "server/values/quota.h"
+#include "server/values/turns.h"
+#include "shm/lock/lock_set.h"
 
 namespace tensord::server {
 
@@ -63,12 +65,13 @@ class RunningCalls {
   Quota messages_;
   Quota unparsed_;  // The requests that wait for a share of messages_.
   Quota buffers_;
+  Turns uploads_;     // By connection.
+  Turns lock_waits_;  // By what they ask for.
   Alarm alarm_;
 
   Mutex mutex_;
   std::list<RunningCall*> calls_ TENSORD_GUARDED_BY(mutex_);
-  std::map<std::string, std::shared_ptr<Quota>> uploads_
-      TENSORD_GUARDED_BY(mutex_);  // By connection.
+  bool is_watching_ TENSORD_GUARDED_BY(mutex_) = false;  // The alarm is set.
   std::map<const Quota*, Clock::time_point> next_reclaim_ TENSORD_GUARDED_BY(mutex_);
   std::jthread watchdog_;  // Last, so that it stops first.
 };
@@ -103,6 +106,11 @@ class RunningCall {
   // The last request has come, so another upload of the connection may begin.
   void end_upload() noexcept { upload_.reset(); }
 
+  // LockSet::take(), in turn with the calls that ask for the very same. Whoever waits in shared
+  // memory wakes every few milliseconds, so thousands would leave no time for their holder's
+  // Unlock.
+  void take_locks(shm::LockSet& locks, std::span<shm::LockRequest> requests, Timeout timeout);
+
   // The NAME or NAME:KEY that the call is about.
   void set_name(std::string_view name);
 
@@ -119,8 +127,8 @@ class RunningCall {
 
   // What the call keeps of the store: that many bytes of its own, and that revision of its name,
   // which nothing else may keep once the name is rebound.
-  void keep_bytes(std::uint64_t bytes);
-  void keep_revision(std::uint64_t revision);
+  void keep_bytes(std::uint64_t bytes) noexcept { kept_bytes_ = bytes; }
+  void keep_revision(std::uint64_t revision) noexcept { kept_revision_ = revision; }
   void keep_nothing() noexcept { kept_bytes_ = kept_revision_ = 0; }
 
   // Runs `allocate`, and again if the store was full but stalled calls can be cut off.
@@ -166,8 +174,7 @@ class RunningCall {
   Quota::Share permit_;
   Quota::Share memory_;
   Quota::Share buffer_;
-  std::shared_ptr<Quota> uploads_;  // Of its connection.
-  std::optional<Quota::Share> upload_;
+  std::optional<Turns::Place> upload_;
 
   std::atomic<bool> has_held_much_{false};
   std::atomic<Waiting::For> waits_for_{};
