@@ -29,9 +29,12 @@ bool Quota::Share::resize(std::uint64_t amount, Clock::duration wait) {
 }
 
 bool Quota::has_room(std::uint64_t from, std::uint64_t to) const {
-  const std::uint64_t exempt =
-      largest_ == Largest::kCounts ? 0 : std::max(to, amounts_.empty() ? 0 : *amounts_.rbegin());
-  return to < from || total_ - from + to - exempt <= limit_;
+  if (to < from) return true;
+  const std::uint64_t total = total_ - from + to;
+  if (largest_ == Largest::kCounts) return total <= limit_;
+  const std::uint64_t largest = amounts_.empty() ? 0 : *amounts_.rbegin();
+  const std::uint64_t for_small_ones = to > limit_ / 16 && from != largest ? limit_ / 8 : 0;
+  return total - std::max(to, largest) <= limit_ - for_small_ones;
 }
 
 }  // namespace tensord::server

@@ -14,7 +14,9 @@ namespace tensord::server {
 class Quota {
  public:
   // If the largest share is exempt, only the others must fit the limit. One of any size then has
-  // its turn, and can always grow, so shares that grow step by step cannot deadlock.
+  // its turn, and can always grow, so shares that grow step by step cannot deadlock. Large ones
+  // leave an eighth of the limit to small ones, which would otherwise wait for as long as they
+  // last.
   enum class Largest { kCounts, kIsExempt };
 
   // It starts at 0. The quota must outlive it.

@@ -62,10 +62,10 @@ TEST(Limits, OnDescriptions) {
                publish(0, 16 * kMiB + 1));
   std::vector<MemberSpec> members(4'000'001);
   EXPECT_ERROR(kInvalidArgument, "the limit is 4000000", store.stage("m", members));
-  members.resize(70'000);
+  members.resize(530'000);
   for (int i = 0; MemberSpec & member : members)
     member.key = std::to_string(i++) + std::string(1000, 'k');
-  EXPECT_ERROR(kInvalidArgument, "the limit is 64.0 MiB", store.stage("m", members).commit());
+  EXPECT_ERROR(kInvalidArgument, "the limit is 512.0 MiB", store.stage("m", members).commit());
   for (int name = 0; name < 63; ++name) publish(name, 16 * kMiB);
   EXPECT_ERROR(kOutOfMemory, "limit of 1.0 GiB", publish(63, 16 * kMiB));
   publish(0, 16 * kMiB);
