@@ -58,6 +58,18 @@ func read(ctx context.Context, daemon pb.TensorServiceClient) []float32 {
 	return values
 }
 
+// members returns a tensor's one member, or those of a bundle of any size.
+func members(ctx context.Context, daemon pb.TensorServiceClient) (all []*pb.Member) {
+	for request := (&pb.OpenRequest{Name: name, Paged: true}); ; {
+		page := must(daemon.Open(ctx, request))
+		all = append(all, page.Entry.Contents.Members...)
+		if page.NextPageToken == "" {
+			return all
+		}
+		request.PageToken = page.NextPageToken
+	}
+}
+
 // attach maps the first elements of a contiguous float32 tensor, with no copy.
 func attach(entry *pb.Entry, count int) []float32 {
 	file := must(os.OpenFile("/dev/shm"+entry.Segment.ShmName, os.O_RDWR, 0))
@@ -87,6 +99,7 @@ func main() {
 	version := write(ctx, daemon, []float32{0, 1, 2, 3, 4, 5})
 	must(daemon.Apply(ctx, &pb.ApplyRequest{Name: name, Op: pb.Op_OP_MUL, Operands: number(2), IfVersion: &version}))
 	fmt.Println("through gRPC:", read(ctx, daemon))
+	fmt.Println("shape:", members(ctx, daemon)[0].Shape)
 
 	// If this process died before Unlock, the lock would be revoked and the tensor torn.
 	view := attach(entry, 6)

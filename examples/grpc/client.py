@@ -30,6 +30,21 @@ def read(daemon: TensorServiceStub, name: str) -> list[float]:
     return array.array("f", b"".join(chunk.data for chunk in chunks)).tolist()
 
 
+def describe(daemon: TensorServiceStub, name: str) -> tuple[list[str], dict[str, str]]:
+    """A bundle's keys and metadata. They come in pages, so the bundle may be of any size."""
+    keys: list[str] = []
+    metadata: dict[str, str] = {}
+    request = pb.OpenRequest(name=name, paged=True, omit_shm_name=True)
+    while True:
+        page = daemon.Open(request)
+        keys += (member.key for member in page.entry.contents.members)
+        for key, part in page.entry.contents.metadata.items():
+            metadata[key] = metadata.get(key, "") + part
+        if not page.next_page_token:
+            return keys, metadata
+        request.page_token = page.next_page_token
+
+
 def attach(daemon: TensorServiceStub, name: str, count: int) -> "memoryview[float]":
     """The first elements of a contiguous float32 tensor, with no copy."""
     entry = daemon.Open(pb.OpenRequest(name=name)).entry
@@ -62,8 +77,13 @@ def main(socket: str) -> None:
         print("through mmap:", view.tolist())
 
     members = [pb.Member(key="weight", dtype=pb.D_TYPE_FLOAT32, shape=[6])]
-    daemon.Publish(iter([pb.PublishRequest(name="python-model", members=members, data=values)]))
-    print("published:", read(daemon, "python-model:weight"))
+    model = pb.PublishRequest(
+        name="python-model", members=members, metadata={"step": "1"}, data=values
+    )
+    daemon.Publish(iter([model]))
+    keys, metadata = describe(daemon, model.name)
+    print("published:", read(daemon, f"{model.name}:{keys[0]}"))
+    print("described:", keys, metadata)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ def test_python(daemon):
         "through gRPC: [0.0, 1.0, 2.0, 30.0, 40.0, 50.0]",
         "through mmap: [52.0, 11.0, 12.0, 40.0, 50.0, 60.0]",
         "published: [0.0, 1.0, 2.0, 3.0, 4.0, 5.0]",
+        "described: ['weight'] {'step': '1'}",
     ]
     tensor = daemon.store.open("from-python")
     assert (tensor[0, 0].item(), tensor.version, tensor.torn) == (52, 3, False)
@@ -47,6 +48,7 @@ def test_go(daemon, tmp_path):
     assert run("go", "run", "client.go", daemon.socket, **go).stdout.splitlines() == [
         "watched: EVENT_TYPE_CREATED from-go",
         "through gRPC: [0 2 4 6 8 10]",
+        "shape: [2 3]",
         "through mmap: [43 3 5 7 9 11]",
         "version: 3",
     ]
