@@ -106,9 +106,11 @@ void Attachments::for_each_storage(const Binding& binding, std::string_view name
                                    const std::function<void(const Target&)>& visit) {
   refuse_channel(binding.record);
   std::vector<const Member*> members;
+  members.reserve(binding.record.contents.members.size());
   for (const Member& member : binding.record.contents.members) members.push_back(&member);
   const auto lock_index = [](const Member* member) { return member->storage.lock_index; };
-  std::ranges::stable_sort(members, {}, lock_index);
+  std::ranges::sort(members, {},
+                    [&](const Member* member) { return std::pair(lock_index(member), member); });
   members.erase(std::ranges::unique(members, {}, lock_index).begin(), members.end());
   for (const Member* const member : members)
     visit(attach(binding.lease, *member, address_of(binding.record, name, *member)));

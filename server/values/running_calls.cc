@@ -14,12 +14,13 @@ namespace {
 using namespace std::chrono_literals;
 
 // A client acknowledges what it has read in steps of several MiB, so one that is slow can seem to
-// have stalled for seconds.
-constexpr auto kStall = 10s;      // Before a call gives way to another.
+// have stalled for seconds. But the call that waits for room may have the library's timeout of 10
+// s.
+constexpr auto kStall = 8s;       // Before a call gives way to another.
 constexpr auto kLongStall = 60s;  // Before it gives way though no call would fail.
 constexpr std::uint64_t kSlowestBytesPerSecond = 16 << 20;  // A large message gets more time.
 
-constexpr auto kUnblockTime = 1s;  // For a call that has been cut off to end.
+constexpr auto kUnblockTime = 500ms;  // For a call that has been cut off to end.
 constexpr auto kRoomInterval = 250ms;
 constexpr auto kWatchInterval = 5s;
 
@@ -228,7 +229,7 @@ bool RunningCall::await(Quota::Share& share, std::uint64_t amount, Clock::durati
 // There is hope for as long as a call that keeps memory has not moved since the first failure: it
 // will be cut off, or has been and is about to let go.
 bool RunningCall::make_room(Clock::time_point first_failure) {
-  if (Clock::now() > first_failure + kStall + 5 * kUnblockTime) return false;
+  if (Clock::now() > first_failure + kStall + 10 * kUnblockTime) return false;
   {
     const MutexLock lock(calls_.mutex_);
     calls_.cut_off(&RunningCall::keeps_store_memory, kStall, "its memory in the store is wanted");

@@ -76,7 +76,7 @@ def lock_count(daemon):
     return len(daemon.rpc.ListLocks(pb.ListLocksRequest()).locks)
 
 
-# A call is cut off only after 10 s. So that the cases share that time, each is a generator that
+# A call is cut off only after 8 s. So that the cases share that time, each is a generator that
 # stalls its calls, yields, and then wants what they keep.
 
 
@@ -100,7 +100,7 @@ def stalled_calls_give_the_store_back(stack, launch, transport="unix"):
     publishing = rpc.Publish.future(pausing(stack, request), metadata=TOKEN)
     eventually(lambda: store.status().used_bytes > 5 * size)
     yield
-    store.create("other", 112 * MIB, "uint8")
+    rpc.Create(pb.CreateRequest(name="other", shape=[28 * MIB]), metadata=TOKEN)
     for stream in (reading, exporting):
         with refused("ABORTED", "the client stopped reading"):
             list(stream)
@@ -140,9 +140,9 @@ def a_slow_reader_keeps_its_copy(stack, launch):
     reading = stack.enter_context(ThreadPoolExecutor()).submit(read)
     stack.callback(hurry.set)
     yield
-    while len(pieces) < 13 and not reading.done():
-        with pytest.raises(tensord.OutOfMemory):
-            daemon.store.create("other", 100 * MIB, "uint8")
+    while len(pieces) < 11 and not reading.done():
+        with refused("RESOURCE_EXHAUSTED"):
+            daemon.rpc.Create(pb.CreateRequest(name="other", shape=[25 * MIB]))
         hurry.wait(0.1)
     hurry.set()
     reading.result()
@@ -184,9 +184,9 @@ def unread_replies_give_way_but_tear_no_lock(stack, launch):
     eventually(lambda: lock_count(daemon) == 1)
     stopped_client(stack, daemon, [pb.OpenRequest(name="b")] * 20)
     yield
-    eventually(lambda: daemon.store.bundle("b").metadata == {"k": text} and "cut" in daemon.log)
+    store = tensord.connect(daemon.socket, timeout=PATIENCE)
+    eventually(lambda: store.bundle("b").metadata == {"k": text} and "cut" in daemon.log)
     assert f'cut off Open of "b" by pid {os.getpid()}, which had 15.0 MiB' in daemon.log
-    assert daemon.store.bundle("b").metadata == {"k": text}
     assert (lock_count(daemon), x.torn) == (1, False)
 
 
