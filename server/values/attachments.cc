@@ -1,13 +1,21 @@
 #include "server/values/attachments.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
-#include "server/catalog/entry_checks.h"
 #include "server/values/fault_guard.h"
 
 namespace tensord::server {
 namespace {
 
-constexpr std::uint64_t kLargestSmallBuffer = 4 << 20;
+void refuse_channel(const EntryRecord& record) {
+  if (record.kind == EntryKind::kChannel)
+    fail_invalid("it is a channel, which only the libraries can use");
+}
+
+std::string address_of(const EntryRecord& record, std::string_view name, const Member& member) {
+  return record.kind == EntryKind::kBundle ? str_cat(name, ":", member.key) : std::string(name);
+}
 
 }  // namespace
 
@@ -24,8 +32,9 @@ class Attachments::Mapped : public shm::Segment {
   FaultGuard data_guard_{external() != nullptr ? std::span<std::byte>() : data()};
 };
 
-Attachments::Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness)
-    : store_(store), liveness_(std::move(liveness)) {}
+Attachments::Attachments(ServerState& store, MemberIndex& members,
+                         std::shared_ptr<shm::Liveness> liveness)
+    : store_(store), members_(members), liveness_(std::move(liveness)) {}
 
 Attachments::~Attachments() = default;
 
@@ -83,20 +92,31 @@ std::vector<Target> Attachments::find(const std::string& address, bool may_be_bu
 
 std::vector<Target> Attachments::tensors(const Binding& binding, const Address& address) {
   const EntryRecord& record = binding.record;
-  if (record.kind == EntryKind::kChannel)
-    fail_invalid("it is a channel, which only the libraries can use");
+  refuse_channel(record);
   std::vector<Target> targets;
-  for (const Member& member : address.key ? std::span(&member_of(record, *address.key), 1)
+  for (const Member& member : address.key ? std::span(&members_.find(record, *address.key), 1)
                                           : std::span(record.contents.members)) {
-    std::string name = record.kind == EntryKind::kBundle ? str_cat(address.name, ":", member.key)
-                                                         : std::string(address.name);
-    targets.emplace_back(attach(binding.lease, member, std::move(name))).revision = record.revision;
+    targets.emplace_back(attach(binding.lease, member, address_of(record, address.name, member)))
+        .revision = record.revision;
   }
   return targets;
 }
 
+void Attachments::for_each_storage(const Binding& binding, std::string_view name,
+                                   const std::function<void(const Target&)>& visit) {
+  refuse_channel(binding.record);
+  std::vector<const Member*> members;
+  members.reserve(binding.record.contents.members.size());
+  for (const Member& member : binding.record.contents.members) members.push_back(&member);
+  const auto lock_index = [](const Member* member) { return member->storage.lock_index; };
+  std::ranges::sort(members, {},
+                    [&](const Member* member) { return std::pair(lock_index(member), member); });
+  members.erase(std::ranges::unique(members, {}, lock_index).begin(), members.end());
+  for (const Member* const member : members)
+    visit(attach(binding.lease, *member, address_of(binding.record, name, *member)));
+}
+
 std::span<std::byte> Attachments::buffer(std::uint64_t bytes) {
-  if (bytes <= kLargestSmallBuffer) return small_buffers_.emplace_back(bytes);
   const Allocation allocation =
       store_.allocator().allocate(std::nullopt, {}, std::span(&bytes, 1), Filling::any());
   return {attach(allocation.lease, {"", allocation.storages.at(0), {}}).data, bytes};

@@ -8,6 +8,7 @@
 #include "core/names.h"
 #include "ops/view.h"
 #include "server/state.h"
+#include "server/values/member_index.h"
 #include "shm/lock/lock_set.h"
 
 namespace tensord::server {
@@ -32,7 +33,7 @@ using Bindings = std::map<std::string, BindingPtr, std::less<>>;
 class Attachments {
  public:
   // Locks on the targets are held in the session of `liveness`.
-  Attachments(ServerState& store, std::shared_ptr<shm::Liveness> liveness);
+  Attachments(ServerState& store, MemberIndex& members, std::shared_ptr<shm::Liveness> liveness);
   Attachments(const Attachments&) = delete;
   Attachments& operator=(const Attachments&) = delete;
   ~Attachments();
@@ -50,8 +51,11 @@ class Attachments {
   const Bindings& bindings() const noexcept { return bindings_; }
   void set_bindings(Bindings bindings) noexcept { bindings_ = std::move(bindings); }
 
-  // Uninitialised host memory, aligned for any dtype. All but a small one counts against the
-  // budget.
+  // Each storage of a tensor or a bundle once, in the order of their locks.
+  void for_each_storage(const Binding& binding, std::string_view name,
+                        const std::function<void(const Target&)>& visit);
+
+  // Uninitialised host memory in the store, aligned for any dtype.
   std::span<std::byte> buffer(std::uint64_t bytes);
 
   // Throws NotFound or Conflict if the target's name has been deleted or rebound.
@@ -71,11 +75,11 @@ class Attachments {
   std::vector<Target> find(const std::string& address, bool may_be_bundle);
 
   ServerState& store_;
+  MemberIndex& members_;
   std::shared_ptr<shm::Liveness> liveness_;
   Bindings bindings_;
   std::vector<SegmentTable::Lease> leases_;
   std::map<shm::SegmentId, std::shared_ptr<const Mapped>> segments_;
-  std::vector<std::vector<std::byte>> small_buffers_;
 };
 
 }  // namespace tensord::server

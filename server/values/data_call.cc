@@ -11,16 +11,40 @@ namespace {
 // For a lock that is taken while others are held, in any order.
 constexpr std::chrono::nanoseconds kNestedWait = std::chrono::seconds(10);
 
+constexpr std::uint64_t kLargestOwnBuffer = 4 << 20;
+
 }  // namespace
 
 void DataCall::use_names_of(const std::string& token) {
   if (!token.empty()) attachments.set_bindings(call_.held_locks.find(token)->bindings());
 }
 
+std::span<std::byte> DataCall::buffer(std::uint64_t bytes) {
+  if (bytes <= kSmallMessageBytes ||
+      (bytes <= kLargestOwnBuffer && call_.running.try_hold_buffer(bytes)))
+    return own_buffer_ = std::vector<std::byte>(bytes);
+  const std::span<std::byte> stored = attachments.buffer(bytes);
+  call_.running.keep_bytes(bytes);
+  return stored;
+}
+
+std::span<std::byte> DataCall::await_buffer(std::uint64_t bytes) {
+  if (bytes > kLargestOwnBuffer) return call_.running.with_room([&] { return buffer(bytes); });
+  try {
+    return buffer(bytes);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kOutOfMemory) throw;
+  }
+  call_.running.hold_memory(call_.running.held_memory() + bytes);
+  return own_buffer_ = std::vector<std::byte>(bytes);
+}
+
 void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& token) {
   attachments.set_bindings({});  // Status would count what they keep as still having its name.
-  Timeout timeout = call_.time_left();
-  if (!token.empty()) {
+  const Timeout timeout = call_.client.time_left();
+  if (token.empty()) {
+    call_.running.take_locks(locks_, requests, timeout);
+  } else {
     held_ = call_.held_locks.find(token);
     turn_ = held_->take_turn();
     const shm::Lockable& first = *requests.front().target;
@@ -30,9 +54,9 @@ void DataCall::lock(std::vector<shm::LockRequest> requests, const std::string& t
       fail(ErrorCode::kPermissionDenied, "the lock token holds ", first.label(),
            " only for reading");
     for (shm::LockRequest& request : requests) request.within = &held_->guard();
-    timeout = Deadline(timeout).remaining(kNestedWait);
+    locks_.take(requests, Deadline(timeout).remaining(kNestedWait));
   }
-  locks_.take(requests, timeout);
+  locks_.keep_mapped(nullptr);
   attachments.check_intact();
 }
 
