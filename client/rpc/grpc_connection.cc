@@ -16,7 +16,7 @@ namespace tensord::client {
 namespace {
 
 constexpr std::size_t kPrefixBytes = 5;  // A compression flag, then a big-endian length.
-constexpr std::size_t kLargestMessage = 128 << 20;
+constexpr std::size_t kLargestMessage = 1 << 30;  // Above any bundle's description.
 constexpr std::size_t kSendBatchBytes = 256 << 10;
 constexpr std::int32_t kWindowBytes = 16 << 20;
 constexpr std::uint32_t kFrameBytes = 1 << 20;
@@ -188,17 +188,17 @@ GrpcStatus GrpcConnection::call(std::string_view method, std::string_view reques
   call.request.append(1, '\0')
       .append(reinterpret_cast<const char*>(&size), sizeof size)
       .append(request);
-  const std::array headers = {header(":method", "POST"),
-                              header(":scheme", origin_.scheme),
-                              header(":path", method),
-                              header(":authority", origin_.authority),
-                              header("te", "trailers"),
-                              header("content-type", "application/grpc"),
-                              header("authorization", origin_.authorization)};
+  std::vector headers = {header(":method", "POST"), header(":scheme", origin_.scheme),
+                         header(":path", method),   header(":authority", origin_.authority),
+                         header("te", "trailers"),  header("content-type", "application/grpc")};
+  if (!origin_.authorization.empty())
+    headers.push_back(header("authorization", origin_.authorization));
+  // A large request then waits for room in the daemon before it is read.
+  const std::string announced = std::to_string(request.size());
+  if (request.size() > kFrameBytes) headers.push_back(header("tensord-request-bytes", announced));
   const nghttp2_data_provider body{{}, Call::on_read};
   const std::int32_t stream = checked(nghttp2_submit_request(
-      session_.get(), nullptr, headers.data(),
-      headers.size() - (origin_.authorization.empty() ? 1 : 0), &body, &call));
+      session_.get(), nullptr, headers.data(), headers.size(), &body, &call));
 
   while (!call.closed) {
     const bool all_sent = send_pending();
