@@ -410,8 +410,8 @@ class Store:
 def connect(socket: str | os.PathLike[str] | None = None, *, timeout: float | None = 10) -> Store:
     """Connects to `socket`, else $TENSORD_SOCKET, else the system's daemon, else this user's own.
 
-    Only that last one is started if it is not running. `timeout` is how long later calls wait for a
-    daemon that is restarting or does not answer.
+    Only that last one is started if it is not running. `timeout` is how long this and later calls
+    wait for a daemon that is restarting or does not answer. With 0, a missing one fails at once.
     """
     return Store(
         _native.connect(_path_bytes("" if socket is None else socket, "the socket"), timeout)
@@ -422,6 +422,7 @@ def temporary(memory_limit: int | str | None = None) -> Store:
     """Starts a private daemon, with a limit in bytes or such as "1GiB". Use it in a `with` block.
 
     It is purged on leaving the block, when its last tensor or handle goes, or when this process
-    ends. Tensors that are still held stay valid. If the daemon is killed too, its memory stays.
+    ends. Tensors that are still held stay valid. If the daemon is killed too, this user's next
+    one frees the memory.
     """
     return Store(_native.temporary("" if memory_limit is None else str(memory_limit)))
