@@ -165,7 +165,8 @@ void idling() {
   std::this_thread::sleep_for(std::chrono::seconds(kSeconds));
   print("an idle daemon's resident memory",
         static_cast<double>(test::process_status(daemon, "VmRSS")) / 1024, "MiB", 30);
-  print("its wake-ups, which are gRPC's timers", (wakeups(daemon) - woken) / kSeconds, "a second");
+  print("its wake-ups, for gRPC's timers and a look at its files",
+        (wakeups(daemon) - woken) / kSeconds, "a second");
   print("an idle receiver's processor time",
         (processor_milliseconds(receiver.pid()) - used) / kSeconds, "ms a second");
 }

@@ -25,7 +25,7 @@ constexpr const char* kDisplacedKey = "tensord.displaced";
 constexpr const char* kFormatKey = "format";
 constexpr std::array<std::string_view, 4> kKnownFormats = {"pt", "tf", "flax", "mlx"};
 
-Metadata with_notes(Metadata metadata) {
+Metadata with_notes(Metadata metadata, std::span<const NamedView> tensors) {
   const auto format = metadata.find(kFormatKey);
   if (format == metadata.end() || std::ranges::count(kKnownFormats, format->second) == 0 ||
       metadata.contains(kTiesKey) || metadata.contains(kDisplacedKey)) {
@@ -35,10 +35,16 @@ Metadata with_notes(Metadata metadata) {
     metadata[kFormatKey] = "pt";
     metadata[kDisplacedKey] = format_string_map(displaced);
   }
+  // Unlike the note of formats/ties.h, this one also holds where the file is one shard of several.
+  Metadata ties;
+  for (const NamedView& tensor : tensors) {
+    if (tensor.tied_to) ties[tensor.key] = tensors[*tensor.tied_to].key;
+  }
+  if (!ties.empty()) metadata[kTiesKey] = format_string_map(ties);
   return metadata;
 }
 
-// Undoes with_notes(). Returns the ties of a file of 0.1.0: each key, and the one that it is.
+// Undoes with_notes(), and returns the ties.
 Metadata remove_notes(Metadata& metadata) {
   const auto take = [&](const char* key) {
     const auto note = metadata.find(key);
@@ -290,7 +296,8 @@ void write_safetensors(int fd, std::span<const NamedView> tensors, const Metadat
   for (std::uint64_t end = 0; const std::size_t i : order)
     offsets[i] = std::exchange(end, end + bytes_in(tensors[i].view));
 
-  const std::string header = format_safetensors_header(tensors, offsets, with_notes(metadata));
+  const std::string header =
+      format_safetensors_header(tensors, offsets, with_notes(metadata, tensors));
   const std::uint64_t header_bytes = header.size();
   write_at(fd, bytes_of(header_bytes), 0);
   write_at(fd, std::as_bytes(std::span(header)), sizeof header_bytes);

@@ -101,8 +101,7 @@ class Flattened:
             leaf = entries[0][1]
             if all(type(key) is str and node == leaf for key, node, *_ in entries):
                 entries.clear()
-                if leaf == ["array"]:  # Tensors are the default.
-                    note["rest"] = "array"
+                note["rest"] = "array" if leaf == ["array"] else "tensor"
         if tree != ["dict", []]:
             note["tree"] = tree
         if self._buffers:
@@ -157,7 +156,7 @@ class Flattened:
         return [kind, self._add(content, prefix, depth), self._add(detail, None, depth)]
 
     def _add_entries(self, mapping: Mapping[Any, Any], prefix: str | None, depth: int) -> Node:
-        entries = []
+        entries: list[Node] = []
         for part, value in mapping.items():
             is_simple = type(part) is str or (type(part) is int and _is_scalar(part))
             name = part if is_simple else _name_for(part, len(entries))

@@ -91,6 +91,11 @@ def _strings(array: Any) -> tuple[object, object]:
     return array.ravel().tolist(), list(array.shape)
 
 
+@functools.lru_cache(maxsize=256)
+def _named_tuple(name: str, *fields: str) -> Any:
+    return namedtuple(name, fields, rename=True)
+
+
 def _torch_dtype(kind: type, name: str, _: object) -> object:
     return {str(d): d for d in vars(sys.modules["torch"]).values() if type(d) is kind}[name]
 
@@ -151,11 +156,6 @@ KINDS = {
         lambda _, data, descr: np.frombuffer(data, dtype_of(descr))[0],
     ),
 }
-
-
-@functools.lru_cache(maxsize=256)
-def _named_tuple(name: str, *fields: str) -> Any:
-    return namedtuple(name, fields, rename=True)
 
 
 def name_of(kind: type) -> str:

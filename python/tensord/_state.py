@@ -185,7 +185,7 @@ class Builder:
         if key in self._members:
             return self._leaves.array(key)
         data, dtype = self._leaves.array(f"{key}#bytes"), _kinds.dtype_of(self._arrays[key])
-        if (data.dtype, data.shape[-1]) != (np.uint8, dtype.itemsize):
+        if data.dtype != np.uint8 or data.shape[-1] != dtype.itemsize:
             raise ValueError(f"the bytes of {key!r} are not those of {dtype}")
         if data.size == 0:
             return np.zeros(data.shape[:-1], dtype)

@@ -156,7 +156,10 @@ def test_skip_leaves_out_a_key_and_all_under_it(store, tmp_path, suffix):
     store.save("raw", tmp_path / f"m.{suffix}")
     store.load("m", tmp_path / f"m.{suffix}", skip=["a", "absent", "tensord"])
     assert sorted(store.bundle("m")) == sorted(beside)
-    assert metadata_of(store.bundle("m")) == dict.fromkeys(beside, "") | {"tensord.state": "{}"}
+    assert metadata_of(store.bundle("m")) == dict.fromkeys(beside, "") | {
+        "tensord.state": "{}",
+        "tensord.skipped": '{"a":"","absent":"","tensord":""}',
+    }
 
 
 def test_a_dtype_that_tensord_lacks_can_be_skipped(store, tmp_path):

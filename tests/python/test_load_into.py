@@ -178,9 +178,8 @@ def test_extra_state_comes_back_as_it_was(store, tmp_path, kept):
 def test_extra_state_that_cannot_be_stored_is_refused_by_its_key(store):
     with pytest.raises(tensord.Unsupported, match=r"the object at '0\._extra_state\.x'"):
         store.publish("m", nn.Sequential(Keeper({"x": object()})))
-    store.publish(
-        "m", {"weight": torch.ones(1, 1)}, {"tensord.state": '{"tree": ["module", ["eval"]]}'}
-    )
+    note = {"tensord.state": '{"tree": ["module", ["eval"]]}'}
+    store.stage("m", {"weight": ((1, 1), "float32")}, metadata=note).commit()
     with pytest.raises(tensord.InvalidArgument, match="inconsistent"):
         store.bundle("m").load_into(linear(0))
 

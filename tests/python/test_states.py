@@ -287,6 +287,7 @@ def test_a_file_that_another_program_changed_gives_what_it_has_now(store, tmp_pa
     ids=len,
 )
 def test_a_bad_note_is_an_error(store, note):
-    store.publish("m", {"w": torch.ones(1)}, {"tensord.state": note})
+    with store.stage("m", {"w": (1, "int8")}, metadata={"tensord.state": note}):
+        pass
     with pytest.raises(tensord.InvalidArgument, match=r"tensord\.state.* is inconsistent"):
         store.bundle("m").state()
