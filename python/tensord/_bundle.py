@@ -122,7 +122,7 @@ class Bundle(Mapping[str, Tensor]):
 
         writable = any(not tensor.readonly for tensor in self._tensors.values())
         return _modules.load_into(
-            module, lambda: _state.ModuleState(self._builder(copy=False)), strict, writable
+            module, lambda: _state.ModuleState.of(self._builder(copy=False)), strict, writable
         )
 
     def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:

@@ -124,6 +124,8 @@ class Flattened:
         """Returns the value's node. `prefix` is its path and a dot, and None if it has no path."""
         if _is_scalar(value):
             return self._add_scalar(value, prefix)
+        if type(value) is dict:  # The usual case, ahead of slower questions.
+            return ["dict", self._add_entries(value, prefix, depth + 1)]
         if isinstance(value, StandIn):
             return self._add(value.revive(), prefix, depth)
         if prefix is not None and is_torch(value):
@@ -148,6 +150,8 @@ class Flattened:
         for base in (int, float, str):  # Of a subclass, such as an IntEnum.
             if isinstance(value, base):
                 return self._add(getattr(base, f"__{base.__name__}__")(value), prefix, depth)
+        if isinstance(value, type):
+            raise CannotStore(f"the class {value.__name__!r}")
         raise CannotStore(f"the {_kinds.name_of(type(value)).removeprefix('builtins.')}")
 
     def _add_parts(self, kind: str, value: object, prefix: str | None, depth: int) -> Node:
@@ -287,7 +291,7 @@ def _is_scalar(value: Any) -> bool:
 
 def _is_any_array(value: object) -> bool:
     """Not what merely converts to one, as a DataFrame does, without its labels."""
-    return is_array(value) or isinstance(value, np.generic) or hasattr(value, "__dlpack__")
+    return is_array(value) or isinstance(value, np.generic) or hasattr(type(value), "__dlpack__")
 
 
 def _name_for(key: object, position: int) -> str:

@@ -184,7 +184,7 @@ class _CheckpointBuilder(Builder):
     def __init__(self, views: Views, bundle: Bundle) -> None:
         super().__init__(views, bundle._all_metadata)
         self._tensors = bundle._tensors
-        self._is_exact = bool(self.note.get("pickled"))
+        self._is_exact = bool(self.note().get("pickled"))
 
     def _join(self, kind: str, content: object, detail: Node) -> object:
         if self._is_exact or _kinds.KINDS[kind].is_plain:

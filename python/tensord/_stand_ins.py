@@ -47,7 +47,7 @@ class StandIn:
         """The value, whose contents may still be stand-ins."""
         name = _usual(self.name)
         if name not in _MAKERS:
-            raise CannotStore(f"the {self.name}")
+            raise CannotStore(f"the {ascii(self.name)[1:-1]}")
         try:
             return _MAKERS[name](name, self.state, *map(_revived, self.arguments))
         except (

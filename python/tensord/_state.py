@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import json
+import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,7 +52,6 @@ class Builder:
     """
 
     def __init__(self, leaves: Leaves, metadata: Mapping[str, str]) -> None:
-        self.note = _notes.read(metadata, _notes.STATE)
         self._leaves = leaves
         self._metadata = metadata
         self._members = leaves.keys()
@@ -59,13 +59,22 @@ class Builder:
         self._arrays = _notes.read(metadata, _notes.ARRAYS)
         self._skipped = _notes.read(metadata, _notes.SKIPPED)
         # Each key that a leaf could have, in order: the parts of one tensor count once.
-        self._unused = dict.fromkeys(map(self._whole_of, self._members))
+        has_parts = self._composites or self._arrays
+        self._unused = dict.fromkeys(
+            map(self._whole_of, self._members) if has_parts else self._members
+        )
+        self._is_rest_numpy = False
+
+    def note(self) -> dict[str, Any]:
+        return _notes.read(self._metadata, _notes.STATE)
 
     def state(self) -> Any:
+        note = self.note()
         with _trusting_no_note():
-            for key in self.note.get("buffers", ()):
+            for key in note.get("buffers", ()):
                 self._unused.pop(key, None)
-            state = self.build(self.note.get("tree", ["dict", []]), "")
+            self._is_rest_numpy = note.get("rest") == "array"
+            state = self.build(note.get("tree", ["dict", []]), "")
             if self._unused:
                 raise ValueError(f"it has no place for the member {next(iter(self._unused))!r}")
             return state
@@ -110,12 +119,12 @@ class Builder:
         result = {}
         for key, node, *name in entries:
             path = None if prefix is None else f"{prefix}{name[0] if name else key}"
-            if not self._is_left_out(node, path):
+            if not self.is_left_out(node, path):
                 value = self.build(node, None if path is None else path + ".")
                 if value is not _ABSENT:
                     result[self.build(key, None)] = value
         if prefix == "":
-            kind = "array" if self.note.get("rest") == "array" else "member"
+            kind = "array" if self._is_rest_numpy else "member"
             for key in list(self._unused):
                 if key in result:
                     raise ValueError(f"it has another value for the member {key!r}")
@@ -125,13 +134,13 @@ class Builder:
     def _items(self, nodes: list[Node], prefix: str | None) -> Iterator[object]:
         for i, node in enumerate(nodes):
             path = None if prefix is None else f"{prefix}{i}"
-            if not self._is_left_out(node, path):
+            if not self.is_left_out(node, path):
                 value = self.build(node, None if path is None else path + ".")
                 if value is _ABSENT:  # The later items would silently move up.
                     raise ValueError(f"the bundle lacks {path!r}, which is in a list")
                 yield value
 
-    def _is_left_out(self, node: Node, path: str | None) -> bool:
+    def is_left_out(self, node: Node, path: str | None) -> bool:
         if self._skipped and path is not None and _notes.is_skipped(path, self._skipped):
             return True
         return bool(node == ["skipped"])
@@ -144,25 +153,26 @@ class Builder:
         key += {"bytes": "#bytes", "long": "#json"}.get(kind, "")
         if self._unused.pop(key, _ABSENT) is _ABSENT:
             return _ABSENT
-        if key in self._composites or (kind == "tensor" and key not in self._arrays):
-            return self._tensor(key)
         if kind == "member":
-            return self._member(key)
+            kind = "tensor" if key not in self._arrays and _has_torch() else "array"
+        if kind == "tensor" or key in self._composites:
+            return self._tensor(key)
         return self._from_array(kind, key, detail)
 
-    def _member(self, key: str) -> object:
-        is_for_torch = key not in self._arrays and _has_torch()
-        return self._tensor(key) if is_for_torch else self._array(key)
-
     def _from_array(self, kind: str, key: str, detail: Node) -> object:
-        makers: dict[str, Callable[[NDArray[Any]], object]] = {
-            "array": lambda array: array,
-            "item": lambda array: array[()],
-            "bytes": lambda array: array.tobytes(),
-            "long": lambda array: _SEQUENCES[detail](json.loads(array.tobytes())),
-            "numbers": lambda array: _exact_unless_changed(self.build(detail, None), array),
-        }
-        return makers[kind](self._array(key))
+        array = self._array(key)
+        match kind:
+            case "array":
+                return array
+            case "item":
+                return array[()]
+            case "bytes":
+                return array.tobytes()
+            case "long":
+                return _SEQUENCES[detail](json.loads(array.tobytes()))
+            case "numbers":
+                return _exact_unless_changed(self.build(detail, None), array)
+        raise ValueError(f"there is no node {kind!r}")
 
     def _whole_of(self, member: str) -> str:
         whole, mark, part = member.rpartition("#")
@@ -193,7 +203,7 @@ class Builder:
 
 
 def _has_torch() -> bool:
-    return find_spec("torch") is not None
+    return sys.modules.get("torch") is not None or find_spec("torch") is not None
 
 
 def _exact_unless_changed(exact: Any, array: NDArray[Any]) -> object:
@@ -209,18 +219,19 @@ class ModuleState(OrderedDict[str, Any]):
     `optional` has the keys that a module need not take.
     """
 
-    def __init__(self, builder: Builder | None = None) -> None:
-        super().__init__()
-        self._metadata: OrderedDict[str, Any] = OrderedDict()
-        self.optional: set[str] = set()
-        if builder is None:  # For a copy.
-            return
+    _metadata: OrderedDict[str, Any]
+    optional: set[str]
+
+    @classmethod
+    def of(cls, builder: Builder) -> ModuleState:
+        state, note = cls(), builder.note()
         with _trusting_no_note():
-            self.optional.update(builder.note.get("buffers", ()))
-            others = dict(self._find_others(builder, builder.note.get("tree"), ""))
+            state._metadata, state.optional = OrderedDict(), set(note.get("buffers", ()))
+            others = dict(state._find_others(builder, note.get("tree"), ""))
         tensors = builder.tensors().items()
-        self.update((k, tensor) for k, tensor in tensors if not k.endswith(("#bytes", "#json")))
-        self.update(others)
+        state.update((k, tensor) for k, tensor in tensors if not k.endswith(("#bytes", "#json")))
+        state.update(others)
+        return state
 
     def _find_others(self, builder: Builder, node: Node, prefix: str) -> Iterator[tuple[str, Any]]:
         """Outside a state dict, a value that is no tensor is nothing to a module."""
@@ -234,7 +245,7 @@ class ModuleState(OrderedDict[str, Any]):
         for part, child in _children(node):
             key = f"{prefix}{part}"
             is_for_a_module = is_module or key.rpartition(".")[2] == "_extra_state"
-            if _kind(child) in _TENSORS or builder._is_left_out(child, key):
+            if _kind(child) in _TENSORS or builder.is_left_out(child, key):
                 continue
             if not is_for_a_module and _kind(child) in ("array", "item", "numbers", "big-endian"):
                 continue

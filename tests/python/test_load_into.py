@@ -175,6 +175,17 @@ def test_extra_state_comes_back_as_it_was(store, tmp_path, kept):
         assert repr(module[0].kept) == repr(kept)
 
 
+def test_a_modules_own_loading_may_copy_the_state_dict(store):
+    class Copier(nn.Linear):
+        def load_state_dict(self, state, strict=True):
+            return super().load_state_dict(state.copy(), strict)
+
+    store.publish("m", linear(3))
+    module = Copier(*linear(0).weight.shape[::-1], bias=linear(0).bias is not None)
+    store.bundle("m").load_into(module)
+    assert torch.equal(module.weight, linear(3).weight)
+
+
 def test_extra_state_that_cannot_be_stored_is_refused_by_its_key(store):
     with pytest.raises(tensord.Unsupported, match=r"the object at '0\._extra_state\.x'"):
         store.publish("m", nn.Sequential(Keeper({"x": object()})))
