@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <ctime>
 
 namespace tensord::shm {
 
@@ -45,27 +46,42 @@ struct ReaderRecord {
 inline constexpr std::uint32_t kReaderRecords = 1024;
 inline constexpr std::uint32_t kRecordsPerGroup = kReaderRecords / 64;
 
-inline constexpr int kLockIndexBits = 20;
+inline constexpr int kLockIndexBits = 22;
 inline constexpr std::uint32_t kMaxLocks = (1U << kLockIndexBits) - 1;
-inline constexpr std::uint32_t kSecondsMask = (1U << (64 - 2 * kLockIndexBits)) - 1;
+inline constexpr std::uint32_t kSecondsMask = (1U << 24) - 1;
 
+// Packed, it is 20 bits of `first`, 20 of `count` and 24 of `since`. One that does not fit has 20
+// ones, then 22 bits each of `first` and `count`. Only a segment of 2^20 locks or more needs that,
+// which release 0.1.0 refuses to map.
 struct ReadRange {
   // As a count: the record covers those locks whose cells name it in `scattered_readers`. To a
   // release that lacks that field it covers all from `first` on, which errs safely.
   static constexpr std::uint32_t kScattered = kMaxLocks;
 
+  static constexpr int kNarrowBits = 20;
+  static constexpr std::uint32_t kNarrowOnes = (1U << kNarrowBits) - 1;
+
   std::uint32_t first = 0;
   std::uint32_t count = 0;
   std::uint32_t since = 0;  // Seconds of the real-time clock, modulo 2^24. Only for messages.
 
-  static constexpr ReadRange unpack(std::uint64_t word) noexcept {
-    return {static_cast<std::uint32_t>(word) & kMaxLocks,
-            static_cast<std::uint32_t>(word >> kLockIndexBits) & kMaxLocks,
-            static_cast<std::uint32_t>(word >> (2 * kLockIndexBits))};
+  static ReadRange unpack(std::uint64_t word) noexcept {
+    const auto field = [word](int shift) { return static_cast<std::uint32_t>(word >> shift); };
+    if ((field(0) & kNarrowOnes) == kNarrowOnes) [[unlikely]] {
+      return {field(kNarrowBits) & kMaxLocks, field(kNarrowBits + kLockIndexBits),
+              static_cast<std::uint32_t>(std::time(nullptr)) & kSecondsMask};
+    }
+    const std::uint32_t count = field(kNarrowBits) & kNarrowOnes;
+    return {field(0) & kNarrowOnes, count == kNarrowOnes ? kScattered : count,
+            field(2 * kNarrowBits)};
   }
   constexpr std::uint64_t pack() const noexcept {
-    return first | std::uint64_t{count} << kLockIndexBits |
-           std::uint64_t{since} << (2 * kLockIndexBits);
+    if (first >= kNarrowOnes || (count >= kNarrowOnes && count != kScattered)) [[unlikely]] {
+      return kNarrowOnes | std::uint64_t{first} << kNarrowBits |
+             std::uint64_t{count} << (kNarrowBits + kLockIndexBits);
+    }
+    return first | std::uint64_t{count & kNarrowOnes} << kNarrowBits |
+           std::uint64_t{since} << (2 * kNarrowBits);
   }
   constexpr bool contains(std::uint32_t index) const noexcept { return index - first < count; }
 };

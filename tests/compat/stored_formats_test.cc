@@ -31,13 +31,25 @@ TEST(SegmentFormat, Version1IsPinned) {
                      offsetof(LockCell, scattered_readers), offsetof(LockCell, reported),
                      offsetof(LockCell, is_blank)}),
             (Offsets{40, 44, 48, 56, 60}));
-  EXPECT_EQ((Offsets{shm::kMended, shm::ReadRange::kScattered}), (Offsets{4, 0xFFFFF}));
+  EXPECT_EQ((Offsets{shm::kMended, shm::ReadRange::kScattered}), (Offsets{4, 0x3FFFFF}));
   EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
                      shm::kReadersOffset, shm::kLocksOffset}),
             (Offsets{8, 16, 16, 64, 16448}));
   EXPECT_EQ((Offsets{shm::kOwnerShift, shm::kWriting, shm::kTorn, shm::kInUseByte}),
             (Offsets{4, 1, 2, 0}));
   EXPECT_EQ((shm::ReadRange{1, 2, 3}.pack()), 0x000003'00002'00001);
+  EXPECT_EQ((shm::ReadRange{1, shm::ReadRange::kScattered, 3}.pack()), 0x000003'FFFFF'00001);
+}
+
+TEST(SegmentFormat, ARangeOfAnyBundleSurvivesPacking) {
+  constexpr std::array<std::uint32_t, 6> kEdges = {
+      1, 0xFFFFE, 0xFFFFF, 0x100000, kMaxMembers, shm::ReadRange::kScattered};
+  for (const std::uint32_t first : kEdges) {
+    for (const std::uint32_t count : kEdges) {
+      const auto range = shm::ReadRange::unpack(shm::ReadRange{first, count, 7}.pack());
+      EXPECT_EQ(std::pair(range.first, range.count), std::pair(first, count));
+    }
+  }
 }
 
 TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
