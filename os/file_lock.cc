@@ -2,8 +2,6 @@
 
 #include <fcntl.h>
 
-#include <vector>
-
 #include "core/fail.h"
 
 namespace tensord {
@@ -27,13 +25,18 @@ bool try_lock_byte(int fd, std::uint64_t offset, Sharing sharing) {
   return false;
 }
 
+void unlock_byte(int fd, std::uint64_t offset) noexcept {
+  struct flock range = byte_range(offset, F_UNLCK);
+  fcntl(fd, F_OFD_SETLK, &range);
+}
+
 bool is_byte_locked(int fd, std::uint64_t offset) noexcept {
   struct flock range = byte_range(offset, F_WRLCK);
   return fcntl(fd, F_OFD_GETLK, &range) != 0 || range.l_type != F_UNLCK;
 }
 
-std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end) {
-  std::size_t count = 0;
+std::vector<std::uint64_t> locked_bytes(int fd, std::uint64_t begin, std::uint64_t end) {
+  std::vector<std::uint64_t> bytes;
   // The kernel reports any one lock in a range, which leaves the parts on either side to search.
   for (std::vector<std::pair<std::uint64_t, std::uint64_t>> parts = {{begin, end}};
        !parts.empty();) {
@@ -42,12 +45,12 @@ std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end) {
     struct flock range = byte_range(low, F_WRLCK);
     range.l_len = static_cast<off_t>(high - low);
     if (low >= high || fcntl(fd, F_OFD_GETLK, &range) != 0 || range.l_type == F_UNLCK) continue;
-    ++count;
+    bytes.push_back(std::max(low, static_cast<std::uint64_t>(range.l_start)));
     parts.emplace_back(low, range.l_start);
     if (range.l_len != 0)
       parts.emplace_back(static_cast<std::uint64_t>(range.l_start) + range.l_len, high);
   }
-  return count;
+  return bytes;
 }
 
 }  // namespace tensord

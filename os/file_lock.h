@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace tensord {
 
@@ -11,10 +12,12 @@ enum class Sharing { kShared, kExclusive };
 // False if another description's lock is in the way.
 bool try_lock_byte(int fd, std::uint64_t offset, Sharing sharing);
 
+void unlock_byte(int fd, std::uint64_t offset) noexcept;
+
 // Whether another description locks the byte. If the kernel cannot say, the answer is yes.
 bool is_byte_locked(int fd, std::uint64_t offset) noexcept;
 
-// How many bytes from `begin` to `end` others lock, if no two of them are neighbours.
-std::size_t count_locked_bytes(int fd, std::uint64_t begin, std::uint64_t end);
+// The bytes from `begin` to `end` that others lock, if no two of them are neighbours.
+std::vector<std::uint64_t> locked_bytes(int fd, std::uint64_t begin, std::uint64_t end);
 
 }  // namespace tensord

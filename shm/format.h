@@ -32,7 +32,8 @@ struct Header {
   std::uint64_t data_offset = 0;  // A multiple of the page size.
   std::uint64_t data_bytes = 0;   // Likewise, and not 0.
   std::uint32_t retired = 0;      // A Retirement, once its one name has gone.
-  std::array<std::uint32_t, 5> reserved{};
+  std::uint32_t is_sparse = 0;    // 1 for the slabs that shm/holds.h describes.
+  std::array<std::uint32_t, 4> reserved{};
 };
 
 // One session's read lock on a run of consecutive locks, or on some of those from its start on.

@@ -110,8 +110,13 @@ std::string Liveness::describe(SessionId session) const {
   return card.pid != 0 ? str_cat("pid ", card.pid, " (", details, ")") : details;
 }
 
+std::uint32_t Liveness::pid_of(SessionId session) const {
+  const Card card = read_card(file_.get(), session);
+  return card.session == session ? card.pid : 0;
+}
+
 std::size_t Liveness::count_sessions() const {
-  return count_locked_bytes(file_.get(), 1, kAboveSessions);
+  return locked_bytes(file_.get(), 1, kAboveSessions).size();
 }
 
 // Not through a mapping, which a client could truncate under the daemon. Recoveries at the same

@@ -67,6 +67,7 @@ class Liveness {
 
   // For people: "pid 4711 (trainer)". The pid is the one that the process itself sees.
   std::string describe(SessionId session) const;
+  std::uint32_t pid_of(SessionId session) const;  // 0 if it is unknown.
 
   std::size_t count_sessions() const;
 

@@ -1,9 +1,23 @@
 #include "shm/segment.h"
 
+#include <sys/mman.h>
+
+#include <algorithm>
+
 #include "core/fail.h"
 #include "core/layout.h"
+#include "os/file_lock.h"
+#include "shm/holds.h"
 
 namespace tensord::shm {
+
+std::vector<std::uint32_t> locked_numbers(int fd, std::uint64_t first) {
+  std::vector<std::uint32_t> numbers;
+  for (const std::uint64_t byte : locked_bytes(fd, first, numbered_byte(first, 1U << 30)))
+    numbers.push_back(static_cast<std::uint32_t>((byte - first) / 2));
+  std::ranges::sort(numbers);
+  return numbers;
+}
 
 Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes) {
   Header header;
@@ -29,12 +43,13 @@ Header read_header(int fd, SegmentId id) {
   const Header expected = make_header(id, header.lock_count, header.data_bytes);
   if (header.format_version == 0 || header.id != id || header.lock_count > kMaxLocks ||
       header.data_bytes > kMaxBytes || header.data_offset != expected.data_offset ||
-      header.data_bytes != expected.data_bytes) {
+      header.data_bytes != expected.data_bytes ||
+      (header.is_sparse != 0 && header.lock_count != kSparseLocks)) {
     damaged("its header was overwritten");
   }
   const auto size = static_cast<std::uint64_t>(stat_file(fd).st_size);
-  if (size < file_bytes(header)) {
-    damaged(str_cat("it was truncated from ", file_bytes(header), " to ", size, " bytes"));
+  if (size < file_length(header)) {
+    damaged(str_cat("it was truncated from ", file_length(header), " to ", size, " bytes"));
   }
   return header;
 }
@@ -50,7 +65,9 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
                             : Mapping(fd, header_.data_offset, header_.data_bytes, access)),
       external_(std::move(external)),
       control_(mapped_control_.data(), mapped_control_.size()),
-      data_(external_ ? external_->bytes : std::span(mapped_data_.data(), mapped_data_.size())) {}
+      data_(external_ ? external_->bytes : std::span(mapped_data_.data(), mapped_data_.size())) {
+  if (header_.is_sparse != 0) key_.ticket = slab_ticket(key_.ticket);
+}
 
 Segment::Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> owner,
                  std::shared_ptr<Liveness> liveness)
@@ -66,6 +83,18 @@ Segment::Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> own
   static constinit std::atomic<SegmentId> last_id{0};  // A store's ids are random, so never so low.
   header_.id = ++last_id;
   header_.lock_count = 1;
+}
+
+std::uint32_t Segment::next_cell(std::uint32_t index) const noexcept {
+  const std::uint64_t page = page_bytes();
+  const auto cells_a_page = static_cast<std::uint32_t>(page / sizeof(LockCell));
+  for (++index; header_.is_sparse != 0 && index < lock_count(); index += cells_a_page) {
+    unsigned char is_there = 1;
+    if (reinterpret_cast<std::uintptr_t>(&cell(index)) % page == 0)
+      mincore(&cell(index), 1, &is_there);
+    if ((is_there & 1) != 0) break;
+  }
+  return index;
 }
 
 bool Segment::retired() const noexcept {

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "os/mapping.h"
 #include "shm/fd_protocol.h"
@@ -9,8 +10,21 @@
 
 namespace tensord::shm {
 
-// The byte of a segment's file on which every description handed to a client has a shared lock.
+// Bytes of a segment's file. Every description that is handed to a client has a shared lock on the
+// first two. The kernel joins locks on neighbours, so only even bytes are used.
 inline constexpr std::uint64_t kInUseByte = 0;
+inline constexpr std::uint64_t kHoldsAllByte = 2;  // See shm/holds.h.
+
+// For people, it also has one on a byte for its process's pid: as the daemon sees that, which is 0
+// from another pid namespace, and as the process itself does.
+inline constexpr std::uint64_t kPeerPidBytes = std::uint64_t{1} << 32;
+inline constexpr std::uint64_t kOwnPidBytes = std::uint64_t{2} << 32;
+constexpr std::uint64_t numbered_byte(std::uint64_t first, std::uint32_t number) noexcept {
+  return first + 2 * std::uint64_t{number};
+}
+
+// The numbers of the bytes from `first` on that other descriptions lock, in order.
+std::vector<std::uint32_t> locked_numbers(int fd, std::uint64_t first);
 
 // The header of a segment with room for that many locks and bytes.
 Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes);
@@ -54,6 +68,7 @@ class Segment {
 
   Home home() const noexcept { return home_; }
   SegmentId id() const noexcept { return header_.id; }
+  const Header& header() const noexcept { return header_; }
   const SegmentKey& key() const noexcept { return key_; }
   std::uint64_t data_offset() const noexcept { return header_.data_offset; }
   MapMode access() const noexcept { return access_; }
@@ -67,6 +82,9 @@ class Segment {
   LockCell& cell(std::uint32_t index) const noexcept {
     return reinterpret_cast<LockCell*>(control_.data() + kLocksOffset)[index];
   }
+  // For a walk over all cells: the next index, but past the holes of a sparse slab, where a look
+  // would allocate memory.
+  std::uint32_t next_cell(std::uint32_t index) const noexcept;
   std::span<ReaderRecord> readers() const noexcept {
     return {reinterpret_cast<ReaderRecord*>(control_.data() + kReadersOffset), kReaderRecords};
   }

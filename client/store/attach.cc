@@ -1,10 +1,14 @@
 #include "client/store/attach.h"
 
+#include <unistd.h>
+
 #include <map>
 
 #include "client/tensor/gpu_data.h"
 #include "core/fail.h"
+#include "os/file_lock.h"
 #include "proto/convert.h"
+#include "shm/holds.h"
 
 namespace tensord::client {
 namespace {
@@ -54,10 +58,13 @@ std::shared_ptr<const GpuData> import(shm::SegmentId id, const cuda::Gpu& gpu,
 
 }  // namespace
 
-void encode(const shm::Segment& segment, v1::Segment& out) {
+void encode(const shm::Segment& segment, v1::Segment& out,
+            std::optional<std::uint32_t> lock_index) {
   const shm::SegmentKey& key = segment.key();
   out.set_id(key.id);
-  out.set_ticket(proto::encode_ticket(key.ticket));
+  const bool is_limited = lock_index && segment.header().is_sparse != 0;
+  out.set_ticket(
+      proto::encode_ticket(is_limited ? shm::tensor_ticket(key.ticket, *lock_index) : key.ticket));
   out.set_store_id(key.store_id);
   if (const GpuData* const data = gpu_data_of(segment))
     proto::encode(data->memory->buffer(), *out.mutable_gpu());
@@ -81,14 +88,14 @@ std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& 
   }
   if (!fds[0] || (!liveness && !fds[1]))
     fail(ErrorCode::kUnavailable, "the daemon sent no descriptor");
+  try_lock_byte(fds[0].get(), shm::numbered_byte(shm::kOwnPidBytes, getpid()), Sharing::kShared);
   const auto external = gpu != nullptr
                             ? import(key.id, *gpu, segment.gpu(), std::move(fds[liveness ? 1 : 2]))
                             : nullptr;
   if (!liveness)
     liveness = liveness_files.add(key.store_id, std::make_shared<shm::Liveness>(std::move(fds[1])));
-  return segments.add({key.id, access},
-                      std::make_shared<const shm::Segment>(fds[0].get(), key, access,
-                                                           std::move(liveness), external));
+  shm::Segment mapped(fds[0].get(), key, access, std::move(liveness), external);
+  return segments.add({key.id, access}, track_holds(std::move(mapped), fds[0].get()));
 }
 
 }  // namespace tensord::client

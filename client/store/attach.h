@@ -2,9 +2,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
-#include "client/rpc/daemon_link.h"
-#include "shm/segment.h"
+#include "client/store/holds.h"
 
 namespace tensord::v1 {
 class Segment;
@@ -12,9 +12,12 @@ class Segment;
 
 namespace tensord::client {
 
-void encode(const shm::Segment& segment, v1::Segment& out);
+// In a sparse slab, a lock's index limits the ticket to that tensor.
+void encode(const shm::Segment& segment, v1::Segment& out,
+            std::optional<std::uint32_t> lock_index = {});
 
-// Null if the daemon has freed the segment since it described it. Thread-safe.
+// Null if the daemon has freed the segment since it described it. A tensor in it may be used only
+// through what hold() then returns. Thread-safe.
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
                                            MapMode access);
 
