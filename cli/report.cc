@@ -116,10 +116,11 @@ Json describe(const Channel& channel) {
 
 Json describe(const Entry& entry) {
   const bool is_tensor = entry.kind == EntryKind::kTensor;
+  const std::string_view dtype = entry.dtype == DType{} ? "unknown" : to_string(entry.dtype);
   return {{"name", entry.name},
           {"kind", to_string(entry.kind)},
           {"nbytes", entry.nbytes},
-          {"dtype", is_tensor ? Json(to_string(entry.dtype)) : Json()},
+          {"dtype", is_tensor ? Json(dtype) : Json()},
           {"shape", is_tensor ? Json(entry.shape) : Json()},
           {"member_count", is_tensor ? Json() : Json(entry.member_count)},
           {"device", entry.device},
@@ -139,13 +140,20 @@ Json describe(const Status& status) {
           {"used_bytes", status.used_bytes},
           {"unnamed_bytes", status.unnamed_bytes},
           {"deleted_bytes", status.deleted_bytes},
+          {"pinned_bytes", status.pinned_bytes},
           {"stranded_bytes", status.stranded_bytes},
           {"pooled_bytes", status.pooled_bytes},
+          {"description_bytes", status.description_bytes},
+          {"daemon_bytes", status.daemon_bytes},
+          {"catalog_bytes", status.catalog_bytes},
+          {"shm_free_bytes", status.shm_free_bytes},
+          {"shm_others_bytes", status.shm_others_bytes},
           {"tensor_count", status.tensor_count},
           {"bundle_count", status.bundle_count},
           {"channel_count", status.channel_count},
           {"segment_count", status.segment_count},
-          {"gpus", std::move(gpus)}};
+          {"gpus", std::move(gpus)},
+          {"holders", describe(status.holders)}};
 }
 
 Json describe(const std::vector<HeldLock>& locks) {
@@ -160,14 +168,16 @@ Json describe(const std::vector<HeldLock>& locks) {
   return rows;
 }
 
-Json describe(const std::vector<Pinned>& pins) {
+Json describe(const std::vector<Holder>& holders) {
   Json rows = Json::array();
-  for (const Pinned& each : pins) {
-    rows.push_back({{"pinned", each.name.empty() ? Json() : Json(each.name)},
+  for (const Holder& each : holders) {
+    rows.push_back({{"name", each.name.empty() ? Json() : Json(each.name)},
+                    {"state", to_string(each.state)},
                     {"nbytes", each.nbytes},
-                    {"references", each.reference_count},
-                    {"holder", each.sender.empty() ? Json() : Json(each.sender)},
-                    {"gone", each.sender_has_gone}});
+                    {"by", each.reference_count == 0 ? "mapping" : "references"},
+                    {"references", each.reference_count == 0 ? Json() : Json(each.reference_count)},
+                    {"holder", each.process.empty() ? Json() : Json(each.process)},
+                    {"gone", each.has_gone}});
   }
   return rows;
 }
@@ -182,7 +192,7 @@ void print_text(std::ostream& out, const Json& report) {
   if (is_table(report)) return print_table(out, report);
   std::vector<Row> rows;
   for (const auto& field : report.items()) {
-    if (!is_table(field.value()))
+    if (!is_table(field.value()) && (field.key() != "holders" || !field.value().empty()))
       rows.push_back({heading(field.key()), cell(field.key(), field.value())});
   }
   print_rows(out, rows);

@@ -17,7 +17,7 @@ Json describe(const Channel& channel);
 Json describe(const Entry& entry);
 Json describe(const Status& status);
 Json describe(const std::vector<HeldLock>& locks);
-Json describe(const std::vector<Pinned>& pins);
+Json describe(const std::vector<Holder>& holders);
 
 void print_json(std::ostream& out, const Json& report);
 

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <iostream>
 #include <sstream>
 #include <thread>
@@ -30,11 +31,8 @@ Json survey(const Store& store) {
   LockReport report = store.locks();
   std::stable_sort(report.held.begin(), report.held.end(),
                    [](const HeldLock& a, const HeldLock& b) { return a.held_for > b.held_for; });
-  std::vector<Pinned> pins = store.pins();
-  pins.resize(std::min(pins.size(), kLargestShown));
   return {{"status", describe(store.status())},
           {"largest", std::move(largest)},
-          {"pins", describe(pins)},
           {"locks", describe(report.held)},
           {"torn", report.torn},
           {"truncated", report.truncated}};
@@ -45,14 +43,17 @@ void draw(std::ostream& out, const Json& report) {
   const auto size = [&status](const char* key) { return format_bytes(status[key]); };
   out << "tensors: " << status["tensor_count"] << ", bundles: " << status["bundle_count"]
       << ", channels: " << status["channel_count"] << "\nmemory: " << size("used_bytes") << " of "
-      << size("limit_bytes") << " used (" << size("unnamed_bytes") << " unnamed, "
-      << size("deleted_bytes") << " of it deleted but mapped), " << size("pooled_bytes")
-      << " pooled\n";
+      << size("limit_bytes") << " used, " << size("description_bytes") << " in descriptions, "
+      << size("pooled_bytes") << " pooled\nof the used: " << size("unnamed_bytes") << " unnamed ("
+      << size("deleted_bytes") << " deleted, " << size("pinned_bytes") << " pinned), "
+      << size("stranded_bytes") << " stranded\ndaemon: " << size("daemon_bytes")
+      << ", catalog: " << size("catalog_bytes") << ", /dev/shm: " << size("shm_free_bytes")
+      << " free, " << size("shm_others_bytes") << " taken by others\n";
   for (const Json& gpu : status["gpus"])
     out << printable(gpu["uuid"].get<std::string>()) << ": " << format_bytes(gpu["used_bytes"])
         << " of " << format_bytes(gpu["limit_bytes"]) << " used\n";
-  for (const char* table : {"largest", "pins", "locks"}) {
-    if (!report[table].empty()) print_text(out << '\n', report[table]);
+  for (const Json& table : std::array{report["largest"], status["holders"], report["locks"]}) {
+    if (!table.empty()) print_text(out << '\n', table);
   }
   if (!report["torn"].empty()) print_text(out << '\n', {{"torn", report["torn"]}});
   if (report["truncated"]) out << "There are more locks or torn tensors than these.\n";

@@ -3,7 +3,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <filesystem>
+
 #include "core/fail.h"
+#include "server/names/holders.h"
 
 namespace tensord::server {
 namespace {
@@ -31,34 +34,50 @@ ServerState::ServerState(const Instance& instance, std::uint64_t limit_bytes,
 
 ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
                          const GpuOptions& gpu_options, const Limits& limits)
-    : catalog_(recovery.catalog_path, recovery.snapshot),
+    : state_folder_(std::filesystem::path(recovery.catalog_path).parent_path()),
+      catalog_(recovery.catalog_path, recovery.snapshot),
       files_(instance, catalog_.store_id()),
       liveness_file_(open_liveness(instance, files_)),
       liveness_(new_session({static_cast<std::uint32_t>(getpid()), geteuid(), "tensord", ""})),
       gpus_(gpu_options),
-      segments_(recovery.snapshot.segments, files_),
-      handover_(segments_, files_, gpus_),
       budget_(limit_bytes),
-      reclaimer_(catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_,
-                 [this](const cuda::Gpu* gpu, std::uint64_t bytes) {
-                   return pins_.give_up_orphans(gpu, bytes);
-                 }),
+      segments_(recovery.snapshot.segments, files_, budget_),
+      handover_(segments_, files_, gpus_),
+      reclaimer_(
+          catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_,
+          [this](const cuda::Gpu* gpu, std::uint64_t bytes) {
+            return pins_.give_up_orphans(gpu, bytes);
+          },
+          [this](bool is_of_tmpfs) {
+            const Usage now = usage();
+            return explain_shortage(now, holders(false, 4), is_of_tmpfs);
+          }),
       allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
       registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
-      pins_(catalog_, recovery.snapshot.pins, segments_, *liveness_),
+      pins_(catalog_, recovery.snapshot.pins, segments_, reclaimer_, *liveness_),
       janitor_(reclaimer_.start_janitor()) {}
 
 Usage ServerState::usage() {
   pins_.expire();
-  return reclaimer_.usage();
+  Usage usage = reclaimer_.usage();
+  measure_machine(state_folder_, usage);
+  return usage;
+}
+
+std::vector<Holder> ServerState::holders(bool with_named, std::size_t most) {
+  return survey_holders(segments_, pins_, with_named, most);
 }
 
 Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
                                             std::span<const std::uint64_t> sizes,
-                                            const Filling& filling, shm::SegmentId slab) {
-  Allocation allocation = allocator_.allocate(kind, space, sizes, filling, slab);
-  // A client that named the slab maps it already, and would never come for a descriptor.
-  if (allocation.lease.record().header.id != slab) segments_.await_client(allocation.lease);
+                                            const Filling& filling, shm::SegmentId slab,
+                                            bool tracks_holds) {
+  // Refuse now, and not once the client has filled it, what Commit is sure to have no room for.
+  DescriptionCharge least;
+  if (kind == EntryKind::kBundle && sizes.size() <= kMaxMembers)
+    charge_description(reclaimer_, least, *kind, least_description_cost(sizes.size()));
+  Allocation allocation = allocator_.allocate(kind, space, sizes, filling, slab, tracks_holds);
+  segments_.await_client(allocation.lease, allocation.lease.record().header.id == slab);
   return allocation;
 }
 
@@ -70,6 +89,7 @@ BindingPtr ServerState::create_unnamed(const Blueprint& blueprint) {
 
 std::optional<std::string> ServerState::reveal_shm_name(const Binding& binding) {
   if (binding.lease.record().gpu || binding.record.kind == EntryKind::kChannel) return std::nullopt;
+  segments_.expose(binding.lease);
   segments_.bar_from_pool(binding.lease);
   return "/" + files_.name_of(binding.record.segment);
 }

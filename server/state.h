@@ -24,13 +24,17 @@ class ServerState {
 
   Usage usage();
 
+  // As survey_holders().
+  std::vector<Holder> holders(bool with_named, std::size_t most);
+
   // For a client that is going to attach: the memory is kept for it meanwhile.
   Allocation allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
                                  std::span<const std::uint64_t> sizes, const Filling& filling,
-                                 shm::SegmentId slab);
+                                 shm::SegmentId slab, bool tracks_holds = false);
   BindingPtr create_unnamed(const Blueprint& blueprint);
 
-  // For shm_open(), unless it is a channel or on a GPU. The memory is then never recycled.
+  // For shm_open(), unless it is a channel or on a GPU. The memory is then never reused or
+  // punched.
   std::optional<std::string> reveal_shm_name(const Binding& binding);
 
   // It holds no lock, so all clients can share its description.
@@ -45,14 +49,15 @@ class ServerState {
   ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
               const GpuOptions& gpu_options, const Limits& limits);
 
+  const std::string state_folder_;
   Catalog catalog_;
   SegmentFiles files_;
   Fd liveness_file_;
   std::shared_ptr<shm::Liveness> liveness_;
   GpuMemory gpus_;
+  Budget budget_;
   SegmentTable segments_;
   Handover handover_;
-  Budget budget_;
   Reclaimer reclaimer_;
   Allocator allocator_;
   Registry registry_;

@@ -4,6 +4,30 @@
 #include "tensord/v1/tensord.pb.h"
 
 namespace tensord::internal {
+namespace {
+
+EntryKind listed_kind(const v1::Listing& listing) {
+  return static_cast<EntryKind>(v1::Kind_IsValid(listing.kind()) ? listing.kind() : 0);
+}
+
+DType listed_dtype(const v1::Listing& listing) {
+  if (listing.kind() != v1::KIND_TENSOR) return DType::kFloat32;
+  try {
+    return dtype_from_number(listing.dtype());
+  } catch (const Error&) {
+    return {};
+  }
+}
+
+std::vector<Holder> decode_holders(const google::protobuf::RepeatedPtrField<v1::Holder>& messages) {
+  std::vector<Holder> holders;
+  for (const v1::Holder& each : messages)
+    holders.push_back({each.name(), static_cast<Held>(each.state()), each.byte_size(),
+                       each.pin_count(), each.pid(), each.process(), each.has_gone()});
+  return holders;
+}
+
+}  // namespace
 
 std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit) {
   v1::ListRequest request;
@@ -14,15 +38,14 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
     v1::ListResponse response;
     link_.call("List", request, response);
     for (const v1::Listing& listing : response.listings()) {
-      entries.push_back(
-          {listing.name(),
-           static_cast<EntryKind>(listing.kind()),
-           listing.byte_size(),
-           listing.member_count(),
-           listing.kind() == v1::KIND_TENSOR ? dtype_from_number(listing.dtype()) : DType::kFloat32,
-           {listing.shape().begin(), listing.shape().end()},
-           listing.device(),
-           listing.lost()});
+      entries.push_back({listing.name(),
+                         listed_kind(listing),
+                         listing.byte_size(),
+                         listing.member_count(),
+                         listed_dtype(listing),
+                         {listing.shape().begin(), listing.shape().end()},
+                         listing.device(),
+                         listing.lost()});
     }
     request.set_page_token(response.next_page_token());
   } while (limit == 0 && !request.page_token().empty());
@@ -35,11 +58,27 @@ Status StoreImpl::status() {
   std::vector<GpuStatus> gpus;
   for (const v1::GpuStatus& gpu : response.gpus())
     gpus.push_back({gpu.uuid(), gpu.name(), gpu.limit_bytes(), gpu.used_bytes()});
-  return {response.version(),       response.pid(),           response.limit_bytes(),
-          response.used_bytes(),    response.unnamed_bytes(), response.stranded_bytes(),
-          response.pooled_bytes(),  response.tensor_count(),  response.bundle_count(),
-          response.channel_count(), response.segment_count(), std::move(gpus),
-          response.deleted_bytes(), response.store_id()};
+  return {response.version(),
+          response.pid(),
+          response.limit_bytes(),
+          response.used_bytes(),
+          response.unnamed_bytes(),
+          response.stranded_bytes(),
+          response.pooled_bytes(),
+          response.tensor_count(),
+          response.bundle_count(),
+          response.channel_count(),
+          response.segment_count(),
+          std::move(gpus),
+          response.deleted_bytes(),
+          response.store_id(),
+          response.pinned_bytes(),
+          response.description_bytes(),
+          decode_holders(response.holders()),
+          response.daemon_bytes(),
+          response.catalog_bytes(),
+          response.shm_free_bytes(),
+          response.shm_others_bytes()};
 }
 
 LockReport StoreImpl::locks(std::string_view prefix) {
@@ -54,14 +93,10 @@ LockReport StoreImpl::locks(std::string_view prefix) {
   return report;
 }
 
-std::vector<Pinned> StoreImpl::pins() {
+std::vector<Holder> StoreImpl::pins() {
   v1::ListPinsResponse response;
   link_.call("ListPins", v1::ListPinsRequest(), response);
-  std::vector<Pinned> pins;
-  for (const v1::Pinned& each : response.pinned())
-    pins.push_back(
-        {each.name(), each.byte_size(), each.pin_count(), each.sender(), each.sender_has_gone()});
-  return pins;
+  return decode_holders(response.holders());
 }
 
 }  // namespace tensord::internal

@@ -53,6 +53,16 @@ std::string_view to_string(EntryKind kind) noexcept {
   return "unknown";
 }
 
+std::string_view to_string(Held state) noexcept {
+  switch (state) {
+    case Held::kNamed: return "named";
+    case Held::kDeleted: return "deleted";
+    case Held::kUnnamed: return "unnamed";
+    case Held::kSlabs: return "slabs";
+  }
+  return "unknown";
+}
+
 void internal::check_kind(const Attached& attached, EntryKind wanted, std::string_view name) {
   if (attached.kind == wanted) return;
   const std::string remedy = attached.kind == EntryKind::kTensor    ? "use open"
@@ -166,7 +176,7 @@ LockReport Store::locks(std::string_view prefix) const {
   });
 }
 
-std::vector<Pinned> Store::pins() const {
+std::vector<Holder> Store::pins() const {
   return with_context("pins", [&] { return impl_->pins(); });
 }
 

@@ -1,4 +1,4 @@
-// What a Store reports: its names and their changes, its memory, its locks and its pins.
+// What a Store reports: its names and their changes, its memory, its locks and its holders.
 #pragma once
 
 #include <tensord/dtype.h>
@@ -20,6 +20,7 @@ struct Event {
   std::uint64_t revision = 0;  // For a publication, the bundle's version.
 };
 
+// A newer daemon may list a kind or a dtype that this library does not know. It is then 0.
 struct Entry {
   std::string name;
   EntryKind kind = EntryKind::kTensor;
@@ -38,14 +39,38 @@ struct GpuStatus {
   std::uint64_t used_bytes = 0;
 };
 
-// Apart from `gpus`, the bytes are those of host memory.
+// What it is that someone holds.
+enum class Held {
+  kNamed = 1,
+  kDeleted = 2,  // Or replaced.
+  kUnnamed = 3,  // Or staged.
+  kSlabs = 4,    // Whole slabs, where it is not known which of their small tensors.
+};
+
+TENSORD_API std::string_view to_string(Held state) noexcept;
+
+// What one process maps, or what its unclaimed references keep: of one name, or of all that has
+// none.
+struct Holder {
+  std::string name;  // Empty if it has none, or if an earlier daemon deleted it.
+  Held state = Held::kNamed;
+  std::uint64_t nbytes = 0;           // With bundles whole. Others may hold the same bytes.
+  std::uint64_t reference_count = 0;  // 0 for mappings.
+  std::int64_t pid = 0;               // 0 if it is unknown.
+  std::string process;                // As HeldLock::holder. Empty if it is unknown.
+  bool has_gone = false;              // Its mappings are then a forked child's.
+};
+
+using Pinned = Holder;
+
+// Apart from `gpus` and `holders`, the bytes are those of host memory.
 struct Status {
   std::string version;  // The daemon's release.
   std::int64_t pid = 0;
   std::uint64_t limit_bytes = 0;
   std::uint64_t used_bytes = 0;      // All that is named or mapped, locks and slabs included.
   std::uint64_t unnamed_bytes = 0;   // Of that: unnamed, staged, or deleted but still mapped.
-  std::uint64_t stranded_bytes = 0;  // Of that: left by deleted tensors in slabs that live on.
+  std::uint64_t stranded_bytes = 0;  // Of that: left in slabs by tensors that have gone.
   std::uint64_t pooled_bytes = 0;    // Besides that: kept briefly for reuse.
   std::uint64_t tensor_count = 0;
   std::uint64_t bundle_count = 0;
@@ -54,6 +79,15 @@ struct Status {
   std::vector<GpuStatus> gpus;      // Those that the daemon sees.
   std::uint64_t deleted_bytes = 0;  // The part of unnamed_bytes that had a name.
   std::uint64_t store_id = 0;       // Differs between daemons, and lasts until a purge.
+  std::uint64_t pinned_bytes = 0;   // The part of unnamed_bytes that references keep.
+  // Names, keys, shapes and metadata. They count against the limit beside used_bytes.
+  std::uint64_t description_bytes = 0;
+  std::vector<Holder> holders;  // The ten largest, of what has no name.
+  // These four change by themselves.
+  std::uint64_t daemon_bytes = 0;   // The daemon's own resident memory.
+  std::uint64_t catalog_bytes = 0;  // With daemon_bytes, it has the descriptions.
+  std::uint64_t shm_free_bytes = 0;
+  std::uint64_t shm_others_bytes = 0;  // What other programs and stores have of /dev/shm.
 };
 
 // One holder's lock on a tensor, or on members of a bundle.
@@ -71,15 +105,6 @@ struct LockReport {
   std::vector<HeldLock> held;
   std::vector<std::string> torn;  // NAME or NAME:KEY.
   bool truncated = false;
-};
-
-// What one process's unclaimed references keep: of one name, or of all that has none.
-struct Pinned {
-  std::string name;
-  std::uint64_t nbytes = 0;  // With slabs and bundles whole. Others may hold them too.
-  std::uint64_t reference_count = 0;
-  std::string sender;  // As HeldLock::holder. Empty if it is unknown.
-  bool sender_has_gone = false;
 };
 
 }  // namespace tensord

@@ -112,8 +112,8 @@ class TENSORD_API Store {
   // on return.
   LockReport locks(std::string_view prefix = {}) const;
 
-  // What unclaimed references keep: the largest 1,000, largest first.
-  std::vector<Pinned> pins() const;
+  // Who maps what, and what unclaimed references keep: the largest 1,000, largest first.
+  std::vector<Holder> pins() const;
 
   // An empty round trip.
   void ping() const;

@@ -12,10 +12,23 @@ nb::list list(const Store& store, nb::handle prefix) {
   for (const Entry& entry :
        call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
     rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
-                               to_string(entry.dtype), to_tuple(entry.shape), entry.device,
-                               entry.lost));
+                               entry.dtype == DType{} ? "" : to_string(entry.dtype),
+                               to_tuple(entry.shape), entry.device, entry.lost));
   }
   return rows;
+}
+
+nb::list holder_rows(const std::vector<Holder>& holders) {
+  nb::list rows;
+  for (const Holder& each : holders) {
+    rows.append(nb::make_tuple(each.name, to_string(each.state), each.nbytes, each.reference_count,
+                               each.pid, each.process, each.has_gone));
+  }
+  return rows;
+}
+
+nb::list holders(const Store& store) {
+  return holder_rows(call(Work::kLong, [&] { return store.pins(); }));
 }
 
 nb::tuple status(const Store& store) {
@@ -25,13 +38,15 @@ nb::tuple status(const Store& store) {
     gpus.append(nb::make_tuple(gpu.uuid, gpu.name, gpu.limit_bytes, gpu.used_bytes));
   return nb::make_tuple(s.version, s.pid, s.limit_bytes, s.used_bytes, s.unnamed_bytes,
                         s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
-                        s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus);
+                        s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus,
+                        holder_rows(s.holders), s.pinned_bytes, s.description_bytes, s.daemon_bytes,
+                        s.catalog_bytes, s.shm_free_bytes, s.shm_others_bytes);
 }
 
 }  // namespace
 
 void bind_reports(nb::class_<Store>& connection) {
-  connection.def("list", list, nb::arg().none()).def("status", status);
+  connection.def("list", list, nb::arg().none()).def("status", status).def("holders", holders);
 }
 
 }  // namespace tensord::python

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tensord._dtypes import DType
@@ -14,10 +14,11 @@ class Entry:
     """What a name stands for. Only a tensor has a dtype and a shape.
 
     `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
+    If only a newer library knows its kind, that is "unknown"; if its dtype, that is None.
     """
 
     name: str
-    kind: Literal["tensor", "bundle", "channel"]
+    kind: Literal["tensor", "bundle", "channel", "unknown"]
     nbytes: int
     dtype: DType | None
     shape: tuple[int, ...] | None
@@ -36,13 +37,36 @@ class GpuStatus:
 
 
 @dataclass(frozen=True)
+class Holder:
+    """What one process maps, or what its unclaimed references keep.
+
+    `reference_count` is 0 for mappings. `name` is empty if there is none, and `pid` is 0 if it is
+    unknown. "slabs" are held whole, where it is not known which of their small tensors are wanted.
+    The mappings of a process that `has_gone` are a forked child's.
+    """
+
+    name: str
+    state: Literal["named", "deleted", "unnamed", "slabs"]
+    nbytes: int
+    reference_count: int
+    pid: int
+    process: str
+    has_gone: bool
+
+
+@dataclass(frozen=True)
 class Status:
     """A daemon's release, memory and counts.
 
     `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name (including
-    `deleted_bytes`), and `stranded_bytes` was left by deleted tensors beside living ones.
-    `pooled_bytes` is apart from it, and is kept briefly for reuse. Those are all of host memory.
+    `deleted_bytes`, and the `pinned_bytes` that references keep), and `stranded_bytes` was left by
+    small tensors beside living ones. `holders` are the ten largest holders of what has no name.
+    Apart from it are `pooled_bytes`, kept briefly for reuse, and `description_bytes`: names, keys,
+    shapes and metadata, which also count against the limit. Those are all of host memory.
     `store_id` differs between daemons, and lasts until a purge.
+
+    The last four change by themselves, so == ignores them: the daemon's resident memory, its
+    catalog's size, and what is free in /dev/shm or taken by others.
     """
 
     version: str
@@ -59,11 +83,18 @@ class Status:
     deleted_bytes: int
     store_id: int
     gpus: tuple[GpuStatus, ...]
+    holders: tuple[Holder, ...] = ()
+    pinned_bytes: int = 0
+    description_bytes: int = 0
+    daemon_bytes: int = field(default=0, compare=False)
+    catalog_bytes: int = field(default=0, compare=False)
+    shm_free_bytes: int = field(default=0, compare=False)
+    shm_others_bytes: int = field(default=0, compare=False)
 
 
 def entries(connection: Connection, prefix: str) -> list[Entry]:
     return [
-        Entry(name, kind, nbytes, DType(dtype), shape, device, lost)
+        Entry(name, kind, nbytes, DType(dtype) if dtype else None, shape, device, lost)
         if kind == "tensor"
         else Entry(name, kind, nbytes, None, None, device, lost)
         for name, kind, nbytes, dtype, shape, device, lost in connection.list(prefix)
@@ -72,4 +103,9 @@ def entries(connection: Connection, prefix: str) -> list[Entry]:
 
 def status(connection: Connection) -> Status:
     fields = connection.status()
-    return Status(*fields[:-1], tuple(GpuStatus(*gpu) for gpu in fields[-1]))
+    gpus = tuple(GpuStatus(*gpu) for gpu in fields[13])
+    return Status(*fields[:13], gpus, tuple(Holder(*row) for row in fields[14]), *fields[15:])
+
+
+def holders(connection: Connection) -> list[Holder]:
+    return [Holder(*row) for row in connection.holders()]

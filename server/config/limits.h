@@ -1,4 +1,4 @@
-// What bounds the daemon's own memory, threads and descriptors. docs/daemon.md lists every limit.
+// What bounds the daemon's own memory, threads and descriptors. docs/memory.md lists every limit.
 #pragma once
 
 #include <cstddef>
@@ -12,8 +12,5 @@ struct Limits {
   std::size_t connections = 16384;     // On both Unix sockets together.
   std::size_t tcp_connections = 1024;  // Apart, so that strangers cannot keep local clients out.
 };
-
-// Of the keys, layouts and metadata of all the names.
-inline constexpr std::size_t kMaxDescriptionBytes = 1 << 30;
 
 }  // namespace tensord::server

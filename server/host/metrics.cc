@@ -51,8 +51,17 @@ Families measure(ServerState& store) {
           usage.unnamed_bytes);
   out.add("tensord_memory_deleted_bytes", "Of the unnamed: deleted but still mapped.",
           usage.deleted_bytes);
+  out.add("tensord_memory_pinned_bytes", "Of the unnamed: kept by unclaimed references.",
+          usage.pinned_bytes);
   out.add("tensord_memory_stranded_bytes", "Of the used: holes in slabs.", usage.stranded_bytes);
   out.add("tensord_memory_pooled_bytes", "Freed, and kept briefly for reuse.", usage.pooled_bytes);
+  out.add("tensord_memory_description_bytes",
+          "Names, keys and metadata, which count against the limit too.", usage.description_bytes);
+  out.add("tensord_memory_daemon_bytes", "The daemon's own resident memory.", usage.daemon_bytes);
+  out.add("tensord_memory_catalog_bytes", "The catalog's files.", usage.catalog_bytes);
+  out.add("tensord_shm_free_bytes", "Free in /dev/shm.", usage.shm_free_bytes);
+  out.add("tensord_shm_others_bytes", "Of /dev/shm: taken by other programs and stores.",
+          usage.shm_others_bytes);
   for (const GpuUsage& gpu : gpus)
     out.add("tensord_gpu_limit_bytes", "The budget on a GPU.", gpu.limit_bytes,
             {{"gpu", gpu.properties.uuid}});

@@ -144,7 +144,11 @@ bool SocketServer::answer(int client) {
       fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
            " bytes in version ", shm::kFdProtocolVersion);
     }
-    const auto opened = store_.handover().open(request.segment, request.ticket);
+    ucred peer{};
+    socklen_t size = sizeof peer;
+    getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    const auto opened = store_.handover().open(request.segment, request.ticket,
+                                               static_cast<std::uint32_t>(peer.pid));
     std::vector fds = {opened.file.get()};
     if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
     if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);

@@ -16,11 +16,17 @@ const Packing& packing_in(const MemorySpace& space) {
   return space.gpu != nullptr ? kGpuPacking : kHostPacking;
 }
 
+// A survivor keeps all of a dense slab, so named tensors share one only with a few of their size.
+std::uint64_t dense_slab_bytes(std::uint64_t bytes) {
+  return std::clamp(32 * std::bit_ceil(bytes), kHostPacking.smallest_slab,
+                    kHostPacking.largest_slab);
+}
+
 }  // namespace
 
 Allocation Allocator::allocate(std::optional<EntryKind> kind, const MemorySpace& space,
                                std::span<const std::uint64_t> sizes, const Filling& filling,
-                               shm::SegmentId slab) {
+                               shm::SegmentId slab, bool tracks_holds) {
   if (kind == EntryKind::kBundle) {
     if (sizes.size() > kMaxMembers)
       fail_invalid("there are ", sizes.size(), " storages; the limit is ", kMaxMembers);
@@ -29,8 +35,10 @@ Allocation Allocator::allocate(std::optional<EntryKind> kind, const MemorySpace&
   if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
   if (sizes[0] > packing_in(space).largest_packed)
     return dedicated(space, SegmentKind::kTensor, sizes, filling);
-  SegmentTable::Carved carved = kind ? packed_with_names(space, sizes[0])
-                                     : packed(space, SegmentKind::kUnnamedSlab, slab, sizes[0]);
+  const bool is_sparse = tracks_holds && space.gpu == nullptr;
+  SegmentTable::Carved carved =
+      kind ? packed_with_names(space, sizes[0], is_sparse)
+           : packed(space, SegmentKind::kUnnamedSlab, slab, sizes[0], is_sparse);
   fill(carved.lease.record(), carved.storage, filling, true);
   return {std::move(carved.lease), {carved.storage}};
 }
@@ -43,6 +51,7 @@ SegmentTable::Lease Allocator::allocate_channel(const Contents& channel) {
 Allocation Allocator::dedicated(const MemorySpace& space, SegmentKind kind,
                                 std::span<const std::uint64_t> sizes, const Filling& filling) {
   std::vector<Storage> storages;
+  storages.reserve(sizes.size());
   std::uint64_t end = 0;
   for (const std::uint64_t size : sizes) {
     const std::uint64_t offset = round_up(end, packing_in(space).alignment);
@@ -56,36 +65,58 @@ Allocation Allocator::dedicated(const MemorySpace& space, SegmentKind kind,
 }
 
 SegmentTable::Carved Allocator::packed(const MemorySpace& space, SegmentKind kind,
-                                       shm::SegmentId slab, std::uint64_t bytes) {
-  if (auto carved = table_.carve(slab, space, kind, bytes)) return std::move(*carved);
-  // Each slab is twice as large as the last, as far as the budget allows.
+                                       shm::SegmentId slab, std::uint64_t bytes, bool is_sparse) {
+  if (auto carved = carve(slab, space, kind, bytes, is_sparse)) return std::move(*carved);
+  const SegmentTable::Lease created =
+      is_sparse ? create_segment(space, kind, shm::kSparseLocks, kSparseDataBytes, Filling::any())
+                : create_dense_slab(space, kind, slab, bytes);
+  const shm::SegmentId id = created.record().header.id;
+  if (auto carved = carve(id, space, kind, bytes, is_sparse)) return std::move(*carved);
+  files_.fail_removed(id);
+}
+
+std::optional<SegmentTable::Carved> Allocator::carve(shm::SegmentId slab, const MemorySpace& space,
+                                                     SegmentKind kind, std::uint64_t bytes,
+                                                     bool is_sparse) {
+  // The table charges what it has really allocated. This only keeps the room for that meanwhile.
+  const std::uint64_t room = is_sparse ? table_.cost_of_carving(slab, bytes) : 0;
+  reclaimer_.charge(room);
+  const auto refund = [room](Budget* budget) { budget->refund(room); };
+  const std::unique_ptr<Budget, decltype(refund)> kept(&budget_, refund);
+  return table_.carve(slab, space, kind, is_sparse, bytes);
+}
+
+SegmentTable::Lease Allocator::create_dense_slab(const MemorySpace& space, SegmentKind kind,
+                                                 shm::SegmentId last, std::uint64_t bytes) {
+  // Unless they go by size, each is twice as large as the last. Both as far as the budget allows.
   const Packing& packing = packing_in(space);
   const std::uint64_t least = std::max(packing.smallest_slab, std::bit_ceil(bytes));
-  for (std::uint64_t size =
-           std::clamp(std::bit_floor(2 * table_.data_bytes(slab)), least, packing.largest_slab);
-       ; size /= 2) {
+  const std::uint64_t wanted = kind == SegmentKind::kNamedSlab && space.gpu == nullptr
+                                   ? dense_slab_bytes(bytes)
+                                   : std::bit_floor(2 * table_.data_bytes(last));
+  for (std::uint64_t size = std::clamp(wanted, least, packing.largest_slab);; size /= 2) {
     try {
-      const SegmentTable::Lease created =
-          create_segment(space, kind, static_cast<std::uint32_t>(size / packing.bytes_per_lock),
-                         size, Filling::zeros());
-      return table_.carve(created.record().header.id, space, kind, bytes).value();
+      return create_segment(space, kind, static_cast<std::uint32_t>(size / packing.bytes_per_lock),
+                            size, Filling::zeros());
     } catch (const Error& error) {
       if (error.code() != ErrorCode::kOutOfMemory || size == least) throw;
     }
   }
 }
 
-SegmentTable::Carved Allocator::packed_with_names(const MemorySpace& space, std::uint64_t bytes) {
-  NamedSlab& slab = named_slab(space);
+SegmentTable::Carved Allocator::packed_with_names(const MemorySpace& space, std::uint64_t bytes,
+                                                  bool is_sparse) {
+  NamedSlab& slab =
+      named_slab({space, is_sparse || space.gpu != nullptr ? 0 : dense_slab_bytes(bytes)});
   const MutexLock lock(slab.mutex);
-  SegmentTable::Carved carved = packed(space, SegmentKind::kNamedSlab, slab.id, bytes);
+  SegmentTable::Carved carved = packed(space, SegmentKind::kNamedSlab, slab.id, bytes, is_sparse);
   slab.id = carved.lease.record().header.id;
   return carved;
 }
 
-Allocator::NamedSlab& Allocator::named_slab(const MemorySpace& space) {
+Allocator::NamedSlab& Allocator::named_slab(const SlabClass& slab_class) {
   const MutexLock lock(mutex_);
-  return named_slabs_[space];
+  return named_slabs_[slab_class];
 }
 
 SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentKind kind,
@@ -95,8 +126,14 @@ SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentK
       kind,
       {random_u64(), random_u64()},
       shm::make_header(random_u64() | 1, lock_count, space.gpu != nullptr ? 0 : data_bytes)};
-  const std::uint64_t bytes = shm::file_bytes(record.header);
-  const std::optional<shm::SegmentId> warm = reclaimer_.reserve(bytes);
+  std::uint64_t bytes = shm::file_bytes(record.header);
+  if (is_sparse(record)) {
+    record.header.is_sparse = 1;
+    record.ticket = shm::slab_ticket(record.ticket);
+    bytes = SparseSlab::empty_bytes();
+  }
+  std::optional<shm::SegmentId> warm = reclaimer_.reserve(bytes);
+  if (warm && !files_.exists(*warm)) warm.reset();  // Someone has removed it.
   try {
     // The file comes before its row: a crash between them leaves an orphan, which is removed.
     if (warm) {

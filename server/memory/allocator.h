@@ -39,20 +39,28 @@ class Allocator {
 
   // For a tensor or a bundle, or without a kind for an unnamed tensor. Those never share a slab
   // with named ones, nor with another client's: `slab` is the one that this client used last.
-  // Throws OutOfMemory with what is needed and what is free.
+  // Throws OutOfMemory with what is needed and what is free. If the client `tracks_holds`, a small
+  // tensor goes into a sparse slab.
   Allocation allocate(std::optional<EntryKind> kind, const MemorySpace& space,
                       std::span<const std::uint64_t> sizes, const Filling& filling,
-                      shm::SegmentId slab = 0);
+                      shm::SegmentId slab = 0, bool tracks_holds = false);
 
   // Zeros, for what shm::plan_channel() has made.
   SegmentTable::Lease allocate_channel(const Contents& channel);
+
+  Reclaimer& reclaimer() const noexcept { return reclaimer_; }
 
  private:
   Allocation dedicated(const MemorySpace& space, SegmentKind kind,
                        std::span<const std::uint64_t> sizes, const Filling& filling);
   SegmentTable::Carved packed(const MemorySpace& space, SegmentKind kind, shm::SegmentId slab,
-                              std::uint64_t bytes);
-  SegmentTable::Carved packed_with_names(const MemorySpace& space, std::uint64_t bytes);
+                              std::uint64_t bytes, bool is_sparse);
+  SegmentTable::Carved packed_with_names(const MemorySpace& space, std::uint64_t bytes,
+                                         bool is_sparse);
+  std::optional<SegmentTable::Carved> carve(shm::SegmentId slab, const MemorySpace& space,
+                                            SegmentKind kind, std::uint64_t bytes, bool is_sparse);
+  SegmentTable::Lease create_dense_slab(const MemorySpace& space, SegmentKind kind,
+                                        shm::SegmentId last, std::uint64_t bytes);
   SegmentTable::Lease create_segment(const MemorySpace& space, SegmentKind kind,
                                      std::uint32_t lock_count, std::uint64_t data_bytes,
                                      const Filling& filling);
@@ -65,7 +73,8 @@ class Allocator {
     Mutex mutex;
     shm::SegmentId id TENSORD_GUARDED_BY(mutex) = 0;
   };
-  NamedSlab& named_slab(const MemorySpace& space);
+  using SlabClass = std::pair<MemorySpace, std::uint64_t>;  // With the size of its slabs, or 0.
+  NamedSlab& named_slab(const SlabClass& slab_class);
 
   Catalog& catalog_;
   SegmentTable& table_;
@@ -74,7 +83,7 @@ class Allocator {
   const SegmentFiles& files_;
   GpuMemory& gpus_;
   Mutex mutex_;
-  std::map<MemorySpace, NamedSlab> named_slabs_ TENSORD_GUARDED_BY(mutex_);
+  std::map<SlabClass, NamedSlab> named_slabs_ TENSORD_GUARDED_BY(mutex_);
 };
 
 }  // namespace tensord::server

@@ -69,16 +69,23 @@ std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const Machin
                   limits.memory_bytes - std::min(limits.memory_bytes / 4, kDaemonHeadroom));
 }
 
-std::optional<std::string> Budget::try_charge(std::uint64_t bytes) {
-  const std::uint64_t room = room_in_tmpfs();
+TmpfsUsage read_tmpfs_usage() {
+  const struct statvfs tmpfs = tmpfs_status();
+  return {(tmpfs.f_blocks - tmpfs.f_bavail) * tmpfs.f_frsize, tmpfs.f_bavail * tmpfs.f_frsize};
+}
+
+std::optional<Budget::Shortage> Budget::try_charge(std::uint64_t bytes) {
+  // Less than a page is a name's description, which the catalog has headroom for.
+  const std::uint64_t room = bytes < page_bytes() ? bytes : room_in_tmpfs();
   for (std::uint64_t charged = charged_;;) {
     if (const std::uint64_t free = limit_bytes_ - std::min(limit_bytes_, charged); bytes > free)
-      return str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(free), " of ",
-                     format_bytes(limit_bytes_),
-                     " is free; delete tensors or raise --memory-limit");
+      return Shortage{str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(free), " of ",
+                              format_bytes(limit_bytes_), " is free"),
+                      false};
     if (bytes > room)
-      return str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(room), " is free in ",
-                     kShmFolder, "; delete tensors or enlarge it (Docker: --shm-size)");
+      return Shortage{str_cat("it needs ", format_bytes(bytes), " but ", format_bytes(room),
+                              " is free in ", kShmFolder),
+                      true};
     if (charged_.compare_exchange_weak(charged, charged + bytes)) return std::nullopt;
   }
 }

@@ -20,6 +20,13 @@ MachineLimits read_machine_limits(const std::string& root = "");
 // the daemon be killed for memory, since the pages that it allocates are charged to it.
 std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const MachineLimits& limits);
 
+struct TmpfsUsage {
+  std::uint64_t used_bytes = 0;
+  std::uint64_t free_bytes = 0;
+};
+
+TmpfsUsage read_tmpfs_usage();
+
 // The bytes of host memory that have been handed out. Thread-safe.
 class Budget {
  public:
@@ -27,8 +34,13 @@ class Budget {
 
   std::uint64_t limit_bytes() const noexcept { return limit_bytes_; }
 
-  // If the limit or the tmpfs has no room, it says instead what is needed and what is free.
-  std::optional<std::string> try_charge(std::uint64_t bytes);
+  struct Shortage {
+    std::string text;  // What is needed and what is free.
+    bool is_of_tmpfs;
+  };
+
+  // Unless the limit or the tmpfs has no room.
+  std::optional<Shortage> try_charge(std::uint64_t bytes);
 
   // How much must be freed before that many can be charged.
   std::uint64_t missing_for(std::uint64_t bytes) const;

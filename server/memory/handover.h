@@ -1,6 +1,8 @@
 // Opening a segment's descriptors for a client.
 #pragma once
 
+#include <tensord/error.h>
+
 #include "server/memory/segment_table.h"
 
 namespace tensord::server {
@@ -18,13 +20,18 @@ class Handover {
   Handover(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
       : table_(table), files_(files), gpus_(gpus) {}
 
-  Opened open(shm::SegmentId id, const shm::Ticket& ticket) {
+  Opened open(shm::SegmentId id, const shm::Ticket& ticket, std::uint32_t pid) {
     std::unique_lock in_flight(mutex_);
     const SegmentTable::Lease lease = table_.keep(id, &ticket);
-    Opened opened{std::move(in_flight), files_.open_for_client(id),
-                  gpus_.descriptor(lease.record())};
-    table_.note_attached(lease);
-    return opened;
+    try {
+      Opened opened{std::move(in_flight), files_.open_for_client(id, pid),
+                    gpus_.descriptor(lease.record())};
+      table_.note_attached(lease);
+      return opened;
+    } catch (const Error&) {
+      table_.check_not_removed(lease);  // For its log line.
+      throw;
+    }
   }
 
   // Returns once the daemon has closed its copy of every descriptor that a client has by now.

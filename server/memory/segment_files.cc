@@ -12,7 +12,7 @@
 #include "ops/loop/thread_pool.h"
 #include "os/crash_point.h"
 #include "os/file_lock.h"
-#include "shm/segment.h"
+#include "server/memory/slab.h"
 
 namespace tensord::server {
 namespace {
@@ -44,13 +44,6 @@ void resize(int fd, std::uint64_t size) {
     fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
 }
 
-// Only this says whether the memory exists.
-void reserve(int fd, std::uint64_t size) {
-  while (fallocate(fd, 0, 0, static_cast<off_t>(size)) != 0) {
-    if (errno != EINTR) fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
-  }
-}
-
 void write_pattern(int fd, std::uint64_t offset, std::uint64_t size,
                    std::span<const std::byte> pattern) {
   constexpr std::uint64_t kChunkBytes = 64 << 10;
@@ -59,10 +52,6 @@ void write_pattern(int fd, std::uint64_t offset, std::uint64_t size,
   for (std::uint64_t done = 0; done < size; done += chunk.size()) {
     write_at(fd, std::span(chunk).first(std::min(chunk.size(), size - done)), offset + done);
   }
-}
-
-std::uint64_t cell_offset(std::uint32_t lock_index) {
-  return shm::kLocksOffset + lock_index * sizeof(shm::LockCell);
 }
 
 std::vector<shm::LockCell> read_cells(int fd, const Cells& cells) {
@@ -75,6 +64,18 @@ std::vector<shm::LockCell> read_cells(int fd, const Cells& cells) {
 }
 
 }  // namespace
+
+void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size) {
+  while (fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
+    if (errno != EINTR) fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
+  }
+}
+
+void punch_pages(int fd, std::uint64_t offset, std::uint64_t size) {
+  if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+                static_cast<off_t>(size)) != 0)
+    fail_os("cannot free ", format_bytes(size), " in ", kShmFolder);
+}
 
 SegmentFiles::SegmentFiles(const Instance& instance, std::uint64_t store_id)
     : prefix_(str_cat(instance.name(), "-", format_hex(store_id), "-")), group_(instance.group()) {}
@@ -90,11 +91,18 @@ Fd SegmentFiles::open_existing(shm::SegmentId id) const {
   Fd fd(open(path.c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK));
   if (!fd && errno != ENOENT) fail_os("cannot open ", path);
   // Anyone can create a file in the folder under the name of one that was removed.
-  if (!fd || stat_file(fd.get()).st_uid != geteuid()) {
-    fail(ErrorCode::kUnavailable, "segment ", format_hex(id), " is damaged: ", path,
-         " was removed");
-  }
+  if (!fd || stat_file(fd.get()).st_uid != geteuid()) fail_removed(id);
   return fd;
+}
+
+void SegmentFiles::fail_removed(shm::SegmentId id) const {
+  fail(ErrorCode::kUnavailable, "segment ", format_hex(id), " is damaged: ", path_of(id),
+       " was removed");
+}
+
+bool SegmentFiles::exists(shm::SegmentId id) const noexcept {
+  struct stat status {};
+  return lstat(path_of(id).c_str(), &status) == 0 ? status.st_uid == geteuid() : errno != ENOENT;
 }
 
 void SegmentFiles::create(const shm::Header& header) const {
@@ -104,9 +112,14 @@ void SegmentFiles::create(const shm::Header& header) const {
     const int fd = object.get_mapping_handle().handle;
     crash_point("a file is created");
     if (group_) admit(path_of(header.id), group_);
-    resize(fd, shm::file_bytes(header));
-    try_huge_pages(fd, shm::file_bytes(header));
-    reserve(fd, shm::file_bytes(header));
+    resize(fd, shm::file_length(header));
+    if (header.is_sparse != 0) {
+      allocate_pages(fd, 0, sparse_head_bytes());
+      allocate_pages(fd, shm::file_bytes(header), page_bytes());
+    } else {
+      try_huge_pages(fd, shm::file_bytes(header));
+      allocate_pages(fd, 0, shm::file_bytes(header));
+    }
     write_at(fd, bytes_of(header), 0);
   } catch (const ipc::interprocess_exception& error) {
     throw os_error(error.get_native_error(), "cannot create " + path_of(header.id));
@@ -119,7 +132,7 @@ void SegmentFiles::recycle(shm::SegmentId old_id, const shm::Header& header) con
     fail_os("cannot rename ", path_of(old_id));
   crash_point("a warm file is renamed");
   resize(fd.get(), shm::file_bytes(header));
-  reserve(fd.get(), shm::file_bytes(header));
+  allocate_pages(fd.get(), 0, shm::file_bytes(header));
   write_pattern(fd.get(), 0, header.data_offset, bytes_of(std::byte{0}));
   write_at(fd.get(), bytes_of(header), 0);
 }
@@ -172,9 +185,11 @@ void SegmentFiles::raise_versions(const Cells& cells, std::uint64_t least) const
   }
 }
 
-Fd SegmentFiles::open_for_client(shm::SegmentId id) const {
+Fd SegmentFiles::open_for_client(shm::SegmentId id, std::uint32_t pid) const {
   Fd fd = open_existing(id);
-  if (!try_lock_byte(fd.get(), shm::kInUseByte, Sharing::kShared)) {
+  for (const std::uint64_t byte :
+       {shm::kInUseByte, shm::kHoldsAllByte, shm::numbered_byte(shm::kPeerPidBytes, pid)}) {
+    if (try_lock_byte(fd.get(), byte, Sharing::kShared)) continue;
     fail(ErrorCode::kUnavailable, "another process has locked the file of segment ",
          format_hex(id));
   }

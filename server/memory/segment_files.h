@@ -21,13 +21,23 @@ struct Cells {
   std::uint32_t count = 0;
 };
 
+constexpr std::uint64_t cell_offset(std::uint32_t lock_index) {
+  return shm::kLocksOffset + lock_index * sizeof(shm::LockCell);
+}
+
+// Only this says whether the memory exists.
+void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size);
+
+// Frees whole pages, which then read as zeros.
+void punch_pages(int fd, std::uint64_t offset, std::uint64_t size);
+
 // Thread-safe.
 class SegmentFiles {
  public:
   SegmentFiles(const Instance& instance, std::uint64_t store_id);
 
-  // On return every page exists, and is zeros apart from the header. Both of these leave the file
-  // to the caller to remove if they throw.
+  // On return every page exists, unless it is sparse, and is zeros apart from the header. Both of
+  // these leave the file to the caller to remove if they throw.
   void create(const shm::Header& header) const;
   // Renames a segment that nobody maps, and is at least as large. Its data is left as it was.
   void recycle(shm::SegmentId old_id, const shm::Header& header) const;
@@ -55,7 +65,7 @@ class SegmentFiles {
   void raise_versions(const Cells& cells, std::uint64_t least) const;
 
   // A fresh description that marks the segment in use for as long as it, or a mapping of it, lasts.
-  Fd open_for_client(shm::SegmentId id) const;
+  Fd open_for_client(shm::SegmentId id, std::uint32_t pid) const;
 
   // One that does not. Throws Unavailable if the file is gone.
   Fd open_existing(shm::SegmentId id) const;
@@ -63,7 +73,12 @@ class SegmentFiles {
   // For shm_open(), without the leading slash.
   std::string name_of(shm::SegmentId id) const;
 
+  std::string path_of(shm::SegmentId id) const;
+
+  [[noreturn]] void fail_removed(shm::SegmentId id) const;
+
   // In doubt, yes.
+  bool exists(shm::SegmentId id) const noexcept;
   bool is_in_use(shm::SegmentId id) const noexcept;
 
   // Why the file cannot be served, if it is missing, damaged or of a newer format.
@@ -78,8 +93,6 @@ class SegmentFiles {
   std::vector<shm::SegmentId> list() const;
 
  private:
-  std::string path_of(shm::SegmentId id) const;
-
   std::string prefix_;
   std::optional<gid_t> group_;
 };

@@ -1,7 +1,7 @@
 #include "server/memory/segment_table.h"
 
 #include "core/fail.h"
-#include "shm/segment.h"
+#include "server/host/log.h"
 
 namespace tensord::server {
 namespace {
@@ -15,53 +15,91 @@ constexpr Clock::duration kSlowestProbe = 2s;
 // An allocation probes this many of the latest segments, which is where a loop finds its last one.
 constexpr std::size_t kLatestProbes = 8;
 
+[[noreturn]] void fail_freed(shm::SegmentId id) {
+  fail(ErrorCode::kNotFound, "segment ", format_hex(id), " has been freed, or the ticket is wrong");
+}
+
 }  // namespace
 
-SegmentTable::Lease::Lease(SegmentTable& table, Row& row, std::optional<std::uint64_t> bytes)
-    : table_(&table), row_(&row), bytes_(bytes) {
-  if (row.leases++ == 0) table.unleased_.erase(row.position);
-  if (!bytes_) return;
-  ++row.names;
-  row.leased_bytes += round_up(*bytes_, row.record.alignment());
+template <typename Change>
+void SegmentTable::change_keepers(const Lease& lease, const Change& change) {
+  change(lease.row_->keepers);
+  if (!lease.piece_) return;
+  SparseSlab& slab = *lease.row_->sparse;
+  Keepers& keepers = slab.find(*lease.piece_)->keepers;
+  change(keepers);
+  slab.set_loose(*lease.piece_, keepers.leases == 0);
+}
+
+SegmentTable::Lease::Lease(SegmentTable& table, Row& row, std::optional<std::uint32_t> piece,
+                           bool is_pin)
+    : table_(&table), row_(&row), piece_(piece), is_pin_(is_pin) {
+  change_keepers(*this, [&](Keepers& keepers) {
+    ++keepers.leases;
+    keepers.pins += is_pin ? 1 : 0;
+  });
+  if (!piece) ++row.whole_leases;
+  table.unwatch_if_leased(row);
 }
 
 SegmentTable::Lease::~Lease() {
   if (row_ == nullptr) return;
   const MutexLock lock(table_->mutex_);
-  if (bytes_) {
-    --row_->names;
-    row_->leased_bytes -= round_up(*bytes_, row_->record.alignment());
-  }
-  if (--row_->leases == 0) table_->watch(*row_);
+  bool was_last = false;
+  change_keepers(*this, [&](Keepers& keepers) {
+    was_last = --keepers.leases == 0;
+    keepers.pins -= is_pin_ ? 1 : 0;
+  });
+  if (!piece_) --row_->whole_leases;
+  if (was_last) table_->watch(*row_);
 }
 
-SegmentTable::SegmentTable(const std::vector<SegmentRecord>& adopted, const SegmentFiles& files)
-    : files_(files) {
+SegmentTable::SegmentTable(const std::vector<SegmentRecord>& adopted, const SegmentFiles& files,
+                           Budget& budget)
+    : files_(files), budget_(budget) {
   for (const SegmentRecord& record : adopted) {
     // The catalog does not say how far a slab was carved, or whether anyone may map a segment by
     // name, so assume the worst of both.
-    Row& row = insert(record);
+    Row& row = insert(record, true);
     row.carved = {record.header.lock_count, record.data_bytes()};
     row.may_be_pooled = false;
+    budget.charge(row.bytes);
   }
 }
 
 SegmentTable::Lease SegmentTable::add(const SegmentRecord& record) {
   const MutexLock lock(mutex_);
-  return {*this, insert(record), 0};
+  return {*this, insert(record, false)};
+}
+
+std::uint64_t SegmentTable::cost_of_carving(shm::SegmentId slab, std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  const auto found = rows_.find(slab);
+  if (found == rows_.end() || !found->second.sparse) return 0;
+  Row& row = found->second;
+  if (row.sparse->wants_trim()) trim(row);
+  return row.sparse->cost_of(bytes).value_or(0);
 }
 
 std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab,
                                                         const MemorySpace& space, SegmentKind kind,
-                                                        std::uint64_t bytes) {
+                                                        bool is_sparse, std::uint64_t bytes) {
   const MutexLock lock(mutex_);
   const auto found = rows_.find(slab);
   if (found == rows_.end()) return std::nullopt;
   Row& row = found->second;
-  if (row.record.kind != kind || !space.is_where(row.record)) return std::nullopt;
-  const std::optional<Storage> storage = row.carved.advance(row.record, bytes);
-  if (!storage) return std::nullopt;
-  return Carved{Lease(*this, row, bytes), *storage};
+  if (row.record.kind != kind || !space.is_where(row.record) ||
+      is_sparse != (row.sparse != nullptr) || is_removed(row))
+    return std::nullopt;
+  if (!is_sparse) {
+    const std::optional<Storage> storage = row.carved.advance(row.record, bytes);
+    if (!storage) return std::nullopt;
+    return Carved{Lease(*this, row), *storage};
+  }
+  if (!row.sparse->cost_of(bytes)) return std::nullopt;
+  const Storage storage = row.sparse->carve(bytes);
+  recharge(row);
+  return Carved{Lease(*this, row, storage.lock_index), storage};
 }
 
 std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
@@ -70,22 +108,64 @@ std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
   return found != rows_.end() ? found->second.record.data_bytes() : 0;
 }
 
+bool SegmentTable::is_freed(const EntryRecord& entry) {
+  const MutexLock lock(mutex_);
+  const Row& row = find(entry.segment, nullptr);
+  return row.sparse && !row.sparse->has(entry.contents.members.at(0).storage.lock_index);
+}
+
 SegmentTable::Lease SegmentTable::lease(shm::SegmentId id, const shm::Ticket* ticket,
-                                        std::uint64_t bytes) {
+                                        const Contents& contents) {
   const MutexLock lock(mutex_);
   Row& row = find(id, ticket);
   row.kept_until = {};
-  return {*this, row, bytes};
+  if (!row.sparse || contents.members.size() != 1) return {*this, row};
+  const Storage& storage = contents.members[0].storage;
+  if (row.sparse->learn(storage) != nullptr) return {*this, row, storage.lock_index};
+  if (ticket != nullptr) fail_invalid("the storage was not allocated, or has been freed");
+  return {*this, row};
 }
 
 SegmentTable::Lease SegmentTable::keep(shm::SegmentId id, const shm::Ticket* ticket) {
   const MutexLock lock(mutex_);
-  return {*this, find(id, ticket), std::nullopt};
+  return {*this, find(id, ticket)};
 }
 
-void SegmentTable::await_client(const Lease& lease) {
+SegmentTable::Lease SegmentTable::pin(shm::SegmentId id, const shm::Ticket* ticket,
+                                      bool is_limited) {
   const MutexLock lock(mutex_);
-  lease.row_->kept_until = Clock::now() + kAttachTime;
+  Row& row = find(id, ticket);
+  std::optional<std::uint32_t> piece;
+  if (is_limited && row.sparse) piece = shm::lock_index_in(*ticket);
+  if (piece && row.sparse->find(*piece) == nullptr) piece.reset();  // It is from before a restart.
+  return {*this, row, piece, true};
+}
+
+void SegmentTable::check_not_removed(const Lease& lease) {
+  const MutexLock lock(mutex_);
+  if (is_removed(*lease.row_)) files_.fail_removed(lease.record().header.id);
+}
+
+void SegmentTable::note_named(const Lease& lease, const std::string& name, std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  change_keepers(lease, [&](Keepers& keepers) {
+    ++keepers.names;
+    keepers.name = name;
+  });
+  lease.row_->named_bytes += round_up(bytes, lease.record().alignment());
+}
+
+void SegmentTable::note_name_gone(const Lease& lease, std::uint64_t bytes) {
+  const MutexLock lock(mutex_);
+  change_keepers(lease, [](Keepers& keepers) { --keepers.names; });
+  lease.row_->named_bytes -= round_up(bytes, lease.record().alignment());
+}
+
+void SegmentTable::await_client(const Lease& lease, bool is_attached) {
+  const MutexLock lock(mutex_);
+  const Clock::time_point until = Clock::now() + kAttachTime;
+  if (!is_attached) lease.row_->kept_until = until;
+  if (lease.piece_) lease.row_->sparse->find(*lease.piece_)->awaited_until = until;
 }
 
 void SegmentTable::note_attached(const Lease& lease) {
@@ -94,24 +174,31 @@ void SegmentTable::note_attached(const Lease& lease) {
   lease.row_->was_found_unused = false;
 }
 
+void SegmentTable::expose(const Lease& lease) {
+  const MutexLock lock(mutex_);
+  if (lease.piece_ && !is_removed(*lease.row_)) lease.row_->sparse->expose(*lease.piece_);
+}
+
 void SegmentTable::bar_from_pool(const Lease& lease) {
   const MutexLock lock(mutex_);
   lease.row_->may_be_pooled = false;
 }
 
-bool SegmentTable::is_kept_only_by(const Lease& lease, std::size_t lease_count) {
+std::optional<std::uint64_t> SegmentTable::freed_by(const Lease& lease, std::size_t lease_count) {
   const MutexLock lock(mutex_);
   const Row& row = *lease.row_;
-  return row.leases == lease_count && row.kept_until <= Clock::now() &&
-         !files_.is_in_use(row.record.header.id);
+  if (row.keepers.leases != lease_count || row.kept_until > Clock::now() ||
+      files_.is_in_use(row.record.header.id))
+    return std::nullopt;
+  return row.bytes;
 }
 
 std::vector<SegmentTable::Unused> SegmentTable::take_unused(Probe probe) {
   std::vector<Unused> unused;
   const MutexLock lock(mutex_);
   const Clock::time_point now = Clock::now();
-  std::size_t left = probe == Probe::kLatest ? kLatestProbes : unleased_.size();
-  for (auto next = unleased_.begin(); next != unleased_.end() && left-- > 0;) {
+  std::size_t left = probe == Probe::kLatest ? kLatestProbes : watched_.size();
+  for (auto next = watched_.begin(); next != watched_.end() && left-- > 0;) {
     Row& row = **next++;
     if (probe == Probe::kDue) {
       const bool is_due = row.next_probe <= now;
@@ -122,29 +209,16 @@ std::vector<SegmentTable::Unused> SegmentTable::take_unused(Probe probe) {
       alarm_.ring_by(std::max(row.next_probe, Clock::now() + kFirstProbe));
       if (!is_due) continue;
     }
-    if (is_needed(row, now)) continue;
-    unused.push_back({row.record, row.may_be_pooled});
-    unleased_.erase(row.position);
+    if (row.keepers.leases != 0 || is_needed(row, now)) {
+      if (row.sparse && probe != Probe::kLatest) trim(row);
+      continue;
+    }
+    is_removed(row);  // That also makes it look unused.
+    unused.push_back({row.record, row.bytes, row.may_be_pooled});
+    watched_.erase(row.position.value());
     rows_.erase(unused.back().record.header.id);
   }
   return unused;
-}
-
-Usage SegmentTable::usage() {
-  const MutexLock lock(mutex_);
-  Usage usage{.segment_count = rows_.size()};
-  for (const auto& [id, row] : rows_) {
-    const std::uint64_t bytes = shm::file_bytes(row.record.header);
-    const bool is_named_slab = row.record.kind == SegmentKind::kNamedSlab;
-    usage.used_bytes += bytes;
-    if (row.names == 0) {
-      usage.unnamed_bytes += bytes;
-      if (is_named_slab || files_.is_retired(id)) usage.deleted_bytes += bytes;
-    } else if (is_named_slab && !row.record.gpu) {
-      usage.stranded_bytes += row.carved.bytes - std::min(row.carved.bytes, row.leased_bytes);
-    }
-  }
-  return usage;
 }
 
 // For a segment without a lease.
@@ -160,25 +234,69 @@ bool SegmentTable::is_needed(Row& row, Clock::time_point now) {
   return true;
 }
 
-SegmentTable::Row& SegmentTable::insert(const SegmentRecord& record) {
+// We keep no descriptor of a segment, so nothing can bring its file back.
+bool SegmentTable::is_removed(Row& row) {
+  if (files_.exists(row.record.header.id)) return false;
+  if (std::exchange(row.is_logged_as_removed, true)) return true;
+  const Keepers& keepers = row.keepers;
+  const std::string lost = keepers.names == 0     ? "no name"
+                           : row.record.is_slab() ? str_cat(keepers.names, " of the small tensors")
+                                                  : quote(keepers.name);
+  log_line(LogLevel::kError, "something has removed ", files_.path_of(row.record.header.id),
+           ", which held ", lost, "; only processes that map it still have its values");
+  if (row.sparse) {
+    for (const auto& [index, piece] : row.sparse->pieces()) {
+      if (piece.keepers.names != 0)
+        log_line(LogLevel::kError, quote(piece.keepers.name), " is lost");
+    }
+  }
+  return true;
+}
+
+SegmentTable::Row& SegmentTable::insert(const SegmentRecord& record, bool is_adopted) {
   Row& row = rows_.emplace(record.header.id, Row{record}).first->second;
+  if (is_sparse(record)) row.sparse = std::make_unique<SparseSlab>(files_, record, is_adopted);
+  row.is_adopted = is_adopted;
+  row.bytes = row.sparse ? row.sparse->resident_bytes() : shm::file_bytes(record.header);
   watch(row);
   return row;
 }
 
 SegmentTable::Row& SegmentTable::find(shm::SegmentId id, const shm::Ticket* ticket) {
   const auto found = rows_.find(id);
-  if (found == rows_.end() || (ticket != nullptr && *ticket != found->second.record.ticket))
-    fail(ErrorCode::kNotFound, "segment ", format_hex(id),
-         " has been freed, or the ticket is wrong");
-  return found->second;
+  if (found == rows_.end()) fail_freed(id);
+  Row& row = found->second;
+  if (ticket == nullptr || *ticket == row.record.ticket) return row;
+  if (!row.sparse || shm::slab_ticket(*ticket) != row.record.ticket ||
+      !row.sparse->has(shm::lock_index_in(*ticket).value()))
+    fail_freed(id);
+  return row;
 }
 
 void SegmentTable::watch(Row& row) {
-  row.position = unleased_.insert(unleased_.begin(), &row);
+  const Clock::time_point soon = Clock::now() + kFirstProbe;
+  row.next_probe = row.position ? std::min(row.next_probe, soon) : soon;
   row.probe_interval = kFirstProbe;
-  row.next_probe = Clock::now() + kFirstProbe;
+  if (row.position) watched_.erase(*row.position);
+  row.position = watched_.insert(row.keepers.leases == 0 ? watched_.begin() : watched_.end(), &row);
   alarm_.ring_by(row.next_probe);
+}
+
+void SegmentTable::unwatch_if_leased(Row& row) {
+  if (!row.position || row.keepers.leases == 0 || (row.sparse && row.sparse->has_loose())) return;
+  watched_.erase(*row.position);
+  row.position.reset();
+}
+
+void SegmentTable::trim(Row& row) {
+  row.sparse->trim(row.whole_leases != 0);
+  recharge(row);
+  unwatch_if_leased(row);
+}
+
+void SegmentTable::recharge(Row& row) {
+  const std::uint64_t before = std::exchange(row.bytes, row.sparse->resident_bytes());
+  row.bytes > before ? budget_.charge(row.bytes - before) : budget_.refund(before - row.bytes);
 }
 
 }  // namespace tensord::server

@@ -2,40 +2,35 @@
 //
 // A segment is needed while the daemon holds a Lease on it (for a name, a pin or a call), while its
 // client is about to attach, or while any process maps it. The kernel keeps track of the last, so
-// that needs nothing from clients and survives the daemon's restart.
+// that needs nothing from clients and survives the daemon's restart. A sparse slab is also freed in
+// part, so a lease there is for one piece if it can be.
 #pragma once
 
 #include <list>
 #include <unordered_map>
 
 #include "server/memory/alarm.h"
+#include "server/memory/budget.h"
 #include "server/memory/gpu_memory.h"
-#include "server/memory/segment_files.h"
-#include "server/memory/slab.h"
+#include "server/memory/sparse_slab.h"
+#include "server/memory/usage.h"
 
 namespace tensord::server {
-
-struct Usage {
-  std::uint64_t limit_bytes = 0;
-  std::uint64_t used_bytes = 0;
-  std::uint64_t unnamed_bytes = 0;
-  std::uint64_t stranded_bytes = 0;
-  std::uint64_t pooled_bytes = 0;
-  std::uint64_t segment_count = 0;
-  std::uint64_t deleted_bytes = 0;
-};
 
 // Thread-safe. Leases must not outlive it.
 class SegmentTable {
   struct Row;
 
  public:
-  // Keeps a segment alive on behalf of some of its bytes. Dropping one frees nothing by itself, so
-  // a daemon that stops leaves every segment for the next.
+  // Keeps a segment alive. Dropping one frees nothing by itself, so a daemon that stops leaves
+  // every segment for the next.
   class Lease {
    public:
     Lease(Lease&& other) noexcept
-        : table_(other.table_), row_(std::exchange(other.row_, nullptr)), bytes_(other.bytes_) {}
+        : table_(other.table_),
+          row_(std::exchange(other.row_, nullptr)),
+          piece_(other.piece_),
+          is_pin_(other.is_pin_) {}
     Lease& operator=(Lease&&) = delete;
     ~Lease();
 
@@ -43,11 +38,14 @@ class SegmentTable {
 
    private:
     friend class SegmentTable;
-    Lease(SegmentTable& table, Row& row, std::optional<std::uint64_t> bytes);  // Under the mutex.
+    // Under the mutex.
+    Lease(SegmentTable& table, Row& row, std::optional<std::uint32_t> piece = {},
+          bool is_pin = false);
 
     SegmentTable* table_;
     Row* row_;
-    std::optional<std::uint64_t> bytes_;  // None if it is not for a name.
+    std::optional<std::uint32_t> piece_;  // None if it is for the whole segment.
+    bool is_pin_;
   };
 
   struct Carved {
@@ -57,6 +55,7 @@ class SegmentTable {
 
   struct Unused {
     SegmentRecord record;
+    std::uint64_t bytes;  // What it was charged.
     bool may_be_pooled;
   };
 
@@ -64,68 +63,132 @@ class SegmentTable {
   // out, the few that lost their lease last, or all.
   enum class Probe { kDue, kLatest, kAll };
 
-  SegmentTable(const std::vector<SegmentRecord>& adopted, const SegmentFiles& files);
+  // What a lease or a process holds.
+  struct Holding {
+    std::string name;
+    Held state = Held::kNamed;
+    std::uint64_t bytes = 0;
+    std::pair<shm::SegmentId, std::uint32_t> identity{};
+  };
+
+  struct Mapper {
+    std::uint32_t pid = 0;    // 0 if it is unknown.
+    bool is_foreign = false;  // The pid is of another namespace.
+    bool is_call = false;     // It is a call that the daemon serves.
+
+    friend auto operator<=>(const Mapper&, const Mapper&) = default;
+  };
+
+  // Charges the adopted segments to the budget, and from then on the pages of sparse slabs.
+  SegmentTable(const std::vector<SegmentRecord>& adopted, const SegmentFiles& files,
+               Budget& budget);
 
   Lease add(const SegmentRecord& record);
+
+  // What carve() would allocate, which the caller must first make room for.
+  std::uint64_t cost_of_carving(shm::SegmentId slab, std::uint64_t bytes);
 
   // The next bytes and lock of a slab, which are zeros and were never handed out before. Nothing
   // if there is no such slab of that kind in that space, or no room in it.
   std::optional<Carved> carve(shm::SegmentId slab, const MemorySpace& space, SegmentKind kind,
-                              std::uint64_t bytes);
+                              bool is_sparse, std::uint64_t bytes);
 
   // The size of the data area, or 0 if the segment is gone.
   std::uint64_t data_bytes(shm::SegmentId id);
 
-  // These throw NotFound if the segment is gone or the ticket is wrong. Only the daemon itself may
-  // go without a ticket. lease() is for a name, and keep() is not.
-  Lease lease(shm::SegmentId id, const shm::Ticket* ticket, std::uint64_t bytes);
-  Lease keep(shm::SegmentId id, const shm::Ticket* ticket);
+  // Whether the entry's tensor has been freed from its slab.
+  bool is_freed(const EntryRecord& entry);
 
-  // Keeps a new allocation for a while, or until someone attaches to it or names it.
-  void await_client(const Lease& lease);
+  // These throw NotFound if the memory is gone or the ticket is wrong. Only the daemon itself may
+  // go without a ticket. keep() is for the whole segment, and so is pin() unless it `is_limited` to
+  // the tensor that the ticket names.
+  Lease lease(shm::SegmentId id, const shm::Ticket* ticket, const Contents& contents);
+  Lease keep(shm::SegmentId id, const shm::Ticket* ticket);
+  Lease pin(shm::SegmentId id, const shm::Ticket* ticket, bool is_limited);
+
+  // Throws Unavailable if the segment's file has been removed.
+  void check_not_removed(const Lease& lease);
+
+  // `bytes` are those of the name's storages.
+  void note_named(const Lease& lease, const std::string& name, std::uint64_t bytes);
+  void note_name_gone(const Lease& lease, std::uint64_t bytes);
+
+  // Keeps a new allocation for a while, or until someone attaches to it or names it. A client that
+  // `is_attached` already will come for no descriptor, and is awaited only by its piece.
+  void await_client(const Lease& lease, bool is_attached = false);
   void note_attached(const Lease& lease);
+
+  // For memory that is described to a client which does not say what it holds.
+  void expose(const Lease& lease);
 
   // For a segment that may be mapped by name, where the kernel tells us nothing of its users.
   void bar_from_pool(const Lease& lease);
 
-  // Whether the segment would be freed if that many leases ended, of which this is one.
-  bool is_kept_only_by(const Lease& lease, std::size_t lease_count);
+  // What would be freed on the host if that many leases ended, of which this is one. Nothing if the
+  // segment would stay.
+  std::optional<std::uint64_t> freed_by(const Lease& lease, std::size_t lease_count);
 
-  // Forgets the probed segments that nobody needs. The caller must free them.
+  // Forgets the probed segments that nobody needs, which the caller must free, and trims the slabs.
   std::vector<Unused> take_unused(Probe probe);
 
   // It rings when a probe is due.
   Alarm& alarm() noexcept { return alarm_; }
 
-  // Without the limit and the pool.
+  // Of the segments only. It logs those whose files have been removed.
   Usage usage();
+
+  Holding holding_of(const Lease& lease);
+  std::vector<std::pair<Mapper, Holding>> mappers(bool with_named);
 
  private:
   struct Row {
+    // Or it may have.
+    bool has_unnamed_pieces() const {
+      return sparse && (sparse->has_loose() || keepers.leases > keepers.names);
+    }
+
     SegmentRecord record;
-    std::uint32_t leases = 0;
-    std::uint32_t names = 0;
-    std::uint64_t leased_bytes = 0;
+    Keepers keepers{};  // With those of its pieces.
+    std::uint32_t whole_leases = 0;
+    std::uint64_t bytes = 0;  // What it is charged.
+    std::uint64_t named_bytes = 0;
     SlabCursor carved{};
+    std::unique_ptr<SparseSlab> sparse{};
     Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
     bool was_found_unused = false;
     bool may_be_pooled = true;
-    // While it has no lease:
-    std::list<Row*>::iterator position{};  // In unleased_.
+    bool is_adopted = false;
+    bool is_logged_as_removed = false;
+    // While it has no lease, or a loose piece:
+    std::optional<std::list<Row*>::iterator> position{};  // In watched_.
     Clock::time_point next_probe{};
     Clock::duration probe_interval{};
   };
 
+  template <typename Change>
+  static void change_keepers(const Lease& lease, const Change& change);
+
   bool is_needed(Row& row, Clock::time_point now) TENSORD_REQUIRES(mutex_);
-  Row& insert(const SegmentRecord& record) TENSORD_REQUIRES(mutex_);
+  bool is_removed(Row& row) TENSORD_REQUIRES(mutex_);
+  Row& insert(const SegmentRecord& record, bool is_adopted) TENSORD_REQUIRES(mutex_);
   Row& find(shm::SegmentId id, const shm::Ticket* ticket) TENSORD_REQUIRES(mutex_);
   void watch(Row& row) TENSORD_REQUIRES(mutex_);
+  void unwatch_if_leased(Row& row) TENSORD_REQUIRES(mutex_);
+  void trim(Row& row) TENSORD_REQUIRES(mutex_);
+  void recharge(Row& row) TENSORD_REQUIRES(mutex_);
+
+  // In segment_survey.cc.
+  void add_usage(const Row& row, Usage& usage) const;
+  Holding holding_of(const Row& row, std::optional<std::uint32_t> piece) const;
+  void add_mappers(const Row& row, std::vector<std::pair<Mapper, Holding>>& out) const;
 
   const SegmentFiles& files_;
+  Budget& budget_;
   Alarm alarm_;
   Mutex mutex_;
   std::unordered_map<shm::SegmentId, Row> rows_ TENSORD_GUARDED_BY(mutex_);
-  std::list<Row*> unleased_ TENSORD_GUARDED_BY(mutex_);  // The latest first.
+  std::list<Row*> watched_
+      TENSORD_GUARDED_BY(mutex_);  // Those without a lease first, latest first.
 };
 
 }  // namespace tensord::server

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "server/catalog/records.h"
+#include "shm/holds.h"
 
 namespace tensord::server {
 
@@ -17,7 +18,20 @@ struct Packing {
 inline constexpr Packing kHostPacking{256 << 10, 64 << 10, 2 << 20, 512, kStorageAlignment};
 inline constexpr Packing kGpuPacking{4 << 20, 2 << 20, 32 << 20, 2048, kGpuAlignment};
 
-// How much of a slab has been handed out. It never goes back, so an old view shows no new tensor.
+// Slabs in host memory are sparse if their creator says what it holds: see sparse_slab.h. The
+// others are dense, and are freed only as a whole. The catalog tells them apart by their size.
+inline constexpr std::uint64_t kSparseDataBytes = 32 << 20;
+
+inline bool is_sparse(const SegmentRecord& record) {
+  return record.is_slab() && record.header.lock_count == shm::kSparseLocks &&
+         record.header.data_bytes == kSparseDataBytes;
+}
+
+// The header and the reader records, which a sparse slab always has.
+inline std::uint64_t sparse_head_bytes() { return round_up(shm::kLocksOffset, page_bytes()); }
+
+// How much of a dense slab has been handed out. It never goes back, so an old view shows no new
+// tensor.
 struct SlabCursor {
   // Nothing if there is no room.
   std::optional<Storage> advance(const SegmentRecord& slab, std::uint64_t size) {

@@ -5,6 +5,52 @@
 #include "shm/channel/ring_format.h"
 
 namespace tensord::server {
+namespace {
+
+// What malloc() takes for that.
+constexpr std::uint64_t heap_bytes(std::uint64_t bytes) {
+  return bytes == 0 ? 0 : std::max<std::uint64_t>(round_up(bytes + 8, 16), 32);
+}
+
+// On the heap and in the catalog, whose pages have a little overhead.
+std::uint64_t text_cost(std::string_view text) {
+  const bool is_inline = text.size() <= std::string().capacity();
+  return (is_inline ? 0 : heap_bytes(text.size() + 1)) + text.size() + text.size() / 64;
+}
+
+constexpr std::uint64_t kTreeNodeBytes = 32;
+constexpr std::uint64_t kStoredNameBytes = 32;  // The rest of its row.
+constexpr std::uint64_t kStoredMemberBytes = 24;
+constexpr std::uint64_t kStoredDimensionBytes = 6;
+
+}  // namespace
+
+std::uint64_t least_description_cost(std::size_t members) {
+  return members * (sizeof(Member) + kStoredMemberBytes);
+}
+
+std::uint64_t description_cost(std::string_view name, const Contents& contents) {
+  // The registry and the segment table each have the name in a node.
+  std::uint64_t bytes =
+      2 * (heap_bytes(kTreeNodeBytes + 2 * sizeof(std::string)) + text_cost(name)) +
+      heap_bytes(sizeof(Binding) + 16) + kStoredNameBytes +
+      least_description_cost(contents.members.size());
+  for (const Member& member : contents.members) {
+    const std::size_t rank = member.layout.shape.size();
+    bytes += text_cost(member.key) + 2 * heap_bytes(rank * sizeof(std::int64_t)) +
+             rank * kStoredDimensionBytes;
+  }
+  for (const auto& [key, value] : contents.metadata)
+    bytes += heap_bytes(kTreeNodeBytes + 2 * sizeof(std::string)) + 8 + text_cost(key) +
+             text_cost(value);
+  return bytes;
+}
+
+void charge_description(Reclaimer& reclaimer, DescriptionCharge& charge, EntryKind kind,
+                        std::uint64_t bytes) {
+  if (kind != EntryKind::kBundle) return reclaimer.raise(charge, bytes);
+  with_context("for its keys, shapes and metadata", [&] { reclaimer.raise(charge, bytes); });
+}
 
 Cells cells_of(const Binding& binding) {
   const EntryRecord& record = binding.record;
@@ -57,22 +103,27 @@ Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint3
 
 Binding stage(Allocator& allocator, Blueprint blueprint) {
   Contents& contents = blueprint.contents;
+  contents.members.shrink_to_fit();
+  DescriptionCharge charge;
+  charge_description(allocator.reclaimer(), charge, blueprint.kind, description_cost("", contents));
   std::vector<std::uint64_t> sizes;
   sizes.reserve(contents.members.size());
   for (const Member& member : contents.members) sizes.push_back(nbytes(member.layout));
-  auto [lease, storages] =
-      blueprint.kind == EntryKind::kChannel
-          ? Allocation{allocator.allocate_channel(contents), {}}
-          : allocator.allocate(blueprint.kind, blueprint.space, sizes, blueprint.filling);
+  auto [lease, storages] = blueprint.kind == EntryKind::kChannel
+                               ? Allocation{allocator.allocate_channel(contents), {}}
+                               : allocator.allocate(blueprint.kind, blueprint.space, sizes,
+                                                    blueprint.filling, 0, blueprint.tracks_holds);
   for (std::size_t i = 0; i < storages.size(); ++i) contents.members[i].storage = storages[i];
   const std::uint64_t bytes = payload_bytes(contents);
-  return {
-      {blueprint.kind, 0, lease.record().header.id, std::move(contents)}, bytes, std::move(lease)};
+  return {{blueprint.kind, 0, lease.record().header.id, std::move(contents)},
+          bytes,
+          std::move(lease),
+          std::move(charge)};
 }
 
 Binding stage(SegmentTable& table, EntryRecord record, const shm::Ticket* ticket) {
   const std::uint64_t bytes = payload_bytes(record.contents);
-  SegmentTable::Lease lease = table.lease(record.segment, ticket, bytes);
+  SegmentTable::Lease lease = table.lease(record.segment, ticket, record.contents);
   return {std::move(record), bytes, std::move(lease)};
 }
 

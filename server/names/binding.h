@@ -13,9 +13,20 @@ struct Binding {
   EntryRecord record;
   std::uint64_t bytes;
   SegmentTable::Lease lease;
+  DescriptionCharge charge{};
 };
 
 using BindingPtr = std::shared_ptr<const Binding>;
+
+// About what the daemon's heap and its catalog take for a name with these contents.
+std::uint64_t description_cost(std::string_view name, const Contents& contents);
+
+// The least of that for so many members.
+std::uint64_t least_description_cost(std::size_t members);
+
+// Raises the charge to `bytes`, or throws OutOfMemory.
+void charge_description(Reclaimer& reclaimer, DescriptionCharge& charge, EntryKind kind,
+                        std::uint64_t bytes);
 
 // Those whose versions users see.
 Cells cells_of(const Binding& binding);
@@ -27,6 +38,7 @@ struct Blueprint {
   Filling filling = Filling::zeros();
   // Throws AlreadyExists unless what has the name already will do instead.
   std::function<void(const Binding&)> check_existing{};
+  bool tracks_holds = false;  // As for Allocator::allocate().
 };
 
 Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const MemorySpace& space,

@@ -13,22 +13,26 @@ namespace {
 // How often to ask whether the senders live, of pins that end with them.
 constexpr std::chrono::milliseconds kSenderInterval{500};
 
+// What a pin takes on the heap and in the catalog, apart from its name.
+constexpr std::uint64_t kPinBytes = 384;
+
 // Nothing if the segment takes no room there.
-std::uint64_t bytes_on(const cuda::Gpu* gpu, const SegmentRecord& segment) {
-  if (gpu == nullptr) return segment.gpu ? 0 : shm::file_bytes(segment.header);
+std::uint64_t bytes_on(const cuda::Gpu* gpu, const SegmentRecord& segment,
+                       std::uint64_t host_bytes) {
+  if (gpu == nullptr) return segment.gpu ? 0 : host_bytes;
   return segment.gpu && segment.gpu->uuid == gpu->properties().uuid ? segment.gpu->bytes : 0;
 }
 
 }  // namespace
 
 Pins::Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table,
-           const shm::Liveness& liveness)
-    : catalog_(catalog), table_(table), liveness_(liveness) {
+           Reclaimer& reclaimer, const shm::Liveness& liveness)
+    : catalog_(catalog), table_(table), reclaimer_(reclaimer), liveness_(liveness) {
   for (const PinRecord& record : adopted) {
     if (table.data_bytes(record.segment) == 0 || pins_.contains(record.id)) {
       catalog.remove_pin(record);
     } else {
-      insert(record, table.keep(record.segment, nullptr));
+      insert(record, table.pin(record.segment, nullptr, false));
     }
   }
   thread_ = alarm_.start([this] { expire(); });
@@ -41,7 +45,9 @@ void Pins::add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& tick
       std::min<std::uint64_t>(lifetime_micros, longest.count()));
   const MutexLock lock(mutex_);
   if (pins_.contains(id)) return;
-  SegmentTable::Lease lease = table_.keep(segment, &ticket);
+  // The release's library names no sender, and may have its ticket from another tensor.
+  SegmentTable::Lease lease = table_.pin(segment, &ticket, sender.session != 0);
+  table_.check_not_removed(lease);
   if (pins_.size() >= kMost) make_room();
   const WallClock::time_point now = WallClock::now();
   PinRecord record{id, segment, now + lifetime, std::move(sender), now};
@@ -82,8 +88,9 @@ bool Pins::give_up_orphans(const cuda::Gpu* gpu, std::uint64_t bytes) {
     if (freed >= bytes) break;
     std::vector<std::uint64_t>& ids = by_segment[pin->record.segment];
     ids.push_back(pin->record.id);
-    const std::uint64_t size = bytes_on(gpu, pin->lease.record());
-    if (size == 0 || !table_.is_kept_only_by(pin->lease, ids.size())) continue;
+    const std::optional<std::uint64_t> on_host = table_.freed_by(pin->lease, ids.size());
+    const std::uint64_t size = on_host ? bytes_on(gpu, pin->lease.record(), *on_host) : 0;
+    if (size == 0) continue;
     chosen.insert(chosen.end(), ids.begin(), ids.end());
     freed += size;
   }
@@ -96,30 +103,41 @@ bool Pins::give_up_orphans(const cuda::Gpu* gpu, std::uint64_t bytes) {
   return true;
 }
 
-std::vector<Pins::Group> Pins::survey() {
+std::vector<Holder> Pins::survey() {
   expire();
   const MutexLock lock(mutex_);
-  std::map<std::pair<shm::SessionId, std::string_view>, std::vector<const Pin*>> grouped;
-  for (const auto& [id, pin] : pins_)
-    grouped[{pin.record.sender.session, pin.record.sender.name}].push_back(&pin);
-  std::vector<Group> groups;
-  for (const auto& [key, pins] : grouped) {
-    Group& group = groups.emplace_back(Group{std::string(key.second), key.first, 0, pins.size()});
-    std::set<shm::SegmentId> counted;
-    for (const Pin* const pin : pins) {
-      if (counted.insert(pin->record.segment).second)
-        group.bytes += pin->lease.record().data_bytes();
-    }
+  using Key = std::tuple<shm::SessionId, std::string, Held>;
+  std::map<Key, Holder> groups;
+  std::set<std::pair<const Holder*, std::pair<shm::SegmentId, std::uint32_t>>> counted;
+  for (const auto& [id, pin] : pins_) {
+    const Sender& sender = pin.record.sender;
+    SegmentTable::Holding held = table_.holding_of(pin.lease);
+    if (held.name.empty()) held.name = sender.name;
+    Holder& group = groups[{sender.session, held.name, held.state}];
+    ++group.reference_count;
+    if (counted.emplace(&group, held.identity).second) group.nbytes += held.bytes;
   }
-  std::ranges::stable_sort(groups, std::greater(), &Group::bytes);
-  return groups;
+  std::vector<Holder> holders;
+  for (const auto& [key, group] : groups) {
+    Holder& holder = holders.emplace_back(group);
+    shm::SessionId session = 0;
+    std::tie(session, holder.name, holder.state) = key;
+    if (session == 0) continue;
+    holder.pid = liveness_.pid_of(session);
+    holder.process = liveness_.describe(session);
+    holder.has_gone = !liveness_.is_alive(session);
+  }
+  return holders;
 }
 
 void Pins::insert(PinRecord record, SegmentTable::Lease lease) {
   const std::uint64_t id = record.id;
   expiries_.emplace(record.expiry, id);
   if (record.sender.is_needed_to_claim) ending_with_sender_.insert(id);
-  pins_.emplace(id, Pin{std::move(record), std::move(lease)});
+  Pin& pin = pins_.emplace(id, Pin{std::move(record), std::move(lease)}).first->second;
+  // A full store must still let its tensors travel to whoever will free them.
+  reclaimer_.raise(pin.charge, kPinBytes + 2 * pin.record.sender.name.size(),
+                   Reclaimer::IfFull::kOverdraw);
   schedule();
 }
 

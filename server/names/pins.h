@@ -1,5 +1,6 @@
 // A pin keeps a segment for a reference that is on its way to another process, where the kernel
-// cannot see it. Pins are in the catalog, so they survive a restart.
+// cannot see it. Pins are in the catalog, so they survive a restart. The catalog does not say which
+// tensor of a slab a pin is for, so after a restart it keeps them all.
 //
 // A pin ends when its reference is claimed, or at its expiry. Once its sender has gone it is an
 // *orphan*: the reference may still be in a queue, so it is given up only to make room.
@@ -8,8 +9,7 @@
 #include <set>
 #include <unordered_map>
 
-#include "server/catalog/catalog.h"
-#include "server/memory/segment_table.h"
+#include "server/memory/reclaimer.h"
 #include "shm/liveness.h"
 
 namespace tensord::server {
@@ -19,16 +19,8 @@ class Pins {
  public:
   static constexpr std::size_t kMost = 1'000'000;
 
-  // One sender's pins under one name.
-  struct Group {
-    std::string name;
-    shm::SessionId session = 0;
-    std::uint64_t bytes = 0;
-    std::uint64_t count = 0;
-  };
-
   Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table,
-       const shm::Liveness& liveness);
+       Reclaimer& reclaimer, const shm::Liveness& liveness);
 
   // Both do nothing the second time. A pin without a sender lasts a year at most.
   void add(std::uint64_t id, shm::SegmentId segment, const shm::Ticket& ticket,
@@ -44,13 +36,14 @@ class Pins {
   // null. If all of them would not be enough, it ends none and returns false.
   bool give_up_orphans(const cuda::Gpu* gpu, std::uint64_t bytes);
 
-  // Largest first.
-  std::vector<Group> survey();
+  // One for each sender and name.
+  std::vector<Holder> survey();
 
  private:
   struct Pin {
     PinRecord record;
     SegmentTable::Lease lease;
+    DescriptionCharge charge{};
   };
 
   void insert(PinRecord record, SegmentTable::Lease lease) TENSORD_REQUIRES(mutex_);
@@ -61,6 +54,7 @@ class Pins {
 
   Catalog& catalog_;
   SegmentTable& table_;
+  Reclaimer& reclaimer_;
   const shm::Liveness& liveness_;
   Mutex mutex_;
   std::unordered_map<std::uint64_t, Pin> pins_ TENSORD_GUARDED_BY(mutex_);

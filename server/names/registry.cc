@@ -64,6 +64,7 @@ class Registry::Reservation {
 Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
                    const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits)
     : catalog_(catalog),
+      table_(table),
       allocator_(allocator),
       files_(files),
       gpus_(gpus),
@@ -72,23 +73,36 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
       log_(catalog.revision()) {
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
   shm::Retirement last_change = shm::kDeleted;
+  std::vector<std::pair<std::string, std::uint64_t>> outdated;
   for (auto& [name, record] : snapshot.entries) {
+    if (table.is_freed(record)) {
+      outdated.emplace_back(name, record.revision);
+      continue;
+    }
     if (record.revision == catalog.revision()) last_change = shm::kReplaced;
     const auto [known, is_new] = damage.try_emplace(record.segment);
     if (is_new) known->second = files.damage(record.segment);
     // The name stays, so that opening it explains the damage and deleting it works.
     if (known->second)
       log_line(LogLevel::kError, "cannot serve ", quote(name), ": ", *known->second);
-    const BindingPtr binding = std::make_shared<Binding>(stage(table, std::move(record), nullptr));
+    const auto binding = std::make_shared<Binding>(stage(table, std::move(record), nullptr));
+    allocator.reclaimer().raise(binding->charge, description_cost(name, binding->record.contents),
+                                Reclaimer::IfFull::kOverdraw);
     if (gpus.is_lost(binding->lease.record()))
       log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
-    count(*binding, 1);
+    count(name, *binding, 1);
     bindings_.emplace(std::move(name), binding);
   }
   // The last daemon may have died between its last change and telling the clients.
   for (const Unbinding& last : snapshot.unbindings) {
     if (last.revision == catalog.revision() && table.data_bytes(last.segment) != 0)
       files.retire(table.keep(last.segment, nullptr).record(), last.lock_index, last_change);
+  }
+  // A damaged catalog has lost the change that freed these, and only zeros are left of them.
+  for (const auto& [name, revision] : outdated) {
+    log_line(LogLevel::kError, "cannot serve ", quote(name), ": its record is out of date");
+    log_ = EventLog(catalog.change(name, revision, nullptr, 0,
+                                   Unbinding{.first_version = above_lost_counts()}));
   }
 }
 
@@ -103,6 +117,7 @@ BindingPtr Registry::create(const std::string& name, const Blueprint& blueprint,
     const Reservation reservation(*this, lock, name);
     staged = std::make_shared<Binding>(stage(allocator_, blueprint));
     crash_point("a tensor is filled");
+    prepare(name, *staged);
   }
   // A commit does not wait for the reservation.
   if (BindingPtr existing = find_instead(name, blueprint, request)) return existing;
@@ -128,6 +143,7 @@ std::uint64_t Registry::commit(const std::string& name, const std::function<Bind
   auto binding = std::make_shared<Binding>(staged());
   check_entry(binding->record, binding->lease.record());
   gpus_.check_not_lost(binding->lease.record());
+  prepare(name, *binding);
   const MutexLock lock(mutex_);
   if (const auto revision = catalog_.revision_made_by(conditions.request)) return *revision;
   const BindingPtr old = find(name);
@@ -142,7 +158,12 @@ BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeo
   MutexLock lock(mutex_);
   while (true) {
     BindingPtr binding = find(name);
-    if (binding && binding->record.revision > newer_than) return binding;
+    if (binding && binding->record.revision > newer_than) {
+      // The reply takes about as much again.
+      if (binding->charge.bytes() >= HeapTrimmer::kWorthwhileBytes)
+        allocator_.reclaimer().heap().note_garbage(binding->charge.bytes());
+      return binding;
+    }
     if (deadline.expired()) {
       if (binding) fail(ErrorCode::kTimeout, "it is still at version ", binding->record.revision);
       if (timeout.duration().count() == 0) fail_not_found();
@@ -209,7 +230,9 @@ BindingPtr Registry::find(std::string_view name) const {
 BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> binding,
                             RequestId request) {
   const BindingPtr old = find(name);
-  if (binding) check_room(old.get(), *binding);
+  if (binding && !old && bindings_.size() >= max_names_)
+    fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
+         " names is reached; delete some, or raise --max-names");
   const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
   const std::uint64_t first_version =
       std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
@@ -219,13 +242,13 @@ BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> bi
                       request, unbinding);
   if (binding) {
     binding->record.revision = revision;
-    count(*binding, 1);
+    count(name, *binding, 1);
     bindings_[name] = binding;
   } else {
     bindings_.erase(name);
   }
   if (old) {
-    count(*old, -1);
+    count(name, *old, -1);
     files_.retire(old->lease.record(), unbinding->lock_index,
                   binding ? shm::kReplaced : shm::kDeleted);
   }
@@ -235,26 +258,24 @@ BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> bi
   return binding;
 }
 
-void Registry::check_room(const Binding* old, const Binding& binding) const {
-  if (old == nullptr && bindings_.size() >= max_names_)
-    fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
-         " names is reached; delete some, or raise --max-names");
-  const std::uint64_t freed = old != nullptr ? description_bytes(old->record.contents) : 0;
-  if (description_bytes_ - freed + description_bytes(binding.record.contents) >
-      kMaxDescriptionBytes) {
-    fail(ErrorCode::kOutOfMemory,
-         "the keys, shapes and metadata of all the names would pass the limit of ",
-         format_bytes(kMaxDescriptionBytes), "; delete some");
-  }
+// Refuses what could not be kept. Making room may take long, so the mutex is not held.
+void Registry::prepare(const std::string& name, Binding& binding) {
+  charge_description(allocator_.reclaimer(), binding.charge, binding.record.kind,
+                     description_cost(name, binding.record.contents));
+  table_.check_not_removed(binding.lease);
 }
 
 // `change` is 1 or -1.
-void Registry::count(const Binding& binding, int change) {
+void Registry::count(const std::string& name, const Binding& binding, int change) {
   const EntryKind kind = binding.record.kind;
   (kind == EntryKind::kTensor   ? counts_.tensors
    : kind == EntryKind::kBundle ? counts_.bundles
                                 : counts_.channels) += change;
-  description_bytes_ += change * description_bytes(binding.record.contents);
+  if (change > 0) {
+    table_.note_named(binding.lease, name, binding.bytes);
+  } else {
+    table_.note_name_gone(binding.lease, binding.bytes);
+  }
 }
 
 }  // namespace tensord::server

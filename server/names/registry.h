@@ -29,7 +29,7 @@ class Registry {
     std::uint64_t channels = 0;
   };
 
-  // Takes the snapshot's entries.
+  // Takes the snapshot's entries, even if they are over the budget.
   Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Allocator& allocator,
            const SegmentFiles& files, const GpuMemory& gpus, const Limits& limits);
 
@@ -70,10 +70,11 @@ class Registry {
       TENSORD_REQUIRES(mutex_);
   BindingPtr rebind(const std::string& name, std::shared_ptr<Binding> binding, RequestId request)
       TENSORD_REQUIRES(mutex_);
-  void check_room(const Binding* old, const Binding& binding) const TENSORD_REQUIRES(mutex_);
-  void count(const Binding& binding, int change) TENSORD_REQUIRES(mutex_);
+  void prepare(const std::string& name, Binding& binding);
+  void count(const std::string& name, const Binding& binding, int change) TENSORD_REQUIRES(mutex_);
 
   Catalog& catalog_;
+  SegmentTable& table_;
   Allocator& allocator_;
   const SegmentFiles& files_;
   const GpuMemory& gpus_;
@@ -86,7 +87,6 @@ class Registry {
   std::set<std::string> creating_ TENSORD_GUARDED_BY(mutex_);
   EventLog log_ TENSORD_GUARDED_BY(mutex_);
   Counts counts_ TENSORD_GUARDED_BY(mutex_);
-  std::uint64_t description_bytes_ TENSORD_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace tensord::server

@@ -4,21 +4,27 @@
 #include "server/rpc/handlers.h"
 
 namespace tensord::server {
+namespace {
+
+void encode_holders(const std::vector<Holder>& holders,
+                    google::protobuf::RepeatedPtrField<v1::Holder>& messages) {
+  for (const Holder& holder : holders) {
+    v1::Holder& out = *messages.Add();
+    out.set_name(holder.name);
+    out.set_state(static_cast<v1::Held>(holder.state));
+    out.set_byte_size(holder.nbytes);
+    out.set_pin_count(holder.reference_count);
+    out.set_pid(holder.pid);
+    out.set_process(holder.process);
+    out.set_has_gone(holder.has_gone);
+  }
+}
+
+}  // namespace
 
 void handle(const CallContext& call, const v1::ListPinsRequest& /*request*/,
             v1::ListPinsResponse& response) {
-  constexpr int kMostListed = 1000;
-  const shm::Liveness& liveness = *call.store.liveness();
-  for (const Pins::Group& group : call.store.pins().survey()) {
-    if (response.pinned_size() == kMostListed) break;
-    v1::Pinned& out = *response.add_pinned();
-    out.set_name(group.name);
-    out.set_byte_size(group.bytes);
-    out.set_pin_count(group.count);
-    if (group.session == 0) continue;
-    out.set_sender(liveness.describe(group.session));
-    out.set_sender_has_gone(!liveness.is_alive(group.session));
-  }
+  encode_holders(call.store.holders(true, 1000), *response.mutable_holders());
 }
 
 void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
@@ -38,6 +44,13 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_segment_count(usage.segment_count);
   response.set_deleted_bytes(usage.deleted_bytes);
   response.set_store_id(call.store.id());
+  response.set_pinned_bytes(usage.pinned_bytes);
+  response.set_description_bytes(usage.description_bytes);
+  response.set_daemon_bytes(usage.daemon_bytes);
+  response.set_catalog_bytes(usage.catalog_bytes);
+  response.set_shm_free_bytes(usage.shm_free_bytes);
+  response.set_shm_others_bytes(usage.shm_others_bytes);
+  encode_holders(call.store.holders(false, 10), *response.mutable_holders());
   for (const GpuUsage& gpu : call.store.gpus().usage()) {
     v1::GpuStatus& out = *response.add_gpus();
     out.set_uuid(gpu.properties.uuid);

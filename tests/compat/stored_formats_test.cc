@@ -4,6 +4,7 @@
 
 #include "server/catalog/catalog.h"
 #include "server/catalog/catalog_reader.h"
+#include "server/memory/slab.h"
 #include "shm/channel/ring_format.h"
 #include "shm/segment.h"
 #include "tests/support/expect.h"
@@ -50,6 +51,18 @@ TEST(SegmentFormat, ARangeOfAnyBundleSurvivesPacking) {
       EXPECT_EQ(std::pair(range.first, range.count), std::pair(first, count));
     }
   }
+}
+
+TEST(SegmentFormat, ASparseSlabIsPinned) {
+  using shm::HoldMarks;
+  using Numbers = std::vector<std::uint64_t>;
+  EXPECT_EQ((Numbers{offsetof(shm::Header, is_sparse), offsetof(HoldMarks, freed),
+                     offsetof(HoldMarks, exposed), offsetof(HoldMarks, taken), shm::row_offset(0),
+                     shm::row_offset(1), offsetof(shm::HoldRow, held), sizeof(shm::HoldTable)}),
+            (Numbers{44, 8, 520, 1032, 1544, 2064, 8, 534024}));
+  EXPECT_EQ((Numbers{shm::kHoldsAllByte, shm::numbered_byte(shm::kRowBytes, 1), shm::kSparseLocks,
+                     server::kSparseDataBytes}),
+            (Numbers{2, 0x3'0000'0002, 4096, 32 << 20}));
 }
 
 TEST(SegmentFormat, AChannelOfVersion1IsPinned) {

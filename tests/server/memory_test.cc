@@ -32,15 +32,15 @@ bool holds_only(const Tensor& tensor, int value) {
 
 TEST_F(Memory, ExistsWhenCreateReturns) {
   mebibytes("a", 5);
-  store.create("small", {1});
+  store.create("small", {50'000});
   std::uint64_t allocated = 0;
   for (const std::string& file : daemon.segment_files()) {
     struct stat status {};
     ASSERT_EQ(stat(file.c_str(), &status), 0);
-    EXPECT_GE(status.st_blocks * 512, status.st_size);
     EXPECT_EQ(status.st_mode & 0777, 0600);
-    allocated += status.st_size;
+    allocated += status.st_blocks * 512;
   }
+  EXPECT_GT(allocated, 5 * kMiB + 200'000);
   EXPECT_EQ(store.status().used_bytes, allocated);
 }
 
@@ -152,14 +152,25 @@ TEST_F(Memory, SlabSpaceIsNeverHandedOutTwice) {
   Tensor keeper = store.create("keeper", {16});
   Tensor old = store.create("x", {256}).fill_(1);
   store.remove("x");
-  EXPECT_EQ(store.status().stranded_bytes, 1024);
+  EXPECT_EQ(store.status().deleted_bytes, 1024);
   store.create("x", {256}).fill_(2);
   EXPECT_EQ(old[255].item<int>(), 1);
   EXPECT_EQ(store.status().segment_count, 1);
   store.remove("x");
+  EXPECT_EQ(store.status().stranded_bytes, 1024);
   store.remove("keeper");
   keeper = old = Tensor();
   EXPECT_TRUE(all_returns());
+}
+
+TEST_F(Memory, ACopyOnWriteMappingKeepsASmallTensor) {
+  const Tensor keeper = store.create("keeper", {1});
+  auto copy = store.create("x", {50'000}, DType::kUInt8, {.fill = 7}).map_copy_on_write();
+  store.remove("x");
+  EXPECT_GT(store.status().used_bytes, 50'000);
+  EXPECT_EQ(static_cast<const std::uint8_t*>(copy.get())[25'000], 7);
+  copy.reset();
+  EXPECT_LT(store.status().used_bytes, 50'000);
 }
 
 TEST_F(Memory, NamedAndUnnamedTensorsAndTwoProcessesUseSeparateSlabs) {
@@ -183,7 +194,9 @@ TEST_F(Memory, RacingCreatorsAllocateOnce) {
   EXPECT_EQ(store.open("big")[0].item<int>(), 6);
 }
 
-TEST_F(Memory, AHundredThousandTensorsNeedFewDescriptorsAndMappings) {
+using ManyNames = StoreTest;
+
+TEST_F(ManyNames, AHundredThousandTensorsNeedFewDescriptorsAndMappings) {
   EXPECT_EQ(Child([&] {
               const rlimit few{64, 64};
               setrlimit(RLIMIT_NOFILE, &few);

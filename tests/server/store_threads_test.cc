@@ -28,7 +28,7 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
             registry.create(own, tensor_blueprint(layout, round, {}, false), 0, never);
         const SegmentRecord& segment = binding->lease.record();
         store.pins().add(thread, segment.header.id, segment.ticket, round % 2 * 1000);
-        store.handover().open(segment.header.id, segment.ticket);
+        store.handover().open(segment.header.id, segment.ticket, 0);
         registry.remove(own, std::nullopt, 0);
 
         const auto staged = [&] { return stage(store.allocator(), {EntryKind::kBundle, {}}); };

@@ -44,6 +44,8 @@ def test_metrics_follow_the_store(launch):
         "memory_used_bytes": status.used_bytes,
         "memory_deleted_bytes": status.deleted_bytes,
         "memory_unnamed_bytes": 2 * status.deleted_bytes,
+        "memory_pinned_bytes": 0,
+        "memory_description_bytes": status.description_bytes,
         "tensors": 2,
         "bundles": 1,
         "sessions": 2,  # The holder's, and the daemon's own.
@@ -56,6 +58,7 @@ def test_metrics_follow_the_store(launch):
     }
     assert {key: now[key] for key in expected} == expected
     assert 4 * MIB < status.deleted_bytes < 5 * MIB
+    assert min(now[f"memory_{part}_bytes"] for part in ("daemon", "catalog", "description")) > 0
     assert not any('"' in key for key in now)
 
     store.open(odd).zero_()

@@ -10,7 +10,8 @@ from harness import MIB, refused
 
 
 def holders(daemon):
-    return json.loads(daemon.ctl("--json", "holders").stdout)
+    rows = json.loads(daemon.ctl("--json", "holders").stdout)
+    return [row for row in rows if row["by"] == "references"]
 
 
 def test_a_restart_keeps_pins_and_knows_their_senders(launch):
@@ -24,9 +25,9 @@ def test_a_restart_keeps_pins_and_knows_their_senders(launch):
         with pytest.raises(tensord.OutOfMemory):
             daemon.store.create(None, 4 * MIB)
         theirs, mine = holders(daemon)
-        assert (theirs["pinned"], theirs["nbytes"], theirs["references"]) == (None, 32 * MIB, 2)
+        assert (theirs["name"], theirs["nbytes"], theirs["references"]) == (None, 32 * MIB, 2)
         assert theirs["holder"].startswith(f"pid {sender.pid} ")
-        assert (mine["pinned"], mine["gone"], theirs["gone"]) == ("w", False, False)
+        assert (mine["name"], mine["gone"], theirs["gone"]) == ("w", False, False)
     assert holders(daemon)[0] == theirs | {"gone": True}
     assert f"pid {sender.pid} " in daemon.ctl("top").stdout
 

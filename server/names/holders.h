@@ -1,0 +1,12 @@
+// Who maps or pins what, for people.
+#pragma once
+
+#include "server/names/pins.h"
+
+namespace tensord::server {
+
+// The `most` largest, largest first. Unless it is `with_named`, only of what has no name.
+std::vector<Holder> survey_holders(SegmentTable& table, Pins& pins, bool with_named,
+                                   std::size_t most);
+
+}  // namespace tensord::server
