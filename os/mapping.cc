@@ -43,8 +43,7 @@ int page_map() {
 std::uint64_t page_bytes() noexcept { return static_cast<std::uint64_t>(getpagesize()); }
 
 Mapping::Mapping(int fd, std::uint64_t offset, std::uint64_t size, MapMode access) : size_(size) {
-  std::byte* const place =
-      offset + size >= kHugePageBytes ? reserve_congruent(offset, size) : nullptr;
+  std::byte* const place = size >= kHugePageBytes ? reserve_congruent(offset, size) : nullptr;
   const int sharing = access == MapMode::kCopyOnWrite ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
   void* const address =
       mmap(place, size, access == MapMode::kReadOnly ? PROT_READ : PROT_READ | PROT_WRITE,

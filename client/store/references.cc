@@ -43,7 +43,10 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
   }
   client::finish_writes(*what.segment);
   wire::Reference reference;
-  client::encode(*what.segment, *reference.mutable_segment());
+  client::encode(*what.segment, *reference.mutable_segment(),
+                 what.kind == EntryKind::kTensor
+                     ? std::optional(what.contents.members[0].storage.lock_index)
+                     : std::nullopt);
   proto::encode(what.contents, *reference.mutable_contents());
   reference.set_readonly(is_a_copy || what.segment->access() == MapMode::kReadOnly);
   reference.set_pin_id(random_u64());
@@ -78,6 +81,8 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
     Attached attached{kind, reference.version(),
                       client::attach(store.link(), reference.segment(), access),
                       proto::decode(reference.contents())};
+    if (attached.segment)
+      attached.segment = client::hold(store.link(), attached.segment, attached.contents);
     if (!attached.segment) {
       fail(ErrorCode::kNotFound,
            "it has been freed: nobody holds it, and its reference was claimed already, expired, or "

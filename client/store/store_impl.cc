@@ -60,7 +60,8 @@ std::optional<Attached> attach_entry(client::DaemonLink& link, Message& entry, M
   Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment), {}};
   read_contents(entry, attached);
   attached.check();
-  return attached;
+  attached.segment = client::hold(link, attached.segment, attached.contents);
+  return attached.segment ? std::optional(std::move(attached)) : std::nullopt;
 }
 
 }  // namespace
@@ -88,6 +89,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   proto::encode(options.fill, *request.mutable_fill());
   request.set_exist_ok(options.exist_ok);
   request.set_omit_shm_name(true);
+  request.set_tracks_holds(true);
   request.set_request_id(random_u64());
   v1::CreateResponse response;
   link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
@@ -134,15 +136,20 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   set_place(request, place);
   request.set_uninitialized(initial == Initial::kAnything);
   request.set_slab_id(slab ? slab->id() : 0);
+  request.set_tracks_holds(true);
   const double bytes = std::accumulate(sizes.begin(), sizes.end(), 0.0);
 
   // The segment is gone only if we were stopped for long, or the daemon restarted, in between.
   v1::AllocateResponse response;
+  std::shared_ptr<const shm::Segment> mapped;
   Allocated allocated;
   while (!allocated.segment) {
     link_.call("Allocate", request, response, {time_to_allocate(bytes)});
     crash_point("a client has allocated");
-    allocated.segment = client::attach(link_, response.segment(), MapMode::kReadWrite);
+    mapped = client::attach(link_, response.segment(), MapMode::kReadWrite);
+    allocated.segment = mapped && response.storages_size() == 1
+                            ? client::hold(link_, mapped, response.storages(0).lock_slot())
+                            : mapped;
   }
 
   crash_point("a client has attached");
@@ -150,7 +157,7 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
     allocated.storages.push_back(proto::decode(storage));
   if (response.is_slab()) {
     const std::lock_guard lock(fork_mutex());
-    slabs_[where] = allocated.segment;
+    slabs_[where] = mapped;
   }
   return allocated;
 }
@@ -193,6 +200,7 @@ Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t
   request.set_name(std::string(address));
   request.set_newer_than(newer_than);
   request.set_omit_shm_name(true);
+  request.set_tracks_holds(true);
   const auto set_wait = [&] {
     if (timeout.duration().count() == 0) return;
     request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);

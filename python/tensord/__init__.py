@@ -40,7 +40,7 @@ from tensord._native import (
     set_num_threads,
 )
 from tensord._pickling import set_pickle_lifetime
-from tensord._reports import Entry, GpuStatus, Status
+from tensord._reports import Entry, GpuStatus, Holder, Status
 from tensord._sharing import share_memory_
 from tensord._store import Store, connect, temporary
 from tensord._views import handle
@@ -60,6 +60,7 @@ __all__ = [
     "Entry",
     "Error",
     "GpuStatus",
+    "Holder",
     "InvalidArgument",
     "Message",
     "NotFound",

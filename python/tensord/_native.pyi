@@ -401,6 +401,10 @@ class Staging:
     def members(self) -> Members: ...
     def commit(self) -> int: ...
 
+_Holder: TypeAlias = tuple[
+    str, Literal["named", "deleted", "unnamed", "slabs"], int, int, int, str, bool
+]
+
 class Connection:
     def publish(
         self,
@@ -499,7 +503,15 @@ class Connection:
     def list(
         self, prefix: str, /
     ) -> builtins.list[
-        tuple[str, Literal["tensor", "bundle", "channel"], int, str, tuple[int, ...], str, bool]
+        tuple[
+            str,
+            Literal["tensor", "bundle", "channel", "unknown"],
+            int,
+            str,
+            tuple[int, ...],
+            str,
+            bool,
+        ]
     ]: ...
     def status(
         self,
@@ -518,7 +530,15 @@ class Connection:
         int,
         int,
         builtins.list[tuple[str, str, int, int]],
+        builtins.list[_Holder],
+        int,
+        int,
+        int,
+        int,
+        int,
+        int,
     ]: ...
+    def holders(self) -> builtins.list[_Holder]: ...
     def shutdown(self, purge: bool, /) -> None: ...
     def close(self) -> None: ...
 

@@ -18,7 +18,7 @@ from tensord._cuda import device_name
 from tensord._dtypes import name_of
 from tensord._errors import AlreadyExists, Conflict, Error, InvalidArgument, WrongType, context
 from tensord._native import Tensor
-from tensord._reports import Entry, Status
+from tensord._reports import Entry, Holder, Status
 from tensord._views import handle
 
 if TYPE_CHECKING:
@@ -377,6 +377,10 @@ class Store:
     def status(self) -> Status:
         """The daemon's memory and counts."""
         return _reports.status(self._connection)
+
+    def holders(self) -> Sequence[Holder]:
+        """Who maps what, and what unclaimed references keep: the largest 1,000, largest first."""
+        return _reports.holders(self._connection)
 
     def shutdown(self, purge: bool = False) -> None:
         """Stops the daemon. Without `purge`, the next on this socket serves the tensors again."""

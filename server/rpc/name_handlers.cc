@@ -65,14 +65,16 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
   const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
                           ? DType::kFloat32
                           : dtype_from_number(request.dtype());
-  const Blueprint blueprint = tensor_blueprint(
+  Blueprint blueprint = tensor_blueprint(
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
       proto::decode(request.fill()), space_for(call.store, request), request.exist_ok());
+  blueprint.tracks_holds = request.tracks_holds() || call.is_remote;  // That one maps nothing.
   const BindingPtr binding = call.running.with_room([&] {
     return call.store.registry().create(request.name(), blueprint, request.request_id(),
                                         call.cancelled);
   });
   proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
+  if (!request.tracks_holds() && !call.is_remote) call.store.segments().expose(binding->lease);
   complete(call, *binding, request.omit_shm_name(), *response.mutable_entry());
 }
 
@@ -106,7 +108,8 @@ void handle(const CallContext& call, const v1::AllocateRequest& request,
                                                : std::nullopt,
         space_for(call.store, request),
         std::span(request.byte_sizes().data(), static_cast<std::size_t>(request.byte_sizes_size())),
-        request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id());
+        request.uninitialized() ? Filling::any() : Filling::zeros(), request.slab_id(),
+        request.tracks_holds());
   });
   encode(call.store, allocation.lease, *response.mutable_segment());
   for (const Storage& storage : allocation.storages)
@@ -150,6 +153,7 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
     call.running.hold_memory(2 * description_bytes(binding->record.contents));  // With its bytes.
     proto::encode(binding->record.contents, contents);
   }
+  if (!request.tracks_holds() && !call.is_remote) call.store.segments().expose(binding->lease);
   complete(call, *binding, request.omit_shm_name(), entry);
   if (address.key) entry.set_kind(v1::KIND_TENSOR);
 }

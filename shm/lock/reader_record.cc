@@ -74,7 +74,7 @@ std::shared_ptr<ScatteredRecord> ScatteredRecord::try_claim(std::shared_ptr<cons
   for (; record->index_ < kReaderRecords; record->index_ += kRecordsPerGroup) {
     if (!try_claim_record(mapped, record->index_, self, range, true)) continue;
     record->generation_ = fork_generation();
-    for (std::uint32_t lock = first; lock < mapped.lock_count(); ++lock) {
+    for (std::uint32_t lock = first; lock < mapped.lock_count(); lock = mapped.next_cell(lock)) {
       // What a dead owner of the record has left would hold up writers for nothing.
       if (covers(range, record->index_, mapped.cell(lock), lock)) record->remove(lock);
     }
