@@ -9,6 +9,7 @@ import chart
 import tensord
 from bundle_cases import bundle_cases, report_attaching, report_growth
 from channel_cases import channel_cases
+from memory_cases import report_small_tensors
 from model_cases import model_cases, report_memory
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
@@ -41,6 +42,7 @@ def main() -> None:
         report_memory(store)
         report_attaching(store)
         report_growth(store)
+    report_small_tensors()
     subprocess.run([options.program, "--figures"], check=True)
     chart.draw(rows, options.chart)
     print(f"The chart is in {options.chart}.")

@@ -263,7 +263,7 @@ void run_status(const Invocation& call) {
 }
 
 void run_holders(const Invocation& call) {
-  print(call, describe(connect(call.socket, {.start_daemon = false}).pins()));
+  print(call, describe(connect(call.socket, {.start_daemon = false}).holders()));
 }
 
 void run_shutdown(const Invocation& call) {

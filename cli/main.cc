@@ -109,9 +109,10 @@ class CommandLine {
 
     command("status", "Show the daemon's memory and counts", run_status);
 
-    command("holders", "Show what unclaimed references keep, and who sent them", run_holders,
-            "These are tensors in queues. If the sender has gone, they are freed when the\n"
-            "store needs the room.");
+    command(
+        "holders", "Show who maps or pins what", run_holders,
+        "What is pinned is in a queue, or another unclaimed reference. If its sender has gone,\n"
+        "it is freed when the store needs the room.");
 
     command("top", "Show what takes the memory, and who holds which locks", run_top,
             "On a terminal it is redrawn every second, until Ctrl-C.")

@@ -15,7 +15,7 @@
 namespace tensord::client {
 namespace {
 
-constexpr std::size_t kPrefixBytes = 5;  // A compression flag, then a big-endian length.
+constexpr std::size_t kPrefixBytes = 5;           // A compression flag, then a big-endian length.
 constexpr std::size_t kLargestMessage = 1 << 30;  // Above any bundle's description.
 constexpr std::size_t kSendBatchBytes = 256 << 10;
 constexpr std::int32_t kWindowBytes = 16 << 20;

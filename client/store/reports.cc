@@ -93,9 +93,9 @@ LockReport StoreImpl::locks(std::string_view prefix) {
   return report;
 }
 
-std::vector<Holder> StoreImpl::pins() {
-  v1::ListPinsResponse response;
-  link_.call("ListPins", v1::ListPinsRequest(), response);
+std::vector<Holder> StoreImpl::holders() {
+  v1::ListHoldersResponse response;
+  link_.call("ListHolders", v1::ListHoldersRequest(), response);
   return decode_holders(response.holders());
 }
 

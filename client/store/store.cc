@@ -176,8 +176,8 @@ LockReport Store::locks(std::string_view prefix) const {
   });
 }
 
-std::vector<Holder> Store::pins() const {
-  return with_context("pins", [&] { return impl_->pins(); });
+std::vector<Holder> Store::holders() const {
+  return with_context("holders", [&] { return impl_->holders(); });
 }
 
 void Store::ping() const {

@@ -84,7 +84,7 @@ class StoreImpl {
              const std::function<void()>& on_ready);
   Status status();
   LockReport locks(std::string_view prefix);
-  std::vector<Pinned> pins();
+  std::vector<Holder> holders();
   void shutdown(bool purge);
 
  private:

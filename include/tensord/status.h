@@ -61,8 +61,6 @@ struct Holder {
   bool has_gone = false;              // Its mappings are then a forked child's.
 };
 
-using Pinned = Holder;
-
 // Apart from `gpus` and `holders`, the bytes are those of host memory.
 struct Status {
   std::string version;  // The daemon's release.

@@ -113,7 +113,7 @@ class TENSORD_API Store {
   LockReport locks(std::string_view prefix = {}) const;
 
   // Who maps what, and what unclaimed references keep: the largest 1,000, largest first.
-  std::vector<Holder> pins() const;
+  std::vector<Holder> holders() const;
 
   // An empty round trip.
   void ping() const;

@@ -28,7 +28,7 @@ nb::list holder_rows(const std::vector<Holder>& holders) {
 }
 
 nb::list holders(const Store& store) {
-  return holder_rows(call(Work::kLong, [&] { return store.pins(); }));
+  return holder_rows(call(Work::kLong, [&] { return store.holders(); }));
 }
 
 nb::tuple status(const Store& store) {

@@ -23,8 +23,8 @@ void handle(const CallContext& call, const v1::DeleteRequest& request,
             v1::DeleteResponse& response);
 void handle(const CallContext& call, const v1::PinRequest& request, v1::PinResponse& response);
 void handle(const CallContext& call, const v1::UnpinRequest& request, v1::UnpinResponse& response);
-void handle(const CallContext& call, const v1::ListPinsRequest& request,
-            v1::ListPinsResponse& response);
+void handle(const CallContext& call, const v1::ListHoldersRequest& request,
+            v1::ListHoldersResponse& response);
 void handle(const CallContext& call, const v1::StatusRequest& request,
             v1::StatusResponse& response);
 

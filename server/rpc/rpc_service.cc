@@ -142,7 +142,7 @@ class Service final : public grpc::Service {
     add({TENSORD_METHOD(Delete, unary), kControl});
     add({TENSORD_METHOD(Pin, unary), kControl, kLocal});
     add({TENSORD_METHOD(Unpin, unary), kControl, kLocal});
-    add({TENSORD_METHOD(ListPins, unary), kControl});
+    add({TENSORD_METHOD(ListHolders, unary), kControl});
     add({TENSORD_METHOD(Read, sending), kData});
     add({TENSORD_METHOD(Write, receiving), kUpload});
     add({TENSORD_METHOD(Apply, unary), kUpload});

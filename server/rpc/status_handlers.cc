@@ -22,8 +22,8 @@ void encode_holders(const std::vector<Holder>& holders,
 
 }  // namespace
 
-void handle(const CallContext& call, const v1::ListPinsRequest& /*request*/,
-            v1::ListPinsResponse& response) {
+void handle(const CallContext& call, const v1::ListHoldersRequest& /*request*/,
+            v1::ListHoldersResponse& response) {
   encode_holders(call.store.holders(true, 1000), *response.mutable_holders());
 }
 

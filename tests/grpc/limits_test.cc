@@ -53,7 +53,7 @@ TEST(Limits, OnNames) {
 }
 
 TEST(Limits, OnDescriptions) {
-  const Daemon daemon;
+  const Daemon daemon({"--memory-limit", "120MiB"});
   const Store store = daemon.connect();
   const auto publish = [&](int name, std::size_t bytes) {
     store.publish(std::to_string(name), {}, {.metadata = {{"", std::string(bytes, 'x')}}});
@@ -66,11 +66,11 @@ TEST(Limits, OnDescriptions) {
   for (int i = 0; MemberSpec & member : members)
     member.key = std::to_string(i++) + std::string(1000, 'k');
   EXPECT_ERROR(kInvalidArgument, "the limit is 512.0 MiB", store.stage("m", members).commit());
-  for (int name = 0; name < 63; ++name) publish(name, 16 * kMiB);
-  EXPECT_ERROR(kOutOfMemory, "limit of 1.0 GiB", publish(63, 16 * kMiB));
-  publish(0, 16 * kMiB);
+  // Metadata counts twice: it is in the daemon, and in the catalog.
+  for (int name = 0; name < 3; ++name) publish(name, 16 * kMiB);
+  EXPECT_ERROR(kOutOfMemory, "of 120.0 MiB is free", publish(3, 16 * kMiB));
   store.remove("1");
-  publish(63, 16 * kMiB);
+  publish(3, 16 * kMiB);
 }
 
 TEST(Limits, OnWaitingCalls) {
