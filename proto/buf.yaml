@@ -2,4 +2,4 @@
 version: v2
 lint:
   use: [STANDARD, COMMENT_ENUM, COMMENT_RPC, COMMENT_SERVICE]
-  ignore: [reference.proto, rich_status.proto]
+  ignore: [packed_entry.proto, reference.proto, rich_status.proto]

@@ -79,7 +79,7 @@ class Bundle(Mapping[str, Tensor]):
             self._all_tensors = self._members.tensors()
         return self._all_tensors
 
-    def state(self, copy: bool = True) -> Any:
+    def state(self, *, copy: bool = True) -> Any:
         """The tree that was published, each value with its own type. A module is its state dict.
 
         Its tensors and arrays are private copies, all of one moment, or without `copy` views as

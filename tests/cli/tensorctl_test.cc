@@ -267,7 +267,7 @@ TEST_P(GentleStop, AWaitForALockEndsAndChangesNothing) {
 
   const Child writer = holder([&] { return other.write(); });
   Child save = start({"save", "other", folder / "out.h5"});
-  ASSERT_TRUE(eventually([&] { return is_waiting(save); }));
+  ASSERT_TRUE(eventually([&] { return save.is_asleep(); }));
   expect_death(save);
   EXPECT_THAT(files(), ElementsAre());
 }

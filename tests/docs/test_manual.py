@@ -21,7 +21,7 @@ BLOCKS = {
     "docs/bundles.md": (2, 0),
     "docs/channels.md": (3, 0),
     "docs/cuda.md": (0, 2),
-    "docs/files.md": (1, 0),
+    "docs/files.md": (2, 0),
     "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),
     "docs/python.md": (2, 0),

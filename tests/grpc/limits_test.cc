@@ -65,7 +65,9 @@ TEST(Limits, OnDescriptions) {
   members.resize(530'000);
   for (int i = 0; MemberSpec & member : members)
     member.key = std::to_string(i++) + std::string(1000, 'k');
-  EXPECT_ERROR(kInvalidArgument, "the limit is 512.0 MiB", store.stage("m", members).commit());
+  const Daemon roomy;
+  EXPECT_ERROR(kInvalidArgument, "the limit is 512.0 MiB",
+               roomy.connect().stage("m", members).commit());
   // Metadata counts twice: it is in the daemon, and in the catalog.
   for (int name = 0; name < 3; ++name) publish(name, 16 * kMiB);
   EXPECT_ERROR(kOutOfMemory, "of 120.0 MiB is free", publish(3, 16 * kMiB));

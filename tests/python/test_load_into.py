@@ -181,7 +181,7 @@ def test_a_modules_own_loading_may_copy_the_state_dict(store):
             return super().load_state_dict(state.copy(), strict)
 
     store.publish("m", linear(3))
-    module = Copier(*linear(0).weight.shape[::-1], bias=linear(0).bias is not None)
+    module = Copier(1, 1, bias=False)
     store.bundle("m").load_into(module)
     assert torch.equal(module.weight, linear(3).weight)
 
