@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch.nn.modules.module import _IncompatibleKeys
 
-    from tensord._state import Builder
+    from tensord._rebuild import Builder
 
 
 class Bundle(Mapping[str, Tensor]):
@@ -103,10 +103,10 @@ class Bundle(Mapping[str, Tensor]):
 
     def _builder(self, copy: bool) -> Builder:
         with _imports.lock:
-            from tensord import _leaves, _state
+            from tensord import _leaves, _rebuild
         tensors = self._tensors
         leaves = _leaves.Copies(tensors) if copy else _leaves.Views(self._members, tensors)
-        return _state.Builder(leaves, self._all_metadata)
+        return _rebuild.Builder(leaves, self._all_metadata)
 
     def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:
         """module.load_state_dict, but its parameters and buffers become views of this version.
@@ -118,11 +118,11 @@ class Bundle(Mapping[str, Tensor]):
         """
         _imports.require_torch("load_into")
         with _imports.lock:
-            from tensord import _modules, _state
+            from tensord import _modules, _rebuild
 
         writable = any(not tensor.readonly for tensor in self._tensors.values())
         return _modules.load_into(
-            module, lambda: _state.ModuleState.of(self._builder(copy=False)), strict, writable
+            module, lambda: _rebuild.ModuleState.of(self._builder(copy=False)), strict, writable
         )
 
     def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:

@@ -12,7 +12,7 @@ from tensord import _shortcut
 from tensord._binding import Binder, rebind
 from tensord._errors import InvalidArgument, WrongType
 from tensord._places import Place, find_aliases, is_ordinary, places_in
-from tensord._state import ModuleState
+from tensord._rebuild import ModuleState
 from tensord._undo import Undo
 
 

@@ -26,7 +26,7 @@ from tensord._flatten import MAX_DEPTH, Flattened
 from tensord._leaves import Views
 from tensord._native import Tensor
 from tensord._notes import Node
-from tensord._state import Builder
+from tensord._rebuild import Builder
 
 # torch.load and torch.save would import it later, when nothing holds back a fork.
 with contextlib.suppress(ImportError):
