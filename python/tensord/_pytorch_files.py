@@ -22,11 +22,11 @@ from tensord import _composites, _imports, _kinds, _native, _stand_ins
 from tensord._bundle import Bundle
 from tensord._dtypes import NOT_IN_NUMPY
 from tensord._errors import Error, InvalidArgument, Unsupported, from_os
-from tensord._flatten import MAX_DEPTH, Flattened
 from tensord._leaves import Views
 from tensord._native import Tensor
 from tensord._notes import Node
 from tensord._rebuild import Builder
+from tensord._state import MAX_DEPTH, Flattened
 
 # torch.load and torch.save would import it later, when nothing holds back a fork.
 with contextlib.suppress(ImportError):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
 
     from tensord._dtypes import DTypeLike
-    from tensord._flatten import Flattened
+    from tensord._state import Flattened
 
     Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
 
@@ -174,11 +174,11 @@ class Store:
         `if_version` is as for stage(). The device is the tensors' own by default.
         """
         with _imports.lock:
-            from tensord import _flatten, _notes
+            from tensord import _notes, _state
 
         with context(f"publish {name!r}"):
             text = _as_dict(metadata, "the metadata")
-            flat = _flatten.Flattened(tensors, text, _notes.keys_to_skip(skip))
+            flat = _state.Flattened(tensors, text, _notes.keys_to_skip(skip))
         where = _optional_device(device) or flat.device()
         return self._publish(name, flat, if_version, None, where, cuda_sharing)
 

@@ -15,7 +15,7 @@ from support import PATIENCE, finish, fork, run_python
 @pytest.mark.parametrize(
     ("module", "call"),
     [
-        ("tensord/_flatten.py", "store.publish('m', {'w': [1]})"),
+        ("tensord/_state.py", "store.publish('m', {'w': [1]})"),
         ("ml_dtypes/__init__.py", "store.create(None, 1, 'bfloat16').numpy()"),
         ("torch/__init__.py", "store.create(None, 1).torch()"),
         ("tensord/_torch.py", "store.create(None, 1).torch()"),
