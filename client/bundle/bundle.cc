@@ -54,6 +54,14 @@ std::string_view internal::key_at(const Bundle& bundle, std::size_t position) {
   return Access::impl(bundle).contents.key(position);
 }
 
+std::vector<std::pair<std::string_view, std::string_view>> internal::metadata_views(
+    const Bundle& bundle, std::string_view prefix) {
+  auto entries = Access::impl(bundle).contents.metadata_views();
+  std::erase_if(entries, [&](const auto& entry) { return !entry.first.starts_with(prefix); });
+  std::ranges::sort(entries);
+  return entries;
+}
+
 std::vector<Tensor> internal::tensors_of(const Bundle& bundle) {
   std::vector<Tensor> tensors;
   tensors.reserve(bundle.size());

@@ -86,13 +86,18 @@ Member PackedContents::member(std::size_t position) const {
   return proto::decode(member);
 }
 
-std::map<std::string, std::string> PackedContents::metadata() const {
-  std::map<std::string, std::string> metadata;
+std::vector<std::pair<std::string_view, std::string_view>> PackedContents::metadata_views() const {
+  std::vector<std::pair<std::string_view, std::string_view>> entries;
   std::string_view rest = bytes_;
   // An entry of a map is a message whose fields 1 and 2 are the key and the value.
   while (const auto entry = take_field(rest, v1::Contents::kMetadataFieldNumber))
-    metadata.emplace(string_field(*entry, 1), string_field(*entry, 2));
-  return metadata;
+    entries.emplace_back(string_field(*entry, 1), string_field(*entry, 2));
+  return entries;
+}
+
+std::map<std::string, std::string> PackedContents::metadata() const {
+  const auto entries = metadata_views();
+  return {entries.begin(), entries.end()};
 }
 
 std::size_t PackedContents::cell_for(std::string_view key) const {

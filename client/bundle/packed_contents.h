@@ -22,6 +22,8 @@ class PackedContents {
   std::string_view key(std::size_t position) const;
   Member member(std::size_t position) const;  // Its place has not been checked.
   std::map<std::string, std::string> metadata() const;
+  std::vector<std::pair<std::string_view, std::string_view>> metadata_views()
+      const;  // In no order.
 
  private:
   // The cell of `positions_` that has the key, or would get it.

@@ -64,9 +64,16 @@ class RowClaim {
 
  private:
   static std::optional<std::uint32_t> lock_row(int fd, const shm::Header& header) {
+    // The first rows have memory already. Past those, a crowd must not all try the same ones.
+    constexpr std::uint32_t kFirstRows = 4;
+    const auto start = static_cast<std::uint32_t>(getpid());
     std::uint32_t row = 0;
-    while (!try_lock_byte(fd, shm::numbered_byte(shm::kRowBytes, row), Sharing::kExclusive)) {
-      if (++row == shm::kHoldRows) return std::nullopt;
+    for (std::uint32_t tried = 1;
+         !try_lock_byte(fd, shm::numbered_byte(shm::kRowBytes, row), Sharing::kExclusive);
+         ++tried) {
+      if (tried == shm::kHoldRows) return std::nullopt;
+      row =
+          tried < kFirstRows ? tried : kFirstRows + (start + tried) % (shm::kHoldRows - kFirstRows);
     }
     const bool has_memory =
         shm::row_offset(row + 1) <= page_bytes() ||

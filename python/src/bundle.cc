@@ -64,6 +64,13 @@ Bundle open_bundle(const Store& store, Handle name, Handle newer_than, Handle ti
               [&, text = to_text(name, "the name")] { return store.bundle(text, options); });
 }
 
+nb::dict metadata_of(const Bundle& bundle, std::string_view prefix) {
+  nb::dict metadata;
+  for (const auto& [key, text] : internal::metadata_views(bundle, prefix))
+    metadata[nb::cast(key)] = nb::cast(text);
+  return metadata;
+}
+
 // Calls Python from within a call to the library.
 template <typename... Arguments>
 void call_back(const nb::callable& function, Arguments... arguments) {
@@ -119,7 +126,8 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def_prop_ro("stale", &Bundle::stale)
       .def_prop_ro("torn", &Bundle::torn)
       .def("clear_torn", [](const Bundle& self) { call(Work::kShort, [&] { self.clear_torn(); }); })
-      .def_prop_ro("metadata", &Bundle::metadata)
+      .def_prop_ro("metadata", [](const Bundle& self) { return metadata_of(self, ""); })
+      .def("notes", [](const Bundle& self) { return metadata_of(self, "tensord."); })
       .def_prop_ro("connection", &Bundle::store)
       .def("size", &Bundle::size)
       .def("key_at", internal::key_at)

@@ -86,27 +86,27 @@ class Bundle(Mapping[str, Tensor]):
         torch() and numpy() give. A bundle that was not made of a tree gives a dict of its members.
         """
         if not copy:
-            return self._builder(copy=False).state()
+            return self._builder(self._all_metadata).state()
         with self.read():
-            return self._builder(copy=True).state()
+            return self._builder(self._all_metadata, copy=True).state()
 
     def numpy(self) -> dict[str, NDArray[Any]]:
         """Every member's numpy(), with arrays of strings and dates as they were published."""
-        if "tensord.arrays" in self._all_metadata:
-            return self._builder(copy=False).arrays()
+        if "tensord.arrays" in (notes := self._members.notes()):
+            return self._builder(notes).arrays()
         return {key: tensor.numpy() for key, tensor in self._tensors.items()}
 
     def torch(self) -> dict[str, pytorch.Tensor]:
         """Every member's torch(), with sparse and quantized tensors as they were published."""
         _imports.require_torch("torch()")
-        return self._builder(copy=False).tensors()
+        return self._builder(self._members.notes()).tensors()
 
-    def _builder(self, copy: bool) -> Builder:
+    def _builder(self, metadata: dict[str, str], copy: bool = False) -> Builder:
         with _imports.lock:
             from tensord import _leaves, _rebuild
         tensors = self._tensors
         leaves = _leaves.Copies(tensors) if copy else _leaves.Views(self._members, tensors)
-        return _rebuild.Builder(leaves, self._all_metadata)
+        return _rebuild.Builder(leaves, metadata)
 
     def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:
         """module.load_state_dict, but its parameters and buffers become views of this version.
@@ -122,7 +122,10 @@ class Bundle(Mapping[str, Tensor]):
 
         writable = any(not tensor.readonly for tensor in self._tensors.values())
         return _modules.load_into(
-            module, lambda: _rebuild.ModuleState.of(self._builder(copy=False)), strict, writable
+            module,
+            lambda: _rebuild.ModuleState.of(self._builder(self._all_metadata)),
+            strict,
+            writable,
         )
 
     def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:

@@ -136,7 +136,7 @@ class Flattened:
             return self._add_parts(kind, value, prefix, depth)
         if prefix is not None and _is_any_array(value):
             return [self._add_array(value, prefix[:-1])]
-        if isinstance(value, Bundle) and any(k.startswith("tensord.") for k in value._all_metadata):
+        if isinstance(value, Bundle) and value._members.notes():
             return self._add(value.state(), prefix, depth)
         if isinstance(value, Mapping):
             return ["dict", self._add_entries(value, prefix, depth + 1)]
