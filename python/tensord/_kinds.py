@@ -10,7 +10,7 @@ import ast
 import contextlib
 import functools
 import sys
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -172,6 +172,8 @@ def kind_of(value: Any, has_path: bool) -> str | None:
         return "big-endian" if is_swapped else "StringDType" if value.dtype.kind == "T" else None
     if isinstance(value, np.generic):
         return None if has_path else "pathless item"
+    if isinstance(value, OrderedDict) and "_metadata" in vars(value):  # A state dict's subclass.
+        return "collections.OrderedDict"
     if isinstance(value, np.dtype):
         return "numpy.dtype"
     if isinstance(value, tuple) and hasattr(value, "_fields"):

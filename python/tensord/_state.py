@@ -55,6 +55,7 @@ class Flattened:
         self._entries = 0
         self._room = _METADATA_BYTES
         self._composites: dict[str, object] = {}
+        self._parts: set[str] = set()  # The members that make up those.
         self._arrays: dict[str, str] = {}
         self._buffers: list[str] = []
         self._encoded: set[str] = set()  # Members that were no tensors, and so were on no device.
@@ -64,6 +65,7 @@ class Flattened:
         if not (is_module(state) or isinstance(state, Mapping | list | tuple)):
             raise WrongType(f"expected a dict of tensors or a module, not {type(state).__name__}")
         note = self._note_for(self._add_for("", state, "", 0))
+        self._check_parts()
         notes = {
             _notes.STATE: note,
             _notes.COMPOSITES: self._composites,
@@ -92,6 +94,14 @@ class Flattened:
 
     def _is_skipped(self, key: str) -> bool:
         return bool(self._skip) and _notes.is_skipped(key, self._skip)
+
+    def _check_parts(self) -> None:
+        """No other member may pass for a part of a value that has parts, or for the value."""
+        for key in self.tensors if self._arrays or self._composites else ():
+            whole, mark, _ = key.rpartition("#")
+            is_stray = mark and whole in self._composites and key not in self._parts
+            if is_stray or key in self._arrays or key in self._composites:
+                raise InvalidArgument(f"two entries have the key {whole if is_stray else key!r}")
 
     def _note_for(self, tree: Node) -> dict[str, object]:
         note: dict[str, object] = {}
@@ -255,6 +265,7 @@ class Flattened:
             parts, self._composites[key] = _composites.take_apart(tensor)
             for name, part in parts.items():
                 self._put(f"{key}#{name}", part)
+                self._parts.add(f"{key}#{name}")
         else:
             self._put(key, tensor)
         if self._is_in_module or not (kind := _kinds.kind_of(tensor, True)):

@@ -159,6 +159,28 @@ def test_flat_keys_stay_and_the_callers_metadata_changes_no_value(store):
     assert bundle.metadata is bundle.metadata
 
 
+@pytest.mark.parametrize(
+    "other",
+    [np.ones(1), np.array(["x"]), torch.eye(1).to_sparse()],
+    ids=["dense", "strings", "sparse"],
+)
+def test_two_arrays_with_one_flat_key_are_refused(store, other):
+    sparse = torch.eye(2).to_sparse()
+    for state in ({"a.b": torch.ones(1), "a": {"b": other}}, {"s": sparse, "s#more": np.ones(1)}):
+        with pytest.raises(tensord.InvalidArgument, match="two entries have the key"):
+            store.publish("m", state)
+
+
+def test_a_subclass_of_a_state_dict_keeps_its_versions(store):
+    class Mine(collections.OrderedDict):
+        pass
+
+    theirs = torch.nn.BatchNorm1d(1).state_dict()
+    mine = Mine(theirs)
+    mine._metadata = theirs._metadata
+    assert through(store, mine)._metadata == {"": {"version": 2}}
+
+
 def test_a_list_of_numbers_is_a_tensor_and_keeps_every_digit(store):
     lists = {"losses": [0.1, 2], "ragged": [[1], [2, 3]], "mixed": [1, None], "big": [2**64]}
     assert_same(through(store, lists), lists)
