@@ -79,25 +79,6 @@ std::uint64_t hash_of(const ops::View& view, std::uint64_t seed) {
   return seed;
 }
 
-// copy(), which refuses a destination that repeats elements, on slices that do not.
-void copy_over_repeats(ops::View to, ops::View from) {
-  Shape shape(to.shape.begin(), to.shape.end());
-  for (std::size_t d = 0; d < shape.size(); ++d) {
-    if (to.strides[d] == 0) shape[d] = 1;
-  }
-  to.shape = from.shape = shape;
-  if (!ops::repeats_elements(to)) return ops::copy({to}, from);
-  const auto shortest = std::ranges::min_element(
-      shape, {}, [](std::int64_t size) { return size == 1 ? INT64_MAX : size; });
-  const auto d = shortest - shape.begin();
-  const auto width = static_cast<std::int64_t>(element_size(to.dtype));
-  for (std::int64_t left = std::exchange(*shortest, 1); left > 0; --left) {
-    copy_over_repeats(to, from);
-    to.data += to.strides[d] * width;
-    from.data += from.strides[d] * width;
-  }
-}
-
 }  // namespace
 
 NotedTies note_ties(std::span<const SavedMember> members, Metadata& metadata) {
@@ -223,7 +204,7 @@ bool Loader::fill(const std::function<ops::View(std::size_t)>& member_view,
       if (ops::repeats_elements(view)) {
         const ops::Scratch whole(view.shape, view.dtype, nullptr);
         read(index, whole.view());
-        copy_over_repeats(view, whole.view());
+        ops::copy_over_repeats(view, whole.view());
         hashes.emplace_back(view, hash_of(whole.view(), seed));
       } else {
         read(index, view);

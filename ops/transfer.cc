@@ -136,6 +136,24 @@ void start_copy(const View& out, const View& source) {
   is_upload ? upload(out, source) : copy({out}, source);
 }
 
+void copy_over_repeats(View to, View from) {
+  Shape shape(to.shape.begin(), to.shape.end());
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (to.strides[d] == 0) shape[d] = 1;
+  }
+  to.shape = from.shape = shape;
+  if (!repeats_elements(to)) return copy({to}, from);
+  const auto shortest = std::ranges::min_element(
+      shape, {}, [](std::int64_t size) { return size == 1 ? INT64_MAX : size; });
+  const auto d = shortest - shape.begin();
+  const auto width = static_cast<std::int64_t>(element_size(to.dtype));
+  for (std::int64_t left = std::exchange(*shortest, 1); left > 0; --left) {
+    copy_over_repeats(to, from);
+    to.data += to.strides[d] * width;
+    from.data += from.strides[d] * width;
+  }
+}
+
 void transfer(const Destination& out, const View& source) {
   const Accelerator* const target = out.view.accelerator;
   for (const Accelerator* side : {target, source.accelerator}) {

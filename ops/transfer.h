@@ -65,6 +65,9 @@ bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t lea
 // has finished with `source`, which has the same shape.
 void start_copy(const View& out, const View& source);
 
+// copy() between views of one shape, where `to` may repeat elements. It gets one of their values.
+void copy_over_repeats(View to, View from);
+
 // copy() between views of one shape, with elements, that are not on the same device. On an
 // accelerator, `out` is contiguous.
 void transfer(const Destination& out, const View& source);

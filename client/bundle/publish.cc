@@ -9,33 +9,12 @@
 #include "client/tensor/operands.h"
 #include "core/dtypes.h"
 #include "core/names.h"
-#include "ops/ops.h"
 #include "ops/transfer.h"
 
 namespace tensord {
 namespace {
 
 using Sources = std::vector<std::pair<std::string, Operand>>;
-
-// ops::copy() between views that have the same strides, and so may both repeat elements.
-void copy_alike(const ops::View& out, const ops::View& source) {
-  if (!ops::repeats_elements(out)) return ops::copy({out}, source);
-  Shape shape(out.shape.begin(), out.shape.end());
-  const auto length = [&](std::size_t dim) {
-    return shape[dim] == 1 ? INT64_MAX : out.strides[dim] == 0 ? 1 : shape[dim];
-  };
-  std::size_t dim = 0;  // Taken an index at a time.
-  for (std::size_t other = 1; other < shape.size(); ++other)
-    if (length(other) < length(dim)) dim = other;
-  const std::int64_t steps = length(dim);
-  shape[dim] = 1;
-  const auto at = [&](const ops::View& view, std::int64_t i) {
-    const auto width = static_cast<std::int64_t>(element_size(view.dtype));
-    return ops::View{view.data + i * view.strides[dim] * width, view.dtype, shape, view.strides,
-                     view.accelerator};
-  };
-  for (std::int64_t i = 0; i < steps; ++i) copy_alike(at(out, i), at(source, i));
-}
 
 // The storages of a bundle, and what fills each.
 class Plan {
@@ -92,7 +71,7 @@ class Plan {
         {1}};
     if (zeros.shape[0] > 0) ops::fill({draft.storage_view(storage, zeros)}, Scalar(0));
     if (is_whole) return;
-    for (const std::size_t i : tie) copy_alike(draft.member_view(i), sources_[i]);
+    for (const std::size_t i : tie) ops::copy_over_repeats(draft.member_view(i), sources_[i]);
   }
 
   bool converts(std::size_t i) const { return dtypes_[i] != sources_[i].dtype; }

@@ -14,8 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // A client acknowledges what it has read in steps of several MiB, so one that is slow can seem to
-// have stalled for seconds. But the call that waits for room may have the library's timeout of 10
-// s.
+// have stalled for seconds. But a call of the library waits for room for only 10 s.
 constexpr auto kStall = 8s;       // Before a call gives way to another.
 constexpr auto kLongStall = 60s;  // Before it gives way though no call would fail.
 constexpr std::uint64_t kSlowestBytesPerSecond = 16 << 20;  // A large message gets more time.
@@ -29,7 +28,7 @@ constexpr auto kTurnoverTime = 2s;
 
 constexpr std::uint64_t kMessageBytes = 256 << 20;
 constexpr std::uint64_t kUnparsedBytes = 512 << 20;
-constexpr std::uint64_t kBufferBytes = 64 << 20;
+constexpr std::uint64_t kAllBuffersBytes = 64 << 20;
 constexpr std::size_t kWorkingCalls = 128;  // On one connection, besides those that wait.
 
 // A client sends its calls' messages side by side, and gRPC keeps each until it is whole.
@@ -45,7 +44,7 @@ RunningCalls::RunningCalls(ServerState& store, std::size_t most_data_calls,
       watches_(most_waiting_calls),
       messages_(kMessageBytes, Quota::Largest::kIsExempt),
       unparsed_(kUnparsedBytes),
-      buffers_(kBufferBytes),
+      buffers_(kAllBuffersBytes),
       uploads_(kUploadsPerConnection),
       lock_waits_(kWaitersPerLock),
       watchdog_(alarm_.start([this] { cut_off_abandoned(); })) {}
