@@ -53,6 +53,7 @@ using Projection = std::vector<Interval> (*)(const Footprints& footprints, const
 
 std::vector<Interval> spans_of(const Footprints& footprints, const Tie& group) {
   std::vector<Interval> spans;
+  spans.reserve(group.size());
   for (std::size_t place = 0; place < group.size(); ++place)
     spans.push_back({footprints[group[place]].low, footprints[group[place]].high, place});
   return spans;

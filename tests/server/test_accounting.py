@@ -209,6 +209,19 @@ def newer_daemon(path, listings):
         server.stop(None).wait()
 
 
+def test_what_the_library_does_not_know_is_refused_when_it_is_used(daemon):
+    def from_a_newer_sender(thing, more):
+        """A reference's second field is its Contents, which a repeated one adds to."""
+        claim, (socket, reference) = thing.reference().__reduce__()
+        return claim(socket, reference + bytes([0x12, more.ByteSize()]) + more.SerializeToString())
+
+    daemon.store.publish("m", {"w": [1]})
+    with pytest.raises(tensord.Unsupported, match="dtype has the number 99"):
+        from_a_newer_sender(daemon.store.bundle("m"), pb.Contents(members=[pb.Member(dtype=99)]))
+    with pytest.raises(tensord.Unsupported, match="overflow mode has the number 9"):
+        from_a_newer_sender(daemon.store.channel("c", 1), pb.Contents(queue=pb.Queue(overflow=9)))
+
+
 def test_what_the_library_does_not_know_is_listed():
     listings = [
         pb.Listing(name="a", kind=pb.KIND_TENSOR, dtype=99, shape=[2], device="cpu"),
