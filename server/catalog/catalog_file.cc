@@ -182,11 +182,13 @@ void CatalogFile::check_in_place() {
     fail(ErrorCode::kUnavailable, "another file has taken the place of the catalog ", path_,
          "; remove that, or restart the daemon to serve it");
   }
-  with_context("the catalog " + path_ + " was removed or cut short, and cannot be put back",
-               [this]() TENSORD_REQUIRES(mutex_) {
-                 make_private_directory(std::filesystem::path(path_).parent_path());
-                 using_reserve([this]() TENSORD_REQUIRES(mutex_) { replace_by_copy(); });
-               });
+  try {
+    make_private_directory(std::filesystem::path(path_).parent_path());
+    using_reserve([this]() TENSORD_REQUIRES(mutex_) { replace_by_copy(); });
+  } catch (const Error& error) {
+    fail(error.code(), "the catalog ", path_,
+         " was removed or cut short, and cannot be put back: ", error.what());
+  }
   log_line(LogLevel::kWarning, "put back the catalog ", path_, ", which was removed or cut short");
 }
 
