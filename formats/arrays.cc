@@ -6,17 +6,9 @@
 #include "formats/safetensors_header.h"
 
 namespace tensord::formats {
-namespace {
-
-Metadata noted_arrays(const Metadata& metadata) {
-  const auto note = metadata.find(kArraysKey);
-  return note == metadata.end() ? Metadata() : parse_string_map(note->second).value_or(Metadata());
-}
-
-}  // namespace
 
 FoundArrays find_arrays(std::span<const NamedView> tensors, const Metadata& metadata) {
-  const Metadata noted = noted_arrays(metadata);
+  const Metadata noted = noted_map(metadata, kArraysKey);
   FoundArrays found;
   if (noted.empty()) return found;
   std::unordered_set<std::string_view> keys;
@@ -37,13 +29,13 @@ FoundArrays find_arrays(std::span<const NamedView> tensors, const Metadata& meta
 }
 
 void note_arrays(Metadata arrays, Metadata& metadata) {
-  const Metadata noted = noted_arrays(metadata);
+  const Metadata noted = noted_map(metadata, kArraysKey);
   arrays.insert(noted.begin(), noted.end());
   if (arrays != noted) metadata[kArraysKey] = format_string_map(arrays);
 }
 
 void forget_skipped_arrays(Metadata& metadata, const Skip& skip) {
-  Metadata noted = noted_arrays(metadata);
+  Metadata noted = noted_map(metadata, kArraysKey);
   const auto is_skipped = [&](const auto& entry) {
     return skip.covers(str_cat(entry.first, kBytesSuffix));
   };

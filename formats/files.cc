@@ -55,10 +55,9 @@ class Selection final : public Source {
     std::erase_if(metadata, [&](const auto& entry) { return skip.covers_metadata(entry.first); });
     forget_skipped_arrays(metadata, skip);
     if (metadata.contains(kStateKey)) {
-      std::string& note = metadata[kSkippedKey];
-      Metadata skipped = parse_string_map(note).value_or(Metadata());
+      Metadata skipped = noted_map(metadata, kSkippedKey);
       for (const std::string& key : skip.keys()) skipped[key];
-      note = format_string_map(skipped);
+      metadata[kSkippedKey] = format_string_map(skipped);
     }
     refused = std::move(whole_->refused);
     std::erase_if(refused, [&](const Refusal& refusal) { return skip.covers(refusal.key); });

@@ -248,6 +248,11 @@ std::optional<Metadata> parse_string_map(std::string_view text) {
   return map;
 }
 
+Metadata noted_map(const Metadata& metadata, const char* key) {
+  const auto note = metadata.find(key);
+  return note == metadata.end() ? Metadata() : parse_string_map(note->second).value_or(Metadata());
+}
+
 std::string format_string_map(const Metadata& map) {
   std::string text = "{";
   for (const auto& [key, value] : map)

@@ -43,4 +43,7 @@ void check_stays_in_folder(const std::string& path);
 std::optional<Metadata> parse_string_map(std::string_view text);
 std::string format_string_map(const Metadata& map);
 
+// The map in the metadata under that key. Empty if there is none, or it is some other text.
+Metadata noted_map(const Metadata& metadata, const char* key);
+
 }  // namespace tensord::formats

@@ -85,11 +85,6 @@ class Npy final : public Source {
   NpyHeader header_;
 };
 
-Metadata noted_files(const Metadata& metadata) {
-  const auto note = metadata.find(kFilesKey);
-  return note == metadata.end() ? Metadata() : parse_string_map(note->second).value_or(Metadata());
-}
-
 class Npz final : public Source {
  public:
   Npz(const std::string& path, const Skip& skip)
@@ -115,7 +110,7 @@ class Npz final : public Source {
     if (count > 0 && !has_arrays && !metadata.contains(kFilesKey))
       fail_invalid("the zip archive has no array, so it is no .npz file");
     note_arrays(std::move(arrays_), metadata);
-    const Metadata noted = noted_files(metadata);
+    const Metadata noted = noted_map(metadata, kFilesKey);
     files_.insert(noted.begin(), noted.end());
     if (files_ != noted) metadata[kFilesKey] = format_string_map(files_);
   }
@@ -231,7 +226,7 @@ void write_npz(int fd, std::span<const NamedView> tensors, Metadata metadata) {
     with_context([&] { return quote(tensor.key); }, [&] { descr_of(tensor.view.dtype); });
   const auto [arrays, tell_all] = find_arrays(tensors, metadata);
   if (tell_all) metadata.erase(kArraysKey);
-  const Metadata files = noted_files(metadata);
+  const Metadata files = noted_map(metadata, kFilesKey);
 
   ZipWriter archive(fd);
   for (std::size_t i = 0; i < tensors.size(); ++i) {
