@@ -349,8 +349,9 @@ class FileReader final : public Reader {
       if ((key == kBundleNote && has_bundle_note_) || skip_.covers_metadata(key)) continue;
       keep_or_refuse(key, [&] {
         auto [text, form] = read_attribute(object, name, paths_);
-        // The ties' note never reaches the bundle.
-        if (key != kViewsKey && (metadata_bytes_ += key.size() + text.size()) > kMaxMetadataBytes) {
+        // Our notes have a limit of their own, which the bundle checks.
+        if (!key.starts_with("tensord.") &&
+            (metadata_bytes_ += key.size() + text.size()) > kMaxMetadataBytes) {
           fail_invalid("the attributes take more than a bundle's ", format_bytes(kMaxMetadataBytes),
                        " of metadata; leave some out with skip=");
         }

@@ -196,6 +196,13 @@ def test_long_lists_and_texts_are_not_bound_by_the_limit_on_metadata(store):
     assert store.bundle("m").metadata == {}
 
 
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_a_note_beyond_the_limit_on_metadata_comes_back_from_every_format(store, tmp_path, suffix):
+    state = {"text": "x" * (17 << 20)}
+    store.publish("m", state)
+    assert through_a_file(store, tmp_path / f"m.{suffix}").state() == state
+
+
 class Foreign:
     array = np.ones(4)
 
