@@ -145,6 +145,25 @@ def test_a_log_that_was_cut_short_loses_no_data_and_repeats_no_version(daemon, s
         daemon.kill()
 
 
+def test_a_small_tensor_whose_name_was_lost_keeps_its_values(daemon):
+    store = daemon.store
+    store.create("early", 1)
+    for i in range(20):
+        store.publish(f"m{i}", {})
+    store.create("late", 50_000, "uint8", fill=ord("L"))
+    state = daemon.state
+    daemon.kill()
+    log = state / "catalog.db-wal"
+    os.truncate(log, log.stat().st_size // 2)
+    for _ in range(2):
+        daemon.start()
+        assert ("early" in names(daemon), "late" in names(daemon)) == (True, False)
+        store.status()  # Frees what it can.
+        files = state.parent.glob(f"{state.name}-*")
+        assert any(b"L" * 50_000 in path.read_bytes() for path in files)
+        daemon.kill()
+
+
 def catalog_bytes(state):
     total = 0
     for path in state.glob("catalog*"):
