@@ -13,10 +13,6 @@ void Outline::add(std::string key, Shape shape, DType dtype) {
                      {dtype, std::move(layout.shape), std::move(layout.strides)}});
 }
 
-void Outline::add_tied(std::string key, std::size_t earlier) {
-  members.push_back({std::move(key), members.at(earlier).storage, members.at(earlier).placement});
-}
-
 Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const Place& place,
              Initial initial)
     : store_(std::move(store)),

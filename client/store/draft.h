@@ -12,9 +12,6 @@ struct Outline {
   // Appends a member, with a storage of its own that is just large enough for contiguous elements.
   void add(std::string key, Shape shape, DType dtype);
 
-  // Appends a member that is the same view as an earlier one.
-  void add_tied(std::string key, std::size_t earlier);
-
   EntryKind kind;
   std::vector<std::uint64_t> sizes{};
   std::vector<PlacedMember> members{};
