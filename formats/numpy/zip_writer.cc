@@ -100,7 +100,9 @@ uint64_t ZipWriter::add_unlisted(std::string_view name, std::string_view content
 
 void ZipWriter::finish(std::string_view comment) {
   const uint64_t size = directory_.size();
-  if (listed_ >= UINT16_MAX || std::max(size, end_) >= kSeeZip64) {
+  // libzip 1.11 takes an empty directory for one only at the file's start, or in the 64-bit form.
+  const bool is_all_unlisted = listed_ == 0 && end_ != 0;
+  if (is_all_unlisted || listed_ >= UINT16_MAX || std::max(size, end_) >= kSeeZip64) {
     directory_ += "PK\6\6" + packed(uint64_t{44}, kZip64Version, kZip64Version, uint64_t{0},
                                     listed_, listed_, size, end_);
     directory_ += "PK\6\7" + packed(uint32_t{0}, end_ + size, uint32_t{1});
