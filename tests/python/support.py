@@ -67,6 +67,8 @@ class Holder:
         held = fork.Semaphore(0)
 
         def hold():
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(1)  # Its thread pool hangs in a child, if the parent used it.
             with lock():
                 held.release()
                 time.sleep(PATIENCE)
