@@ -12,7 +12,8 @@ target_include_directories(simulated_cuda PRIVATE ${PROJECT_SOURCE_DIR} ${PROJEC
 list(TRANSFORM CUDAToolkit_INCLUDE_DIRS APPEND /cccl OUTPUT_VARIABLE cccl_folders)
 target_include_directories(simulated_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS} ${cccl_folders})
 target_compile_options(simulated_cuda PRIVATE -O1 -ffp-contract=off -fno-strict-aliasing)
-target_link_options(simulated_cuda PRIVATE
+# Like the driver, it shares no C++ runtime with its program: the wheel's daemon has its own.
+target_link_options(simulated_cuda PRIVATE -static-libstdc++ LINKER:--exclude-libs,ALL
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/simulated/exports.map LINKER:--no-undefined)
 
 add_executable(cuda_tests

@@ -20,12 +20,14 @@ RUNTIME = f"/run/user/{USER}"
 SYSTEM = "/run/tensord/tensord.sock"
 LOGIN = {"XDG_RUNTIME_DIR": RUNTIME}
 
-# The programs are mounted where any user can reach them. All processes end with the last `cat`.
+# The programs, and a wheel's libraries, are mounted where any user can reach them. All processes
+# end with the last `cat`.
 BOOT = f"""
 mount -t tmpfs -o mode=755 tmpfs /run
-mkdir -p /run/product/bin /run/product/lib /run/user
+mkdir -p /run/product/bin /run/product/lib /run/tensord.libs /run/user
 mount --bind "$0" /run/product/bin
 mount --bind "$0/../lib" /run/product/lib
+[ ! -d "$0/../../tensord.libs" ] || mount --bind "$0/../../tensord.libs" /run/tensord.libs
 mount -t tmpfs tmpfs /tmp
 mount -t tmpfs tmpfs /dev/shm
 echo trainer:x:{USER}:{USER}::/:/bin/sh >/run/passwd
