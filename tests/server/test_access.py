@@ -162,7 +162,7 @@ def public():
     with tempfile.TemporaryDirectory() as folder:
         os.chmod(folder, 0o755)
         shutil.copy(PROGRAMS / "tensorctl", folder)
-        for library in PROGRAMS.parent.glob("lib*/libtensord.so.*"):
+        for library in PROGRAMS.parent.glob("lib*/libtensord.so*"):
             shutil.copy(library, folder)
         yield Path(folder)
 
