@@ -8,6 +8,7 @@
 #include <grpc/support/log.h>
 #endif
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/server_builder.h>
 
 #include <cstdlib>
@@ -25,6 +26,8 @@ void log_for_grpc(std::string_view message) {
 }  // namespace
 
 void set_up_grpc() {
+  // Debian's Abseil would otherwise check the order of gRPC's mutexes at every lock.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
 #ifdef TENSORD_GRPC_IS_RECENT
   struct Sink : absl::LogSink {
     void Send(const absl::LogEntry& entry) override {

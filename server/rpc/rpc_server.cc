@@ -2,7 +2,6 @@
 
 #include <grpc/grpc.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/impl/service_type.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/security/auth_metadata_processor.h>
@@ -115,7 +114,6 @@ struct RpcServer::Server {
     builder.SetSyncServerOption(grpc::ServerBuilder::MAX_POLLERS, 8);
     server = builder.BuildAndStart();
     if (!server) throw Error(ErrorCode::kUnavailable, "cannot start the gRPC server");
-    server->GetHealthCheckService()->SetServingStatus("tensord.v1.TensorService", true);
   }
 
   std::unique_ptr<grpc::Service> service;
@@ -127,7 +125,6 @@ RpcServer::RpcServer(Services& services, const Limits& limits, const std::option
     : services_(services), calls_(services.store, services.max_data_calls, limits.waiting_calls) {
   // Never undone, since gRPC's own clean-up takes 10 s once a write has had to wait.
   grpc_init();
-  grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   servers_.emplace_back(services, calls_, nullptr);
   if (tcp) servers_.emplace_back(services, calls_, &*tcp);
@@ -142,7 +139,6 @@ void RpcServer::serve(Fd connection, bool is_remote) {
 }
 
 void RpcServer::drain() {
-  for (const Server& each : servers_) each.server->GetHealthCheckService()->Shutdown();
   if (!services_.stop.close_to_locks({})) {
     log_line(LogLevel::kInfo, "stopping once gRPC clients have unlocked, in ",
              format_duration(kUnlockTime), " at most");

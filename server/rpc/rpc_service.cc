@@ -14,6 +14,7 @@
 #include "proto/convert.h"
 #include "server/host/log.h"
 #include "server/rpc/handlers.h"
+#include "server/rpc/health.h"
 #include "server/rpc/message_stream.h"
 
 namespace tensord::server {
@@ -139,6 +140,9 @@ class Service final : public grpc::Service {
       : services_(services), calls_(calls), is_remote_(is_remote) {
     using enum CallKind;
     constexpr bool kLocal = true;
+    // First, since reflection names the service after the last.
+    add_at("/grpc.health.v1.Health/Check", {"HealthCheck", check_health, kControl});
+    add_at("/grpc.health.v1.Health/Watch", {"HealthWatch", watch_health, kWatch});
 #define TENSORD_METHOD(Name, shape) #Name, serve_##shape < v1::Name##Request, v1::Name##Response>
     add({TENSORD_METHOD(Create, unary), kControl});
     add({TENSORD_METHOD(CreateChannel, unary), kControl, kLocal});
@@ -185,13 +189,15 @@ class Service final : public grpc::Service {
     bool is_local = false;
   };
 
-  // As a generated service does, but see message_stream.h.
   void add(const Method& method) {
+    add_at(paths_.emplace_back(str_cat("/tensord.v1.TensorService/", method.name)).c_str(), method);
+  }
+
+  // As a generated service does, but see message_stream.h.
+  void add_at(const char* path, const Method& method) {
     using namespace grpc::internal;
-    const std::string& path =
-        paths_.emplace_back(str_cat("/tensord.v1.TensorService/", method.name));
     AddMethod(
-        new RpcServiceMethod(path.c_str(), RpcMethod::BIDI_STREAMING,
+        new RpcServiceMethod(path, RpcMethod::BIDI_STREAMING,
                              new BidiStreamingHandler<Service, grpc::ByteBuffer, grpc::ByteBuffer>(
                                  [method](Service* self, Context* context, ByteStream* bytes) {
                                    return self->run(method, *context, *bytes);
