@@ -254,13 +254,13 @@ GrpcStatus GrpcConnection::call(std::string_view method, std::string_view reques
   const std::int32_t stream = checked(nghttp2_submit_request(
       session_.get(), nullptr, headers.data(), headers.size(), &body, &call));
 
-  while (!call.closed) {
+  for (bool is_first = true; !call.closed; is_first = false) {
     const bool all_sent = send_pending();
     if (call.closed) break;
     if (all_sent && nghttp2_session_want_read(session_.get()) == 0)
       throw Disconnected("the server went away");
     // Reading goes on while we write: the server may refuse the request, or must widen the window.
-    if (!wire_->may_have_more() &&
+    if (!wire_->may_have_more() && !(is_first && all_sent && watch_.sees_reply_on(wire_->fd())) &&
         !wait_for_events(wire_->fd(), all_sent ? POLLIN : POLLIN | POLLOUT, deadline)) {
       fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }

@@ -10,6 +10,7 @@
 #include <string>
 #include <string_view>
 
+#include "client/rpc/reply_watch.h"
 #include "client/rpc/wire.h"
 
 struct nghttp2_session;
@@ -76,6 +77,7 @@ class GrpcConnection {
   Origin origin_;
   std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
   std::string unsent_;
+  ReplyWatch watch_;
   std::unique_ptr<std::array<char, 256 << 10>> arrived_;
   std::array<char, 256> refusal_{};  // Why the server turned the connection away, if it said.
 };
