@@ -30,6 +30,11 @@ void check_name(std::string_view name) {
 
 void check_key(std::string_view key) { check_text("key", key, kMaxKeyBytes); }
 
+void check_name_count(std::size_t count) {
+  if (count > kMaxNamesInCall)
+    fail_invalid("there are ", count, " names; the limit for one call is ", kMaxNamesInCall);
+}
+
 std::uint64_t stable_hash(std::string_view text) {
   std::uint64_t hash = 0xCBF29CE484222325;
   for (const char c : text) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001B3;

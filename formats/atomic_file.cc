@@ -66,7 +66,7 @@ AtomicFile::~AtomicFile() {
 }
 
 std::string AtomicFile::temporary_path() const {
-  return temporary_exists_ ? temporary_ : str_cat("/proc/self/fd/", fd());
+  return temporary_exists_ ? temporary_ : path_to(fd());
 }
 
 void AtomicFile::commit() {

@@ -21,6 +21,8 @@ Fd open_file(const std::string& path, int flags, mode_t mode) {
   return fd;
 }
 
+std::string path_to(int fd) { return str_cat("/proc/self/fd/", fd); }
+
 struct stat stat_file(int fd) {
   struct stat status {};
   if (fstat(fd, &status) != 0) fail_os("cannot inspect a file");

@@ -36,6 +36,9 @@ class Fd {
 // Always close-on-exec.
 Fd open_file(const std::string& path, int flags, mode_t mode = 0600);
 
+// A path that leads to the same file, even if that has no name.
+std::string path_to(int fd);
+
 struct stat stat_file(int fd);
 
 // Returns fewer bytes than asked for only at the end of the file.

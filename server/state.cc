@@ -17,6 +17,8 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
   if (access(path.c_str(), F_OK) != 0) {
     for (const shm::SegmentId id : files.list()) {
       if (!files.is_in_use(id)) continue;
+      const Fd file = files.open_existing(id);
+      if (void_idle_mappings(file.get(), shm::read_header(file.get(), id))) continue;
       fail(ErrorCode::kUnavailable, path,
            " was removed while clients are attached; stop them, then start again");
     }

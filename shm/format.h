@@ -24,7 +24,7 @@ inline constexpr std::uint32_t kSegmentFormat = 1;
 // Only a header has kPurged, and a slab's then speaks for all its names.
 enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2, kPurged = 3 };
 
-// Written by the daemon before anyone maps the segment. Only `retired` changes afterwards.
+// Written by the daemon before anyone maps the segment. Only `retired` and `epoch` change later.
 struct Header {
   std::array<char, 8> magic = kMagic;
   std::uint32_t format_version = kSegmentFormat;
@@ -34,7 +34,8 @@ struct Header {
   std::uint64_t data_bytes = 0;   // Likewise, and not 0.
   std::uint32_t retired = 0;      // A Retirement, once its one name has gone.
   std::uint32_t is_sparse = 0;    // 1 for the slabs that shm/holds.h describes.
-  std::array<std::uint32_t, 4> reserved{};
+  std::uint32_t epoch = 0;        // Of those too.
+  std::array<std::uint32_t, 3> reserved{};
 };
 
 // One session's read lock on a run of consecutive locks, or on some of those from its start on.

@@ -9,6 +9,9 @@
 //
 // A client sets its bit, and then looks at `freed`. The daemon sets `freed`, and then looks at the
 // rows. So one of them sees the other.
+//
+// A mapping that holds nothing must not stand in the daemon's way. So the client also looks at the
+// header's `epoch`, and maps the slab anew if the daemon has raised that since it mapped it.
 #pragma once
 
 #include <array>

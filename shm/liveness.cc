@@ -62,7 +62,7 @@ std::string text_of(const std::array<char, kSize>& field) {
 }  // namespace
 
 std::unique_ptr<Anchor> Anchor::try_lock(int liveness_fd, std::uint64_t byte) {
-  const Fd own = open_file(str_cat("/proc/self/fd/", liveness_fd), O_RDWR);
+  const Fd own = open_file(path_to(liveness_fd), O_RDWR);
   if (!try_lock_byte(own.get(), byte, Sharing::kExclusive)) return nullptr;
   Mapping mapping(own.get(), 0, page_bytes(), MapMode::kReadOnly);
   if (madvise(mapping.data(), mapping.size(), MADV_DONTFORK) != 0)

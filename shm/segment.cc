@@ -102,4 +102,9 @@ std::uint32_t Segment::retired() const noexcept {
   return std::atomic_ref(shared->retired).load(std::memory_order_acquire);
 }
 
+bool Segment::is_void() const noexcept {
+  auto* const shared = reinterpret_cast<Header*>(control_.data());
+  return header_.is_sparse != 0 && std::atomic_ref(shared->epoch).load() != header_.epoch;
+}
+
 }  // namespace tensord::shm

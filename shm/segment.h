@@ -91,6 +91,9 @@ class Segment {
 
   std::uint32_t retired() const noexcept;  // A Retirement, or 0.
 
+  // Whether the header's epoch has been raised since this mapping was made.
+  bool is_void() const noexcept;
+
  private:
   Header header_;  // A checked copy: anyone can write to the shared one.
   SegmentKey key_;

@@ -146,47 +146,67 @@ void Catalog::remove_pin(const PinRecord& pin) {
   });
 }
 
-std::uint64_t Catalog::change(std::string_view name, std::uint64_t replaced,
-                              const EntryRecord* entry, RequestId request,
-                              std::optional<Unbinding> unbinding) {
-  const std::string contents = entry != nullptr ? serialized(entry->contents) : "";
+std::uint64_t Catalog::change(std::span<const Rebinding> rebindings, RequestId request) {
+  std::vector<std::string> contents;
+  std::uint64_t added_bytes = 0;
+  for (const Rebinding& each : rebindings) {
+    contents.push_back(each.entry != nullptr ? serialized(each.entry->contents) : "");
+    if (each.entry != nullptr) added_bytes += kRowBytes + each.name.size() + contents.back().size();
+  }
   const MutexLock lock(mutex_);
-  const std::uint64_t revision = revision_ + 1;
+  const std::uint64_t first = revision_ + 1;
+  const std::uint64_t last = revision_ + rebindings.size();
+  const std::vector<Unbinding> unbindings = unbindings_of(rebindings, last);
   std::optional<Unbinding> forgotten;
-  if (unbinding) {
-    unbinding->name_hash = unbinding->first_version != 0 ? stable_hash(name) : kNoName;
-    unbinding->first_version =
-        std::max(unbinding->first_version, first_version_of(unbinding->name_hash));
-    unbinding->revision = revision;
-    if (first_versions_.size() >= kRememberedNames) {
-      forgotten.emplace();
-      for (const auto& [name_hash, version] : first_versions_)
-        forgotten->first_version = std::max(forgotten->first_version, version);
-    }
+  if (!unbindings.empty() && first_versions_.size() >= kRememberedNames) {
+    forgotten.emplace();
+    for (const auto& [name_hash, version] : first_versions_)
+      forgotten->first_version = std::max(forgotten->first_version, version);
   }
   const auto write = [&](Database& database) {
     if (forgotten) {
       database.run("DELETE FROM unbindings");
       insert_unbinding(database, *forgotten);
     }
-    if (unbinding) insert_unbinding(database, *unbinding);
-    if (replaced != 0) database.run("DELETE FROM entries WHERE revision = ?", replaced);
-    if (entry != nullptr) insert_entry(database, name, revision, *entry, contents);
-    insert_change(database, {revision, request});
+    for (const Unbinding& unbinding : unbindings) insert_unbinding(database, unbinding);
+    for (std::size_t i = 0; i < rebindings.size(); ++i) {
+      const auto& [name, replaced, entry, unbinding] = rebindings[i];
+      if (replaced != 0) database.run("DELETE FROM entries WHERE revision = ?", replaced);
+      if (entry != nullptr) insert_entry(database, name, first + i, *entry, contents[i]);
+    }
+    insert_change(database, {last, request});
     crash_point("a change is written");
   };
-  if (entry != nullptr) {
-    file_->add(kRowBytes + name.size() + contents.size(), std::cref(write));
+  if (added_bytes != 0) {
+    file_->add(added_bytes, std::cref(write));
   } else {
     file_->remove(std::cref(write));
   }
   crash_point("a change is committed");
-  entry_sum_ += (entry != nullptr ? revision : 0) - replaced;
-  file_->acknowledge({revision, entry_sum_});
-  remember(revision, request);
+  for (std::size_t i = 0; i < rebindings.size(); ++i)
+    entry_sum_ += (rebindings[i].entry != nullptr ? first + i : 0) - rebindings[i].replaced;
+  file_->acknowledge({last, entry_sum_});
+  remember(last, request);
   if (forgotten) first_versions_ = {{kEveryName, forgotten->first_version}};
-  if (unbinding) remember(*unbinding);
-  return revision;
+  for (const Unbinding& unbinding : unbindings) remember(unbinding);
+  return last;
+}
+
+// All have the change's last revision, by which the next daemon knows to repeat their marks.
+std::vector<Unbinding> Catalog::unbindings_of(std::span<const Rebinding> rebindings,
+                                              std::uint64_t revision) const {
+  std::vector<Unbinding> unbindings;
+  std::uint64_t next_unnamed = kNoName;
+  for (const Rebinding& each : rebindings) {
+    if (!each.unbinding) continue;
+    Unbinding& unbinding = unbindings.emplace_back(*each.unbinding);
+    unbinding.revision = revision;
+    unbinding.name_hash = unbinding.first_version != 0 ? stable_hash(each.name) : next_unnamed++;
+    if (unbinding.first_version != 0)
+      unbinding.first_version =
+          std::max(unbinding.first_version, first_version_of(unbinding.name_hash));
+  }
+  return unbindings;
 }
 
 std::uint64_t Catalog::first_version(std::string_view name) {
@@ -204,6 +224,7 @@ std::uint64_t Catalog::first_version_of(std::uint64_t name_hash) const {
 }
 
 void Catalog::remember(const Unbinding& unbinding) {
+  if (unbinding.first_version == 0) return;
   std::uint64_t& version = first_versions_[unbinding.name_hash];
   version = std::max(version, unbinding.first_version);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
@@ -35,11 +36,17 @@ class Catalog {
   void add_pin(const PinRecord& pin);
   void remove_pin(const PinRecord& pin);
 
-  // Removes the entry at the revision `replaced` (none if 0), adds `entry` (none if null), and
-  // remembers the request. Returns the new revision, under which `entry` is stored. The
-  // unbinding, which describes the removed entry, gets its name and revision here.
-  std::uint64_t change(std::string_view name, std::uint64_t replaced, const EntryRecord* entry,
-                       RequestId request, std::optional<Unbinding> unbinding = {});
+  // One name's part in a change.
+  struct Rebinding {
+    std::string_view name;
+    std::uint64_t replaced = 0;            // The revision of the entry to remove, or 0.
+    const EntryRecord* entry = nullptr;    // The entry to add, if any.
+    std::optional<Unbinding> unbinding{};  // Of the removed one, without its name and revision.
+  };
+
+  // Gives each the next revision, under which its entry is stored, and remembers the request.
+  // Returns the last revision.
+  std::uint64_t change(std::span<const Rebinding> rebindings, RequestId request);
 
   // Above every version that the name's earlier tensors had. It is 0 for a new name until
   // kRememberedNames names have been unbound: those are then forgotten, and count for every name.
@@ -49,6 +56,8 @@ class Catalog {
   std::optional<std::uint64_t> revision_made_by(RequestId request);
 
  private:
+  std::vector<Unbinding> unbindings_of(std::span<const Rebinding> rebindings,
+                                       std::uint64_t revision) const TENSORD_REQUIRES(mutex_);
   void remember(std::uint64_t revision, RequestId request) TENSORD_REQUIRES(mutex_);
   void remember(const Unbinding& unbinding) TENSORD_REQUIRES(mutex_);
   std::uint64_t first_version_of(std::uint64_t name_hash) const TENSORD_REQUIRES(mutex_);

@@ -12,7 +12,7 @@
 #include "server/catalog/catalog_reader.h"
 #include "server/host/log.h"
 #include "server/memory/gpu_memory.h"
-#include "server/memory/segment_files.h"
+#include "server/memory/sparse_slab.h"
 #include "shm/channel/ring_format.h"
 
 namespace tensord::server {
@@ -110,6 +110,9 @@ void purge_store(const Instance& instance, bool is_temporary) {
   }
   for (const auto& each : named)
     attempt_step([&] { tell_holders(*each.second, files, is_temporary); });
+  for (const SegmentRecord& segment : snapshot.segments) {
+    if (is_sparse(segment)) attempt_step([&] { SparseSlab(files, segment, true).purge(); });
+  }
   GpuMemory::purge(snapshot.segments);
   instance.purge();
 }

@@ -72,7 +72,8 @@ struct Unbinding {
 };
 
 inline constexpr std::uint64_t kEveryName = 0;
-inline constexpr std::uint64_t kNoName = 1;  // Shared by those that raise no version.
+// Those that raise no version are numbered from this one on, in each change.
+inline constexpr std::uint64_t kNoName = 1;
 
 // What a revision or a version jumps to when the latest is lost. No counter keeps up with the
 // clock.

@@ -6,13 +6,13 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "os/file_lock.h"
 #include "server/host/descriptors.h"
 #include "server/host/log.h"
+#include "shm/segment.h"
 
 namespace tensord::server {
 namespace {
-
-std::string proc_path(const Fd& file) { return str_cat("/proc/self/fd/", file.get()); }
 
 // The kernel grants a write lease only to a file's sole description. A mapping counts as one, even
 // if it was made by name, which no lock of ours would show.
@@ -56,7 +56,9 @@ Fd KeptFiles::reopen(Id id) {
   const std::shared_ptr<Kept> kept = find(id);
   if (!kept) return {};
   ++kept->times_reopened;
-  return open_file(proc_path(kept->file), O_RDWR);
+  Fd fd = open_file(path_to(kept->file.get()), O_RDWR);
+  try_lock_byte(fd.get(), shm::kHoldsAllByte, Sharing::kShared);
+  return fd;
 }
 
 std::vector<KeptFiles::Id> KeptFiles::removed() {
@@ -74,14 +76,17 @@ std::vector<KeptFiles::Id> KeptFiles::removed() {
   return ids;
 }
 
-bool KeptFiles::put_back(Id id, const std::string& path,
+bool KeptFiles::put_back(Id id, const std::string& path, const std::function<bool(int)>& shut_out,
                          const std::function<void(int from, int to)>& copy) {
+  const auto is_unused = [&](const Fd& file) {
+    return is_sole_description(file) || shut_out(file.get());
+  };
   std::shared_ptr<Kept> original;
   std::uint64_t times_reopened = 0;
   {
     const MutexLock lock(mutex_);
     original = find(id);
-    if (!original || !is_sole_description(original->file)) return false;
+    if (!original || !is_unused(original->file)) return false;
     times_reopened = original->times_reopened;
   }
   const auto twin = std::make_shared<Kept>(
@@ -90,9 +95,9 @@ bool KeptFiles::put_back(Id id, const std::string& path,
 
   const MutexLock lock(mutex_);
   if (find(id) != original || original->times_reopened != times_reopened ||
-      !is_sole_description(original->file))
+      !is_unused(original->file))
     return false;
-  const std::string source = proc_path(twin->file);
+  const std::string source = path_to(twin->file.get());
   if (linkat(AT_FDCWD, source.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) != 0)
     fail_os("cannot name the copy");
   files_[id] = twin;

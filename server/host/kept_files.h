@@ -26,15 +26,17 @@ class KeptFiles {
   void forget(Id id) noexcept;
   bool has(Id id) noexcept;
 
-  // A fresh description. Empty if the file is not kept.
+  // A fresh description, which holds all of a sparse slab. Empty if the file is not kept.
   Fd reopen(Id id);
 
   // Those that have lost their name.
   std::vector<Id> removed();
 
   // Has `copy` fill an empty file, which then gets the path and takes the original's place. False,
-  // with nothing changed, if the original is in use, or comes into use meanwhile.
-  bool put_back(Id id, const std::string& path, const std::function<void(int from, int to)>& copy);
+  // with nothing changed, if the original is in use, or comes into use meanwhile. If it has other
+  // descriptions, `shut_out` is given it, and says whether those can no longer use it.
+  bool put_back(Id id, const std::string& path, const std::function<bool(int)>& shut_out,
+                const std::function<void(int from, int to)>& copy);
 
  private:
   struct Kept {

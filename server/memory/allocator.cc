@@ -12,6 +12,8 @@
 namespace tensord::server {
 namespace {
 
+constexpr std::uint64_t kMostExtraBytes = 2 << 20;  // Other calls wait for the table meanwhile.
+
 const Packing& packing_in(const MemorySpace& space) {
   return space.gpu != nullptr ? kGpuPacking : kHostPacking;
 }
@@ -41,6 +43,22 @@ Allocation Allocator::allocate(std::optional<EntryKind> kind, const MemorySpace&
            : packed(space, SegmentKind::kUnnamedSlab, slab, sizes[0], is_sparse);
   fill(carved.lease.record(), carved.storage, filling, true);
   return {std::move(carved.lease), {carved.storage}};
+}
+
+std::vector<Storage> Allocator::allocate_extras(const Allocation& beside,
+                                                std::span<const std::uint64_t> sizes) {
+  if (sizes.empty()) return {};
+  // An eighth of what is free at most, so that no other call fails for want of it.
+  std::uint64_t room = kMostExtraBytes;
+  while (room != 0 && budget_.missing_for(8 * room) != 0) room /= 4;
+  if (budget_.try_charge(room)) return {};
+  std::vector<Storage> extras;
+  try {
+    extras = table_.carve_extras(beside.lease, sizes, room);
+  } catch (const Error&) {  // The client does without.
+  }
+  budget_.refund(room);
+  return extras;
 }
 
 SegmentTable::Lease Allocator::allocate_channel(const Contents& channel) {

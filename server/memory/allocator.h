@@ -45,6 +45,10 @@ class Allocator {
                       std::span<const std::uint64_t> sizes, const Filling& filling,
                       shm::SegmentId slab = 0, bool tracks_holds = false);
 
+  // More small storages beside one in a sparse slab, as far as there is room without freeing any.
+  std::vector<Storage> allocate_extras(const Allocation& beside,
+                                       std::span<const std::uint64_t> sizes);
+
   // Zeros, for what shm::plan_channel() has made.
   SegmentTable::Lease allocate_channel(const Contents& channel);
 

@@ -14,6 +14,7 @@
 #include "os/crash_point.h"
 #include "os/file_lock.h"
 #include "server/memory/slab.h"
+#include "server/memory/slab_holds.h"
 
 namespace tensord::server {
 namespace {
@@ -105,6 +106,10 @@ void punch_pages(int fd, std::uint64_t offset, std::uint64_t size) {
     fail_os("cannot free ", format_bytes(size), " in ", kShmFolder);
 }
 
+void empty_slab(int fd, const shm::Header& header) {
+  punch_pages(fd, sparse_head_bytes(), shm::file_bytes(header) - sparse_head_bytes());
+}
+
 SegmentFiles::SegmentFiles(const Instance& instance, std::uint64_t store_id)
     : kept_(instance.kept_files()),
       prefix_(str_cat(instance.name(), "-", format_hex(store_id), "-")),
@@ -180,14 +185,26 @@ void SegmentFiles::adopt(shm::SegmentId id) const noexcept {
 
 bool SegmentFiles::put_back(shm::SegmentId id,
                             const std::function<void(std::uint64_t)>& check_room) const {
-  return kept_.put_back(id, path_of(id), [&](int from, int to) {
+  Fd abandoned;  // Its idle mappers would keep its pages.
+  const auto shut_out = [&](int fd) {
+    const shm::Header header = shm::read_header(fd, id);
+    // What is exposed may be mapped by name, which no bit shows.
+    if (header.is_sparse == 0 || bits_from(read_holds(fd, header).marks.exposed).any() ||
+        !void_idle_mappings(fd, header))
+      return false;
+    abandoned = Fd(fcntl(fd, F_DUPFD_CLOEXEC, 0));
+    return true;
+  };
+  const bool is_back = kept_.put_back(id, path_of(id), shut_out, [&](int from, int to) {
     const shm::Header header = shm::read_header(from, id);
     check_room(static_cast<std::uint64_t>(stat_file(from).st_blocks) * 512);
     allocate_file(to, header);
     copy_written_pages(from, to);
-    admit(str_cat("/proc/self/fd/", to), group_);
+    admit(path_to(to), group_);
     crash_point("a removed segment is copied");
   });
+  if (is_back && abandoned) empty_slab(abandoned.get(), shm::read_header(abandoned.get(), id));
+  return is_back;
 }
 
 void SegmentFiles::fill(const shm::Header& header, std::uint64_t offset, std::uint64_t size,

@@ -33,6 +33,9 @@ void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size);
 // Frees whole pages, which then read as zeros.
 void punch_pages(int fd, std::uint64_t offset, std::uint64_t size);
 
+// Frees all of a sparse slab but what its idle mappers still look at.
+void empty_slab(int fd, const shm::Header& header);
+
 // Thread-safe.
 class SegmentFiles {
  public:

@@ -118,7 +118,7 @@ void SegmentTable::add_mappers(const Row& row, std::vector<std::pair<Mapper, Hol
   const Fd fd = files_.open_existing(row.record.header.id);
   std::vector<Mapper> whole = mappers_of(fd.get());
   if (row.sparse) {
-    const SparseSlab::Holds holds = row.sparse->read_holds(fd.get());
+    const SlabHolds holds = read_holds(fd.get(), row.record.header);
     const std::vector<Mapper> mappers = whole;
     for (const auto& [pid, held] : holds.by_pid) {
       const bool is_local = std::ranges::count(mappers, Mapper{pid}) != 0;

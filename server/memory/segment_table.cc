@@ -8,7 +8,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kAttachTime = 10s;
 constexpr Clock::duration kFirstProbe = 50ms;
 constexpr Clock::duration kSlowestProbe = 2s;
 
@@ -101,6 +100,16 @@ std::optional<SegmentTable::Carved> SegmentTable::carve(shm::SegmentId slab,
   const Storage storage = row.sparse->carve(bytes);
   recharge(row);
   return Carved{Lease(*this, row, storage.lock_index), storage};
+}
+
+std::vector<Storage> SegmentTable::carve_extras(const Lease& lease,
+                                                std::span<const std::uint64_t> sizes,
+                                                std::uint64_t most_bytes) {
+  if (!lease.piece_) return {};
+  const MutexLock lock(mutex_);
+  std::vector<Storage> extras = lease.row_->sparse->carve_extras(sizes, most_bytes);
+  recharge(*lease.row_);
+  return extras;
 }
 
 std::uint64_t SegmentTable::data_bytes(shm::SegmentId id) {
@@ -230,8 +239,10 @@ std::vector<SegmentTable::Unused> SegmentTable::take_unused(Probe probe) {
       if (!is_due) continue;
     }
     if (row.keepers.leases != 0 || is_needed(row, now)) {
-      if (row.sparse && probe != Probe::kLatest) trim(row);
-      continue;
+      if (!row.sparse || probe == Probe::kLatest) continue;
+      if (probe == Probe::kAll) row.sparse->give_up_extras();
+      trim(row);
+      if (row.keepers.leases != 0 || row.kept_until > now || !row.sparse->try_close()) continue;
     }
     is_removed(row);  // That also makes it look unused.
     unused.push_back({row.record, row.bytes, row.may_be_pooled});

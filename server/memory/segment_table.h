@@ -3,7 +3,8 @@
 // A segment is needed while the daemon holds a Lease on it (for a name, a pin or a call), while its
 // client is about to attach, or while any process maps it. The kernel keeps track of the last, so
 // that needs nothing from clients and survives the daemon's restart. A sparse slab is also freed in
-// part, so a lease there is for one piece if it can be.
+// part, so a lease there is for one piece if it can be, and a mapping counts only for what it
+// holds.
 #pragma once
 
 #include <list>
@@ -16,6 +17,9 @@
 #include "server/memory/usage.h"
 
 namespace tensord::server {
+
+// How long memory is kept for a client that is about to attach.
+inline constexpr std::chrono::seconds kAttachTime{10};
 
 // Thread-safe. Leases must not outlive it.
 class SegmentTable {
@@ -92,6 +96,10 @@ class SegmentTable {
   // if there is no such slab of that kind in that space, or no room in it.
   std::optional<Carved> carve(shm::SegmentId slab, const MemorySpace& space, SegmentKind kind,
                               bool is_sparse, std::uint64_t bytes);
+
+  // As SparseSlab::carve_extras(), in the slab of a piece. None for any other lease.
+  std::vector<Storage> carve_extras(const Lease& lease, std::span<const std::uint64_t> sizes,
+                                    std::uint64_t most_bytes);
 
   // The size of the data area, or 0 if the segment is gone.
   std::uint64_t data_bytes(shm::SegmentId id);

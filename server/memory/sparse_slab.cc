@@ -1,10 +1,10 @@
 #include "server/memory/sparse_slab.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "core/fail.h"
 #include "os/crash_point.h"
-#include "os/file_lock.h"
 
 namespace tensord::server {
 namespace {
@@ -16,7 +16,16 @@ constexpr std::uint64_t kTinyRegionBytes = kLargestTiny * shm::kSparseLocks;
 constexpr std::uint64_t kTrimEveryBytes = 512 << 10;
 constexpr std::uint64_t kMostUnfreeableBytes = 1 << 20;
 
-Bits bits_from(const shm::HoldBits& words) { return std::bit_cast<Bits>(words); }
+constexpr std::chrono::seconds kExtraTime{2};
+
+template <typename Visit>
+void for_each_bit(const Bits& bits, const Visit& visit) {
+  std::uint32_t first = 0;
+  for (std::uint64_t word : std::bit_cast<shm::HoldBits>(bits)) {
+    for (; word != 0; word &= word - 1) visit(first + std::countr_zero(word));
+    first += 64;
+  }
+}
 
 std::uint64_t allocated_bytes(int fd) {
   return static_cast<std::uint64_t>(stat_file(fd).st_blocks) * 512;
@@ -28,18 +37,20 @@ SparseSlab::SparseSlab(const SegmentFiles& files, const SegmentRecord& record, b
     : files_(files),
       header_(record.header),
       is_for_names_(record.kind == SegmentKind::kNamedSlab),
-      resident_(shm::file_bytes(header_) / page_bytes(), is_adopted),
-      next_other_(kTinyRegionBytes) {
+      resident_(shm::file_bytes(header_) / page_bytes(), is_adopted ? 1 : 0),
+      users_(resident_.size()),
+      next_{.other = kTinyRegionBytes} {
+  std::fill_n(resident_.begin(), sparse_head_bytes() / page_bytes(), 1);
+  std::fill_n(users_.begin(), sparse_head_bytes() / page_bytes(), 1);
   if (!is_adopted) {
-    std::fill_n(resident_.begin(), sparse_head_bytes() / page_bytes(), true);
     resident_bytes_ = empty_bytes();
     return;
   }
-  next_lock_ = shm::kSparseLocks;
+  next_.lock = shm::kSparseLocks;
   loose_ = unknown_.set();
   try {
     const Fd fd = files.open_existing(header_.id);
-    const Holds holds = read_holds(fd.get());
+    const SlabHolds holds = read_holds(fd.get(), header_);
     freed_ = bits_from(holds.marks.freed);
     exposed_ = bits_from(holds.marks.exposed);
     resident_bytes_ = allocated_bytes(fd.get());
@@ -50,8 +61,9 @@ SparseSlab::SparseSlab(const SegmentFiles& files, const SegmentRecord& record, b
 
 std::uint64_t SparseSlab::empty_bytes() { return sparse_head_bytes() + page_bytes(); }
 
-Storage SparseSlab::next_storage(std::uint64_t bytes) const {
-  return {next_lock_, bytes <= kLargestTiny ? next_tiny_ : next_other_, bytes};
+Storage SparseSlab::Cursor::advance(std::uint64_t bytes) {
+  std::uint64_t& offset = bytes <= kLargestTiny ? tiny : other;
+  return {lock++, std::exchange(offset, offset + round_up(bytes, kStorageAlignment)), bytes};
 }
 
 template <typename Visit>
@@ -63,32 +75,93 @@ void SparseSlab::for_pages(const Storage& storage, const Visit& visit) const {
   for (std::uint64_t i = start / page; i * page < start + storage.byte_size; ++i) visit(i);
 }
 
+SparseSlab::Plan SparseSlab::plan(std::span<const std::uint64_t> sizes,
+                                  std::uint64_t most_bytes) const {
+  Plan plan;
+  if (unfreeable_bytes_ > kMostUnfreeableBytes) return plan;
+  Cursor next = next_;
+  std::vector<std::uint8_t> has_page = resident_;
+  for (const std::uint64_t bytes : sizes) {
+    if (next.lock == shm::kSparseLocks || bytes > kHostPacking.largest_packed) break;
+    const Storage storage = next.advance(bytes);
+    if (next.other > header_.data_bytes) break;
+    const std::size_t before = plan.pages.size();
+    for_pages(storage, [&](std::uint64_t page) {
+      if (std::exchange(has_page[page], 1) == 0) plan.pages.push_back(page);
+    });
+    if (plan.pages.size() * page_bytes() > most_bytes) {
+      plan.pages.resize(before);
+      break;
+    }
+    plan.storages.push_back(storage);
+  }
+  return plan;
+}
+
+void SparseSlab::carry_out(Plan& plan) {
+  // Before the pieces exist, so that a failure leaves pages for the next ones.
+  if (!plan.pages.empty()) {
+    const Fd fd = files_.open_existing(header_.id);
+    std::ranges::sort(plan.pages);
+    for (std::size_t begin = 0, end = 1; begin < plan.pages.size(); begin = end++) {
+      while (end < plan.pages.size() && plan.pages[end] == plan.pages[end - 1] + 1) ++end;
+      allocate_pages(fd.get(), plan.pages[begin] * page_bytes(), (end - begin) * page_bytes());
+      for (std::size_t i = begin; i < end; ++i) resident_[plan.pages[i]] = 1;
+    }
+    resident_bytes_ = allocated_bytes(fd.get());
+    carved_since_trim_ += plan.pages.size() * page_bytes();
+  }
+  for (const Storage& storage : plan.storages) {
+    next_.advance(storage.byte_size);
+    add_piece(storage);
+    loose_.set(storage.lock_index);
+  }
+}
+
+void SparseSlab::add_piece(const Storage& storage) {
+  pieces_.emplace_hint(pieces_.end(), storage.lock_index,
+                       Piece{static_cast<std::uint32_t>(storage.byte_offset),
+                             static_cast<std::uint32_t>(storage.byte_size)});
+  for_pages(storage, [&](std::uint64_t page) { ++users_[page]; });
+  piece_bytes_ += round_up(storage.byte_size, kStorageAlignment);
+}
+
+// An unknown one is in no count.
+void SparseSlab::remove_piece(std::uint32_t index) {
+  const auto node = pieces_.extract(index);
+  if (!node) return;
+  const Piece& piece = node.mapped();
+  for_pages({index, piece.offset, piece.bytes}, [&](std::uint64_t page) { --users_[page]; });
+  piece_bytes_ -= round_up(piece.bytes, kStorageAlignment);
+}
+
 std::optional<std::uint64_t> SparseSlab::cost_of(std::uint64_t bytes) const {
-  const Storage storage = next_storage(bytes);
-  if (storage.lock_index == shm::kSparseLocks || bytes > header_.data_bytes - storage.byte_offset ||
-      unfreeable_bytes_ > kMostUnfreeableBytes)
-    return std::nullopt;
-  std::uint64_t pages = 0;
-  for_pages(storage, [&](std::uint64_t page) { pages += resident_[page] ? 0 : 1; });
-  return pages * page_bytes();
+  const Plan one = plan({&bytes, 1}, kMaxBytes);
+  if (one.storages.empty()) return std::nullopt;
+  return one.pages.size() * page_bytes();
 }
 
 Storage SparseSlab::carve(std::uint64_t bytes) {
-  const Storage storage = next_storage(bytes);
-  if (const std::uint64_t cost = cost_of(bytes).value(); cost != 0) {
-    const Fd fd = files_.open_existing(header_.id);
-    // Before the piece exists, so that a failure leaves pages for the next one.
-    allocate_pages(fd.get(), cell_offset(storage.lock_index), 1);
-    if (bytes != 0) allocate_pages(fd.get(), header_.data_offset + storage.byte_offset, bytes);
-    for_pages(storage, [&](std::uint64_t page) { resident_[page] = true; });
-    resident_bytes_ = allocated_bytes(fd.get());
-    carved_since_trim_ += cost;
+  Plan one = plan({&bytes, 1}, kMaxBytes);
+  carry_out(one);
+  return one.storages.at(0);
+}
+
+std::vector<Storage> SparseSlab::carve_extras(std::span<const std::uint64_t> sizes,
+                                              std::uint64_t most_bytes) {
+  Plan extras = plan(sizes, most_bytes);
+  carry_out(extras);
+  const Clock::time_point until = Clock::now() + kExtraTime;
+  for (const Storage& storage : extras.storages) {
+    extra_.set(storage.lock_index);
+    find(storage.lock_index)->awaited_until = until;
   }
-  (bytes <= kLargestTiny ? next_tiny_ : next_other_) += round_up(bytes, kStorageAlignment);
-  pieces_[next_lock_] = {static_cast<std::uint32_t>(storage.byte_offset),
-                         static_cast<std::uint32_t>(bytes)};
-  loose_.set(next_lock_++);
-  return storage;
+  return std::move(extras.storages);
+}
+
+void SparseSlab::give_up_extras() {
+  for_each_bit(extra_ & loose_, [&](std::uint32_t index) { find(index)->awaited_until = {}; });
+  extra_.reset();
 }
 
 void SparseSlab::reallocate() {
@@ -117,13 +190,13 @@ SparseSlab::Piece* SparseSlab::learn(const Storage& storage) {
   if (has(index) && unknown_[index] && storage.byte_offset <= header_.data_bytes &&
       storage.byte_size <= header_.data_bytes - storage.byte_offset) {
     unknown_.reset(index);
-    pieces_[index] = {static_cast<std::uint32_t>(storage.byte_offset),
-                      static_cast<std::uint32_t>(storage.byte_size)};
+    add_piece(storage);
   }
   Piece* const piece = find(index);
-  const bool is_same =
-      piece != nullptr && piece->offset == storage.byte_offset && piece->bytes == storage.byte_size;
-  return is_same ? piece : nullptr;
+  // An extra may be a little larger than the tensor that came.
+  const bool is_inside =
+      piece != nullptr && piece->offset == storage.byte_offset && piece->bytes >= storage.byte_size;
+  return is_inside ? piece : nullptr;
 }
 
 void SparseSlab::expose(std::uint32_t index) {
@@ -133,41 +206,15 @@ void SparseSlab::expose(std::uint32_t index) {
   exposed_.set(index);
 }
 
-SparseSlab::Holds SparseSlab::read_holds(int fd) const {
-  const auto read = [&](auto& into, std::uint64_t offset) {
-    if (read_at(fd, writable_bytes_of(into), shm::file_bytes(header_) + offset) != sizeof into)
-      fail(ErrorCode::kUnavailable, "it was truncated");
-  };
-  Holds holds;
-  read(holds.marks, 0);
-  for (const std::uint32_t number : shm::locked_numbers(fd, shm::kRowBytes)) {
-    shm::HoldRow row;
-    read(row, shm::row_offset(number));
-    holds.any |= holds.by_pid.emplace_back(row.pid, bits_from(row.held)).second;
-  }
-  // After the rows: a holder may make a copy-on-write mapping, and then clear its bit.
-  holds.is_held_whole = is_byte_locked(fd, shm::kHoldsAllByte);
-  std::uint64_t moves = 0;
-  read(moves, offsetof(shm::HoldMarks, moves));
-  if (moves != holds.marks.moves) holds.any.set();
-  return holds;
-}
-
 void SparseSlab::trim(bool is_leased_whole) {
   carved_since_trim_ = 0;
   if (loose_.none()) return;
   try {
     const Fd fd = files_.open_existing(header_.id);
     // A piece that is taken after this first look has its bit by then.
-    const Holds holds = read_holds(fd.get());
+    const SlabHolds holds = read_holds(fd.get(), header_);
     const Bits taken = bits_from(holds.marks.taken);
-    stranded_ = loose_ & ~holds.any;
-    const Clock::time_point now = Clock::now();
-    if ((stranded_ & ~taken).any()) {
-      for (const auto& [index, piece] : pieces_) {
-        if (!taken[index] && piece.awaited_until > now) stranded_.reset(index);
-      }
-    }
+    stranded_ = loose_ & ~holds.any & ~awaited(holds);
     stranded_ &= ~with_lost_names(fd.get(), stranded_ & unknown_ & taken & ~freed_);
     if (stranded_.none() && unfreeable_bytes_ == 0) return;
     if (!is_leased_whole && !holds.is_held_whole) {
@@ -175,11 +222,38 @@ void SparseSlab::trim(bool is_leased_whole) {
       stranded_ &= exposed_;
       loose_ &= ~freed;
       unknown_ &= ~freed;
-      std::erase_if(pieces_, [&](const auto& each) { return freed[each.first]; });
+      for_each_bit(freed, [&](std::uint32_t index) { remove_piece(index); });
     }
     punch(fd.get());
   } catch (const Error&) {  // It is damaged, or we lack a descriptor. Keeping everything is safe.
   }
+}
+
+bool SparseSlab::try_close() {
+  try {
+    const Fd fd = files_.open_existing(header_.id);
+    const SlabHolds holds = read_holds(fd.get(), header_);
+    return !holds.is_held_whole && (loose_ & (holds.any | awaited(holds))).none() &&
+           mark_freed(fd.get(), loose_) == loose_;
+  } catch (const Error&) {  // As in trim().
+    return false;
+  }
+}
+
+void SparseSlab::purge() {
+  const Fd fd = files_.open_existing(header_.id);
+  if (mark_freed(fd.get(), loose_ & ~read_holds(fd.get(), header_).any).all() && exposed_.none())
+    empty_slab(fd.get(), header_);
+}
+
+// The loose pieces whose client is still expected.
+Bits SparseSlab::awaited(const SlabHolds& holds) const {
+  Bits awaited = loose_ & ~unknown_ & ~bits_from(holds.marks.taken);
+  const Clock::time_point now = Clock::now();
+  for_each_bit(Bits(awaited), [&](std::uint32_t index) {
+    awaited[index] = pieces_.at(index).awaited_until > now;
+  });
+  return awaited;
 }
 
 // A piece that no name has and none has left may be in a record that the catalog has lost.
@@ -199,9 +273,7 @@ Bits SparseSlab::mark_freed(int fd, Bits unwanted) {
   if (unwanted.none()) return unwanted;
   write_marks(fd, offsetof(shm::HoldMarks, freed), freed_ | unwanted);
   crash_point("pieces are marked");
-  std::atomic<int> fence;  // ThreadSanitizer has no atomic_thread_fence.
-  fence.exchange(1);
-  const Holds holds = read_holds(fd);
+  const SlabHolds holds = read_holds(fd, header_);
   const Bits freed = holds.is_held_whole ? Bits() : unwanted & ~holds.any;
   freed_ |= freed;
   if (freed != unwanted) write_marks(fd, offsetof(shm::HoldMarks, freed), freed_);
@@ -212,28 +284,25 @@ Bits SparseSlab::mark_freed(int fd, Bits unwanted) {
 void SparseSlab::punch(int fd) {
   if (unknown_.any()) return;
   const std::uint64_t page = page_bytes();
-  std::vector<bool> needed(resident_.size());
-  std::fill_n(needed.begin(), sparse_head_bytes() / page, true);
-  std::uint64_t wanted_bytes = 0;
   unfreeable_bytes_ = 0;
-  for (const auto& [index, piece] : pieces_) {
-    for_pages({index, piece.offset, piece.bytes}, [&](std::uint64_t i) { needed[i] = true; });
-    (stranded_[index] ? unfreeable_bytes_ : wanted_bytes) +=
-        round_up(piece.bytes, kStorageAlignment);
-  }
-  for (std::uint64_t end = 0; end < needed.size(); ++end) {
+  for_each_bit(stranded_, [&](std::uint32_t index) {
+    unfreeable_bytes_ += round_up(pieces_.at(index).bytes, kStorageAlignment);
+  });
+  const std::uint64_t wanted_bytes = piece_bytes_ - unfreeable_bytes_;
+  for (std::uint64_t end = 0; end < users_.size(); ++end) {
     const std::uint64_t begin = end;
     bool has_memory = false;
-    for (; end < needed.size() && !needed[end]; ++end) has_memory = has_memory || resident_[end];
-    if (has_memory) punch_pages(fd, begin * page, (end - begin) * page);
+    for (; end < users_.size() && users_[end] == 0; ++end) has_memory |= resident_[end] != 0;
+    if (!has_memory) continue;
+    punch_pages(fd, begin * page, (end - begin) * page);
+    std::fill_n(&resident_[begin], end - begin, 0);
   }
-  resident_ = std::move(needed);
   resident_bytes_ = allocated_bytes(fd);
 
   const auto data = resident_.begin() + static_cast<std::ptrdiff_t>(header_.data_offset / page);
-  std::uint64_t data_bytes = std::count(data, resident_.end(), true) * page;
-  for (const std::uint64_t next : {next_tiny_, next_other_}) {  // Not handed out yet.
-    if (next % page != 0 && data[static_cast<std::ptrdiff_t>(next / page)])
+  std::uint64_t data_bytes = std::count(data, resident_.end(), 1) * page;
+  for (const std::uint64_t next : {next_.tiny, next_.other}) {  // Not handed out yet.
+    if (next % page != 0 && data[static_cast<std::ptrdiff_t>(next / page)] != 0)
       data_bytes -= page - next % page;
   }
   stranded_bytes_ = data_bytes - std::min(data_bytes, wanted_bytes);

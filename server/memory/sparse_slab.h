@@ -5,11 +5,11 @@
 // once no client holds it: see shm/holds.h.
 #pragma once
 
-#include <bitset>
 #include <map>
 
 #include "server/memory/segment_files.h"
 #include "server/memory/slab.h"
+#include "server/memory/slab_holds.h"
 
 namespace tensord::server {
 
@@ -24,21 +24,13 @@ struct Keepers {
 // Not thread-safe.
 class SparseSlab {
  public:
-  using Bits = std::bitset<shm::kSparseLocks>;
+  using Bits = SlabBits;
 
   struct Piece {
     std::uint32_t offset = 0;
     std::uint32_t bytes = 0;
     Clock::time_point awaited_until{};  // For the client that it was made for.
     Keepers keepers{};
-  };
-
-  // What the file says.
-  struct Holds {
-    shm::HoldMarks marks;
-    std::vector<std::pair<std::uint32_t, Bits>> by_pid;
-    Bits any;
-    bool is_held_whole = false;
   };
 
   // An adopted slab takes no more pieces. Those that it has are known only once they are learnt,
@@ -59,6 +51,11 @@ class SparseSlab {
   // A new loose piece of zeros, if cost_of() allows it.
   Storage carve(std::uint64_t bytes);
 
+  // The same for as many of the first sizes as fit, within `most_bytes` of new pages. These pieces
+  // are *extra*: their client may never take them, so they are awaited only briefly.
+  std::vector<Storage> carve_extras(std::span<const std::uint64_t> sizes, std::uint64_t most_bytes);
+  void give_up_extras();
+
   // Gives every piece its pages again, after the file was replaced by a copy.
   void reallocate();
 
@@ -72,7 +69,7 @@ class SparseSlab {
   // Null if it is freed or unknown.
   Piece* find(std::uint32_t index);
 
-  // The same, but it learns an unknown piece. Null too if the piece is not that storage.
+  // The same, but it learns an unknown piece. Null too if the storage is not in the piece.
   Piece* learn(const Storage& storage);
 
   const std::map<std::uint32_t, Piece>& pieces() const noexcept { return pieces_; }
@@ -86,10 +83,35 @@ class SparseSlab {
   // Frees the loose pieces that nobody holds, unless the slab `is_leased_whole`.
   void trim(bool is_leased_whole);
 
-  Holds read_holds(int fd) const;
+  // For a slab without a lease, whose clients may keep it mapped with nothing in it. If they hold
+  // no piece and none is awaited, it makes sure that they never will, and returns true.
+  bool try_close();
+
+  // For an adopted slab whose file is about to be removed, which frees nothing while it is mapped.
+  void purge();
 
  private:
-  Storage next_storage(std::uint64_t bytes) const;
+  // Where the next piece goes. Tiny ones have a region to themselves, so that they share pages with
+  // each other.
+  struct Cursor {
+    Storage advance(std::uint64_t bytes);
+
+    std::uint32_t lock = 0;
+    std::uint64_t tiny = 0;
+    std::uint64_t other = 0;
+  };
+
+  // Pieces that could be carved, and the pages that they lack.
+  struct Plan {
+    std::vector<Storage> storages;
+    std::vector<std::uint64_t> pages;
+  };
+
+  Plan plan(std::span<const std::uint64_t> sizes, std::uint64_t most_bytes) const;
+  void carry_out(Plan& plan);
+  void add_piece(const Storage& storage);
+  void remove_piece(std::uint32_t index);
+  Bits awaited(const SlabHolds& holds) const;
 
   // Calls `visit` with the number of each page of the file that the storage and its cell are on.
   template <typename Visit>
@@ -106,15 +128,17 @@ class SparseSlab {
   std::map<std::uint32_t, Piece> pieces_;  // By the lock's index.
   Bits unknown_;
   Bits loose_;
+  Bits extra_;
   Bits freed_;
   Bits exposed_;
-  Bits stranded_;               // Loose, and kept only because someone may hold it.
-  std::vector<bool> resident_;  // By page. An adopted slab is taken to have them all.
+  Bits stranded_;  // Loose, and kept only because someone may hold it.
+  // By page: whether it has memory, as all of an adopted slab's are taken to, and how many pieces
+  // are on it. So the cost of a trim does not grow with the pieces that stay.
+  std::vector<std::uint8_t> resident_;
+  std::vector<std::uint16_t> users_;
 
-  std::uint32_t next_lock_ = 0;
-  // Tiny tensors have a region to themselves, so that they share pages with each other.
-  std::uint64_t next_tiny_ = 0;
-  std::uint64_t next_other_;
+  Cursor next_;
+  std::uint64_t piece_bytes_ = 0;
   std::uint64_t carved_since_trim_ = 0;
   std::uint64_t resident_bytes_ = 0;
   std::uint64_t stranded_bytes_ = 0;

@@ -1,7 +1,9 @@
 #include "server/names/registry.h"
 
 #include <algorithm>
+#include <array>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "core/fail.h"
 #include "core/names.h"
@@ -37,6 +39,17 @@ void check_revision(const BindingPtr& binding, std::optional<std::uint64_t> expe
 }
 
 [[noreturn]] void fail_not_found() { fail(ErrorCode::kNotFound, "nothing has this name"); }
+
+[[noreturn]] void fail_missing(Timeout waited) {
+  if (waited.duration().count() == 0) fail_not_found();
+  fail(ErrorCode::kTimeout, "the name did not appear in time");
+}
+
+template <typename Body>
+void with_name_if(bool is_wanted, std::string_view name, const Body& body) {
+  if (!is_wanted) return body();
+  with_context([&] { return quote(name); }, body);
+}
 
 }  // namespace
 
@@ -101,8 +114,9 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   // A damaged catalog has lost the change that freed these, and only zeros are left of them.
   for (const auto& [name, revision] : outdated) {
     log_line(LogLevel::kError, "cannot serve ", quote(name), ": its record is out of date");
-    log_ = EventLog(catalog.change(name, revision, nullptr, 0,
-                                   Unbinding{.first_version = above_lost_counts()}));
+    const Catalog::Rebinding removal{name, revision, nullptr,
+                                     Unbinding{.first_version = above_lost_counts()}};
+    log_ = EventLog(catalog.change({&removal, 1}, 0));
   }
 }
 
@@ -121,7 +135,8 @@ BindingPtr Registry::create(const std::string& name, const Blueprint& blueprint,
   }
   // A commit does not wait for the reservation.
   if (BindingPtr existing = find_instead(name, blueprint, request)) return existing;
-  return rebind(name, std::move(staged), request);
+  rebind(std::array{Update{name, staged}}, request);
+  return staged;
 }
 
 // What a create returns instead of making anything: its own earlier result, or what will do as
@@ -138,18 +153,42 @@ BindingPtr Registry::find_instead(const std::string& name, const Blueprint& blue
 
 std::uint64_t Registry::commit(const std::string& name, const std::function<Binding()>& staged,
                                const Conditions& conditions) {
-  check_name(name);
-  if (const auto revision = catalog_.revision_made_by(conditions.request)) return *revision;
-  auto binding = std::make_shared<Binding>(staged());
-  check_entry(binding->record, binding->lease.record());
-  gpus_.check_not_lost(binding->lease.record());
-  prepare(name, *binding);
+  return commit_all(std::array{Commit{name, staged, conditions}}, conditions.request, false);
+}
+
+std::uint64_t Registry::commit_many(std::span<const Commit> commits, RequestId request) {
+  return commit_all(commits, request, true);
+}
+
+// An error `says_which` name it is about.
+std::uint64_t Registry::commit_all(std::span<const Commit> commits, RequestId request,
+                                   bool says_which) {
+  if (const auto revision = catalog_.revision_made_by(request)) return *revision;
+  std::vector<Update> updates;
+  std::unordered_set<std::string_view> names;
+  for (const Commit& commit : commits) {
+    with_name_if(says_which, commit.name, [&] {
+      check_name(commit.name);
+      if (!names.insert(commit.name).second) fail_invalid("the name is given twice");
+      const auto binding = std::make_shared<Binding>(commit.staged());
+      check_entry(binding->record, binding->lease.record());
+      gpus_.check_not_lost(binding->lease.record());
+      prepare(commit.name, *binding);
+      updates.push_back({commit.name, binding});
+    });
+  }
   const MutexLock lock(mutex_);
-  if (const auto revision = catalog_.revision_made_by(conditions.request)) return *revision;
-  const BindingPtr old = find(name);
-  check_revision(old, conditions.if_revision);
-  if (old && (!conditions.overwrite || old->record.kind != binding->record.kind)) fail_taken(*old);
-  return rebind(name, std::move(binding), conditions.request)->record.revision;
+  if (const auto revision = catalog_.revision_made_by(request)) return *revision;
+  for (std::size_t i = 0; i < commits.size(); ++i) {
+    const BindingPtr old = find(commits[i].name);
+    const Conditions& conditions = commits[i].conditions;
+    with_name_if(says_which, commits[i].name, [&] {
+      check_revision(old, conditions.if_revision);
+      if (old && (!conditions.overwrite || old->record.kind != updates[i].binding->record.kind))
+        fail_taken(*old);
+    });
+  }
+  return updates.empty() ? log_.revision() : rebind(updates, request);
 }
 
 BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeout timeout,
@@ -166,12 +205,33 @@ BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeo
     }
     if (deadline.expired()) {
       if (binding) fail(ErrorCode::kTimeout, "it is still at version ", binding->record.revision);
-      if (timeout.duration().count() == 0) fail_not_found();
-      fail(ErrorCode::kTimeout, "the name did not appear in time");
+      fail_missing(timeout);
     }
     binding.reset();  // Waiting must not keep an old version's memory.
     waiters_.pause(lock, {name}, deadline, cancelled);
   }
+}
+
+std::vector<BindingPtr> Registry::open_many(std::span<const std::string_view> names,
+                                            Timeout timeout, const Cancelled& cancelled) {
+  const Deadline deadline(timeout);
+  MutexLock lock(mutex_);
+  // It goes round until it has found them all without a pause, so names that come one after another
+  // cost one look each.
+  std::vector<BindingPtr> found(names.size());
+  for (std::size_t i = 0, in_a_row = 0; in_a_row < names.size();) {
+    found[i] = find(names[i]);
+    if (found[i]) {
+      i = (i + 1) % names.size();
+      ++in_a_row;
+      continue;
+    }
+    if (deadline.expired()) with_context(quote(names[i]), [&] { fail_missing(timeout); });
+    for (; in_a_row > 0; --in_a_row)  // Waiting must not keep their memory.
+      found[(i + names.size() - in_a_row) % names.size()].reset();
+    waiters_.pause(lock, {names[i]}, deadline, cancelled);
+  }
+  return found;
 }
 
 void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_revision,
@@ -182,7 +242,7 @@ void Registry::remove(const std::string& name, std::optional<std::uint64_t> if_r
   const BindingPtr binding = find(name);
   if (!binding) fail_not_found();
   check_revision(binding, if_revision);
-  rebind(name, nullptr, request);
+  rebind(std::array{Update{name, nullptr}}, request);
 }
 
 std::vector<std::pair<std::string, BindingPtr>> Registry::list(std::string_view prefix,
@@ -226,36 +286,48 @@ BindingPtr Registry::find(std::string_view name) const {
   return found != bindings_.end() ? found->second : nullptr;
 }
 
-// Binds the name to `binding`, or frees it if that is null.
-BindingPtr Registry::rebind(const std::string& name, std::shared_ptr<Binding> binding,
-                            RequestId request) {
-  const BindingPtr old = find(name);
-  if (binding && !old && bindings_.size() >= max_names_)
-    fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
-         " names is reached; delete some, or raise --max-names");
-  const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
-  const std::uint64_t first_version =
-      std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
-  if (binding && first_version != 0) files_.raise_versions(cells_of(*binding), first_version);
-  const std::uint64_t revision =
-      catalog_.change(name, old ? old->record.revision : 0, binding ? &binding->record : nullptr,
-                      request, unbinding);
+// Returns the last of the new revisions.
+std::uint64_t Registry::rebind(std::span<const Update> updates, RequestId request) {
+  std::vector<Catalog::Rebinding> rebindings;
+  std::size_t name_count = bindings_.size();
+  for (const auto& [name, binding] : updates) {
+    const BindingPtr old = find(name);
+    if (!old && ++name_count > max_names_)
+      fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
+           " names is reached; delete some, or raise --max-names");
+    const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
+    const std::uint64_t first_version =
+        std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
+    if (binding && first_version != 0) files_.raise_versions(cells_of(*binding), first_version);
+    rebindings.push_back(
+        {name, old ? old->record.revision : 0, binding ? &binding->record : nullptr, unbinding});
+  }
+  std::uint64_t revision = catalog_.change(rebindings, request) - updates.size();
+  for (const Update& update : updates) {
+    apply(update, ++revision);
+    crash_point("a change is applied");
+  }
+  return revision;
+}
+
+// Once the catalog has it.
+void Registry::apply(const Update& update, std::uint64_t revision) {
+  const auto& [name, binding] = update;
+  const auto position = bindings_.try_emplace(name).first;
+  const BindingPtr old = std::exchange(position->second, binding);
   if (binding) {
     binding->record.revision = revision;
     count(name, *binding, 1);
-    bindings_[name] = binding;
   } else {
-    bindings_.erase(name);
+    bindings_.erase(position);
   }
   if (old) {
     count(name, *old, -1);
-    files_.retire(old->lease.record(), unbinding->lock_index,
+    files_.retire(old->lease.record(), cells_of(*old).first,
                   binding ? shm::kReplaced : shm::kDeleted);
   }
   log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});
   waiters_.wake(name);
-  crash_point("a change is applied");
-  return binding;
 }
 
 // Refuses what could not be kept. Making room may take long, so the mutex is not held.

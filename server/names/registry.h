@@ -23,6 +23,12 @@ class Registry {
     RequestId request = 0;
   };
 
+  struct Commit {
+    std::string name;
+    std::function<Binding()> staged;
+    Conditions conditions{};
+  };
+
   struct Counts {
     std::uint64_t tensors = 0;
     std::uint64_t bundles = 0;
@@ -42,8 +48,15 @@ class Registry {
   std::uint64_t commit(const std::string& name, const std::function<Binding()>& staged,
                        const Conditions& conditions);
 
+  // The same for all of the names or none, as one request. Returns the last of the new revisions.
+  std::uint64_t commit_many(std::span<const Commit> commits, RequestId request);
+
   BindingPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
                   const Cancelled& cancelled = {});
+
+  // What the names stand for at one moment.
+  std::vector<BindingPtr> open_many(std::span<const std::string_view> names, Timeout timeout,
+                                    const Cancelled& cancelled);
 
   void remove(const std::string& name, std::optional<std::uint64_t> if_revision, RequestId request);
 
@@ -65,11 +78,18 @@ class Registry {
  private:
   class Reservation;
 
+  // What a name is to stand for, or null to free it.
+  struct Update {
+    const std::string& name;
+    std::shared_ptr<Binding> binding;
+  };
+
+  std::uint64_t commit_all(std::span<const Commit> commits, RequestId request, bool says_which);
   BindingPtr find(std::string_view name) const TENSORD_REQUIRES(mutex_);
   BindingPtr find_instead(const std::string& name, const Blueprint& blueprint, RequestId request)
       TENSORD_REQUIRES(mutex_);
-  BindingPtr rebind(const std::string& name, std::shared_ptr<Binding> binding, RequestId request)
-      TENSORD_REQUIRES(mutex_);
+  std::uint64_t rebind(std::span<const Update> updates, RequestId request) TENSORD_REQUIRES(mutex_);
+  void apply(const Update& update, std::uint64_t revision) TENSORD_REQUIRES(mutex_);
   void prepare(const std::string& name, Binding& binding);
   void count(const std::string& name, const Binding& binding, int change) TENSORD_REQUIRES(mutex_);
 

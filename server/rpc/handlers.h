@@ -15,7 +15,11 @@ void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response);
 void handle(const CallContext& call, const v1::CommitRequest& request,
             v1::CommitResponse& response);
+void handle(const CallContext& call, const v1::CommitManyRequest& request,
+            v1::CommitManyResponse& response);
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response);
+void handle(const CallContext& call, const v1::OpenManyRequest& request,
+            const Send<v1::OpenManyResponse>& send);
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response);
 void handle(const CallContext& call, const v1::WatchRequest& request,
             const Send<v1::WatchResponse>& send);

@@ -1,5 +1,6 @@
 // The calls on names and memory.
 #include <algorithm>
+#include <thread>
 
 #include "core/fail.h"
 #include "core/names.h"
@@ -14,6 +15,8 @@ namespace {
 
 // The longest name and shape take under 700 bytes, so a page stays below gRPC's default of 4 MiB.
 constexpr std::uint32_t kLargestPage = 2000;
+
+constexpr std::uint64_t kEntryBytes = 1 << 10;  // About, for a tensor's message and its bytes.
 
 constexpr std::size_t kLongestLabel = 2048;  // More than any NAME:KEY.
 
@@ -56,6 +59,18 @@ void complete(const CallContext& call, const Binding& binding, bool omit_shm_nam
 template <typename Request>
 std::optional<std::uint64_t> if_revision(const Request& request) {
   return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
+}
+
+Registry::Commit decode(ServerState& store, const v1::CommitRequest& request) {
+  const auto staged = [&store, &request] {
+    const shm::Ticket ticket = proto::decode_ticket(request.segment().ticket());
+    return stage(
+        store.segments(),
+        {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
+        &ticket);
+  };
+  return {
+      request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()}};
 }
 
 }  // namespace
@@ -115,21 +130,29 @@ void handle(const CallContext& call, const v1::AllocateRequest& request,
   for (const Storage& storage : allocation.storages)
     proto::encode(storage, *response.add_storages());
   response.set_is_slab(allocation.lease.record().kind == SegmentKind::kUnnamedSlab);
+  const auto& sizes = request.extra_byte_sizes();
+  for (const Storage& extra : call.store.allocator().allocate_extras(
+           allocation, std::span(sizes.data(), static_cast<std::size_t>(sizes.size()))))
+    proto::encode(extra, *response.add_extras());
 }
 
 void handle(const CallContext& call, const v1::CommitRequest& request,
             v1::CommitResponse& response) {
-  const auto staged = [&] {
-    const shm::Ticket ticket = proto::decode_ticket(request.segment().ticket());
-    return stage(
-        call.store.segments(),
-        {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
-        &ticket);
-  };
-  response.set_revision(call.running.with_room([&] {
-    return call.store.registry().commit(
-        request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()});
-  }));
+  const Registry::Commit commit = decode(call.store, request);
+  response.set_revision(call.running.with_room(
+      [&] { return call.store.registry().commit(commit.name, commit.staged, commit.conditions); }));
+}
+
+void handle(const CallContext& call, const v1::CommitManyRequest& request,
+            v1::CommitManyResponse& response) {
+  check_name_count(static_cast<std::size_t>(request.commits_size()));
+  std::vector<Registry::Commit> commits;
+  for (const v1::CommitRequest& commit : request.commits()) {
+    if (commit.kind() != v1::KIND_TENSOR) fail_invalid(quote(commit.name()), " is not a tensor");
+    commits.push_back(decode(call.store, commit));
+  }
+  response.set_revision(call.running.with_room(
+      [&] { return call.store.registry().commit_many(commits, request.request_id()); }));
 }
 
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
@@ -156,6 +179,39 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
   if (!request.tracks_holds() && !call.is_remote) call.store.segments().expose(binding->lease);
   complete(call, *binding, request.omit_shm_name(), entry);
   if (address.key) entry.set_kind(v1::KIND_TENSOR);
+}
+
+void handle(const CallContext& call, const v1::OpenManyRequest& request,
+            const Send<v1::OpenManyResponse>& send) {
+  check_name_count(static_cast<std::size_t>(request.names_size()));
+  std::vector<Address> addresses;
+  std::vector<std::string_view> names;
+  for (const std::string& address : request.names())
+    names.push_back(addresses.emplace_back(parse_address(address)).name);
+  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  std::vector<BindingPtr> bindings = call.store.registry().open_many(names, wait, call.cancelled);
+  call.running.hold_memory(call.running.held_memory() + kEntryBytes * names.size());
+  v1::OpenManyResponse response;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const EntryRecord& record = bindings[i]->record;
+    const auto& key = addresses[i].key;
+    v1::Entry& entry = *response.add_entries();
+    entry.set_kind(static_cast<v1::Kind>(record.kind));
+    if (!key && record.kind != EntryKind::kTensor) continue;
+    with_context([&] { return quote(request.names(static_cast<int>(i))); },
+                 [&] {
+                   proto::encode(key ? call.members.find(record, *key) : record.contents.members[0],
+                                 *entry.mutable_contents()->add_members());
+                   complete(call, *bindings[i], true, entry);
+                 });
+    entry.set_kind(v1::KIND_TENSOR);
+  }
+  if (!request.keep()) bindings.clear();
+  send(response);
+  for (const Deadline attached(kAttachTime); request.keep() && !attached.expired();) {
+    if (call.cancelled()) return;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
 }
 
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {

@@ -148,7 +148,9 @@ class Service final : public grpc::Service {
     add({TENSORD_METHOD(CreateChannel, unary), kControl, kLocal});
     add({TENSORD_METHOD(Allocate, unary), kControl, kLocal});
     add({TENSORD_METHOD(Commit, unary), kControl, kLocal});
+    add({TENSORD_METHOD(CommitMany, unary), kControl, kLocal});
     add({TENSORD_METHOD(Open, unary), kControl});
+    add({TENSORD_METHOD(OpenMany, sending), kControl, kLocal});
     add({TENSORD_METHOD(List, unary), kControl});
     add({TENSORD_METHOD(Watch, sending), kWatch});
     add({TENSORD_METHOD(Delete, unary), kControl});

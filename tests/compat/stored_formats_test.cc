@@ -148,7 +148,7 @@ TEST(CatalogFormat, Version1Opens) {
   EXPECT_EQ(entry.contents.metadata.at("k"), "v");
   EXPECT_EQ(snapshot.pins.at(0).expiry.time_since_epoch(), std::chrono::seconds(2));
   EXPECT_EQ(catalog.revision_made_by(77), 10);
-  EXPECT_EQ(catalog.change("m", 9, nullptr, 0), 11);
+  EXPECT_EQ(catalog.change(std::array{Catalog::Rebinding{"m", 9}}, 0), 11);
 }
 
 }  // namespace

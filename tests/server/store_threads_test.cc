@@ -63,12 +63,15 @@ TEST(Catalog, ForgetsNamesButNeverHowHighTheirVersionsWere) {
   };
   {
     Catalog catalog(folder / "db", {});
+    const auto unbind = [&](const std::string& name, std::uint64_t first_version) {
+      const Catalog::Rebinding removal{name, 0, nullptr, Unbinding{.first_version = first_version}};
+      catalog.change({&removal, 1}, 0);
+    };
     for (std::size_t i = 0; i < Catalog::kRememberedNames; ++i)
-      catalog.change(std::to_string(i), 0, nullptr, 0,
-                     Unbinding{.first_version = i == 7 ? 900U : 5U});
+      unbind(std::to_string(i), i == 7 ? 900 : 5);
     EXPECT_EQ(catalog.first_version("8"), 5);
     EXPECT_EQ(catalog.first_version("new"), 0);
-    catalog.change("last", 0, nullptr, 0, Unbinding{.first_version = 1000});
+    unbind("last", 1000);
     check(catalog);
   }
   const Snapshot snapshot = read_catalog(folder / "db").snapshot;
