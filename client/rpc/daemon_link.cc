@@ -67,6 +67,7 @@ struct DaemonLink::Connections {
   std::uint32_t generation = fork_generation();
   std::optional<GrpcConnection> grpc;
   Fd descriptors;
+  ReplyWatch descriptor_watch;
 };
 
 DaemonLink::DaemonLink(std::string socket, Timeout timeout)
@@ -76,6 +77,7 @@ DaemonLink::~DaemonLink() = default;
 
 void DaemonLink::call(std::string_view method, const Message& request, Message& response,
                       const CallOptions& options) {
+  if (chores_) chores_();
   const std::string path = method_path(method);
   GrpcStatus status;
   call_with_retries(options, [&](Connections& connections, const Deadline& deadline) {
@@ -114,7 +116,8 @@ Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
     };
     const bool sent = send_packet(socket.get(), bytes_of(request), {});
     for (packet.reset(); sent && !packet; packet = receive()) {
-      if (!wait_for_events(socket.get(), POLLIN, deadline))
+      if (!connections.descriptor_watch.sees_reply_on(socket.get()) &&
+          !wait_for_events(socket.get(), POLLIN, deadline))
         fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }
     // If it turned the connection away, the kernel reports the reset before the reason.

@@ -50,6 +50,9 @@ class DaemonLink {
   // Patient calls otherwise restart a daemon that a client started, if it dies. Not thread-safe.
   void never_start_daemon() noexcept { may_start_daemon_ = false; }
 
+  // For chores that have no thread to do them. Not thread-safe.
+  void run_before_each_call(std::function<void()> chores) { chores_ = std::move(chores); }
+
   // A method of tensord.v1.TensorService.
   void call(std::string_view method, const Message& request, Message& response,
             const CallOptions& options = {});
@@ -68,6 +71,7 @@ class DaemonLink {
   const std::string socket_;
   const Timeout timeout_;
   bool may_start_daemon_ = true;
+  std::function<void()> chores_;
   std::vector<std::unique_ptr<Connections>> idle_;  // Under fork_mutex().
 };
 

@@ -25,6 +25,11 @@ class WeakCache {
     return found != entries_->end() ? found->second.lock() : nullptr;
   }
 
+  void forget(const Key& key) {
+    const std::lock_guard lock(fork_mutex());
+    if (entries_ != nullptr) entries_->erase(key);
+  }
+
   // Returns `value`, or the one that another thread has added meanwhile.
   std::shared_ptr<Value> add(const Key& key, const std::shared_ptr<Value>& value) {
     const std::lock_guard lock(fork_mutex());
@@ -80,7 +85,10 @@ std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& 
                                            MapMode access) {
   const cuda::Gpu* const gpu =
       segment.has_gpu() ? &cuda::gpu_with(segment.gpu().device_uuid(), "this process") : nullptr;
-  if (auto mapped = segments.find({segment.id(), access})) return mapped;
+  if (auto mapped = segments.find({segment.id(), access})) {
+    if (!mapped->is_void()) return mapped;
+    segments.forget({segment.id(), access});
+  }
   if (gpu != nullptr) gpu->collect();
   const shm::SegmentKey key{segment.id(), proto::decode_ticket(segment.ticket()),
                             segment.store_id()};
@@ -104,6 +112,12 @@ std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& 
       liveness_files.add({key.store_id, inode}, std::make_shared<shm::Liveness>(std::move(fds[1])));
   shm::Segment mapped(fds[0].get(), key, access, std::move(liveness), external);
   return segments.add({key.id, access}, track_holds(std::move(mapped), fds[0].get()));
+}
+
+std::shared_ptr<const shm::Segment> attach_again(DaemonLink& link, const shm::Segment& segment) {
+  v1::Segment described;
+  encode(segment, described);
+  return attach(link, described, segment.access());
 }
 
 std::byte* address_in(const shm::Segment& segment, std::byte* address) {

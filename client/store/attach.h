@@ -21,6 +21,9 @@ void encode(const shm::Segment& segment, v1::Segment& out,
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
                                            MapMode access);
 
+// The same for a mapping that has become void.
+std::shared_ptr<const shm::Segment> attach_again(DaemonLink& link, const shm::Segment& segment);
+
 // Where a GPU's segment shows the byte that its read-only mapping shows at `address`. Any other
 // address is returned as it is.
 std::byte* address_in(const shm::Segment& segment, std::byte* address);

@@ -15,10 +15,36 @@ void Outline::add(std::string key, Shape shape, DType dtype) {
 
 Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const Place& place,
              Initial initial)
-    : store_(std::move(store)),
-      name_(name.value_or("")),
-      kind_(outline.kind),
-      contents_{{}, std::move(outline.metadata)} {
+    : Draft(std::move(store), name, outline) {
+  contents_.metadata = std::move(outline.metadata);
+  check_keys(contents_);
+  take(store_->allocate(name ? std::optional(kind_) : std::nullopt, outline.sizes, place, initial),
+       outline);
+}
+
+std::vector<Draft> Draft::many(const std::shared_ptr<StoreImpl>& store,
+                               std::span<const Order> orders) {
+  std::vector<Draft> drafts;
+  drafts.reserve(orders.size());
+  for (const Order& order : orders) {
+    with_context([&] { return quote(order.name); },
+                 [&] { drafts.push_back(Draft(store, order.name, order.outline)); });
+  }
+  for (std::size_t next = 0; next < orders.size();) {
+    const Place& place = orders[next].place;
+    std::vector<std::uint64_t> sizes;
+    for (std::size_t i = next; i < orders.size() && orders[i].place == place; ++i)
+      sizes.push_back(orders[i].outline.sizes.at(0));
+    for (Allocated& allocated : store->allocate_tensors(sizes, place)) {
+      drafts[next].take(std::move(allocated), orders[next].outline);
+      ++next;
+    }
+  }
+  return drafts;
+}
+
+Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, const Outline& outline)
+    : store_(std::move(store)), name_(name.value_or("")), kind_(outline.kind) {
   if (name) check_name(*name);
   contents_.members.reserve(outline.members.size());
   for (const PlacedMember& member : outline.members) {
@@ -34,9 +60,10 @@ Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const
       with_context([&] { return "member " + quote(member.key); }, check);
     }
   }
-  check_keys(contents_);
-  allocated_ =
-      store_->allocate(name ? std::optional(kind_) : std::nullopt, outline.sizes, place, initial);
+}
+
+void Draft::take(Allocated allocated, const Outline& outline) {
+  allocated_ = std::move(allocated);
   for (std::size_t i = 0; i < outline.members.size(); ++i)
     contents_.members[i].storage = allocated_.storages.at(outline.members[i].storage);
 }
@@ -64,6 +91,14 @@ std::uint64_t Draft::commit(bool overwrite, std::optional<std::uint64_t> if_vers
       store_->commit(name_, kind_, allocated_, contents_, overwrite, if_version);
   committed_ = true;
   return version;
+}
+
+void Draft::commit_all(std::span<const Draft> drafts, bool overwrite) {
+  if (drafts.empty()) return;
+  std::vector<NewTensor> tensors;
+  tensors.reserve(drafts.size());
+  for (const Draft& each : drafts) tensors.push_back({each.name_, each.allocated_, each.contents_});
+  drafts[0].store_->commit_many(tensors, overwrite);
 }
 
 }  // namespace tensord::internal

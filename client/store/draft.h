@@ -26,6 +26,15 @@ class Draft {
   Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const Place& place,
         Initial initial);
 
+  // For several named tensors, in fewer calls.
+  struct Order {
+    std::string_view name;
+    Outline outline;
+    Place place;
+  };
+  static std::vector<Draft> many(const std::shared_ptr<StoreImpl>& store,
+                                 std::span<const Order> orders);
+
   // What to fill: a member, or any layout in a storage. The indices are the outline's.
   ops::View member_view(std::size_t member) const;
   ops::View storage_view(std::size_t storage, const Layout& layout) const;
@@ -37,7 +46,14 @@ class Draft {
   // Binds the name atomically, and returns the version. Can succeed only once.
   std::uint64_t commit(bool overwrite = true, std::optional<std::uint64_t> if_version = {});
 
+  // Binds the names of what many() has made: all of them, or none.
+  static void commit_all(std::span<const Draft> drafts, bool overwrite);
+
  private:
+  // Only checks. Then it takes its memory.
+  Draft(std::shared_ptr<StoreImpl> store, Name name, const Outline& outline);
+  void take(Allocated allocated, const Outline& outline);
+
   std::shared_ptr<StoreImpl> store_;
   std::string name_;
   EntryKind kind_;

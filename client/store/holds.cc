@@ -6,6 +6,7 @@
 
 #include <unordered_map>
 
+#include "client/store/attach.h"
 #include "core/fail.h"
 #include "os/file_lock.h"
 #include "shm/holds.h"
@@ -38,7 +39,7 @@ class RowClaim {
       forks_ = fork_count;
     }
     // A description of its own, since the data's mapping would prolong the lock.
-    const Fd own(open(str_cat("/proc/self/fd/", fd).c_str(), O_RDWR | O_CLOEXEC));
+    const Fd own(open(path_to(fd).c_str(), O_RDWR | O_CLOEXEC));
     const std::optional<std::uint32_t> row = own ? lock_row(own.get(), header) : std::nullopt;
     mapping_ = Mapping(row ? own.get() : fd, shm::file_bytes(header), sizeof(shm::HoldTable),
                        MapMode::kReadWrite);
@@ -51,6 +52,8 @@ class RowClaim {
   }
 
   shm::HoldMarks& marks() const noexcept { return table().marks; }
+
+  bool has_row() const noexcept { return row_ != nullptr; }
 
   // Whether another process may rely on the bits, which must then stay as they are.
   bool is_shared() const noexcept { return row_ != nullptr && forks_ != fork_count; }
@@ -105,26 +108,32 @@ std::vector<std::weak_ptr<const TrackedSlab>>& outdated_slabs() {
 class TrackedSlab : public shm::Segment, public std::enable_shared_from_this<TrackedSlab> {
  public:
   TrackedSlab(shm::Segment segment, int fd)
-      : Segment(std::move(segment)), claim_(std::make_unique<RowClaim>(fd, header())) {}
+      : Segment(std::move(segment)),
+        claim_(std::make_unique<RowClaim>(fd, header())),
+        is_held_whole_(!claim_->has_row()) {}
 
-  // False if the tensor has been freed.
+  // By its mapping, for as long as that lasts.
+  bool is_held_whole() const noexcept { return is_held_whole_; }
+
+  // False if the tensor has been freed, or this mapping is void.
   bool add(DaemonLink& link, std::uint32_t index) const {
-    for (;; move(link)) {
+    do {
       const std::lock_guard lock(fork_mutex());
       if (const auto held = counts_.find(index); held != counts_.end()) {
         ++held->second;
         return true;
       }
-      if (claim_->is_shared()) continue;
+      if (!claim_ || claim_->is_shared()) continue;
       claim_->set(index);
-      if ((word_of(claim_->marks().freed, index) & bit_of(index)) != 0) {
+      if ((word_of(claim_->marks().freed, index) & bit_of(index)) != 0 || is_void()) {
         claim_->clear(index);
         return false;
       }
       word_of(claim_->marks().taken, index) |= bit_of(index);
       counts_[index] = 1;
       return true;
-    }
+    } while (move(link));
+    return false;
   }
 
   // It must not wait for the daemon, so a move is left to the next hold().
@@ -132,29 +141,41 @@ class TrackedSlab : public shm::Segment, public std::enable_shared_from_this<Tra
     const std::lock_guard lock(fork_mutex());
     if (--counts_[index] != 0) return;
     counts_.erase(index);
-    if (!claim_->is_shared()) {
+    if (counts_.empty() && (claim_->is_shared() || !claim_->has_row())) {
+      claim_.reset();  // The slab may stay mapped for long.
+    } else if (!claim_->is_shared()) {
       claim_->clear(index);
     } else if (!std::exchange(is_outdated_, true)) {
       outdated_slabs().push_back(weak_from_this());
     }
   }
 
-  void move(DaemonLink& link) const {
-    const Descriptors fds = link.fetch_descriptors({.segment = id(), .ticket = key().ticket});
+  // False if the slab has been freed.
+  bool move(DaemonLink& link) const {
+    Descriptors fds;
+    try {
+      fds = link.fetch_descriptors({.segment = id(), .ticket = key().ticket});
+    } catch (const Error& error) {
+      if (error.code() == ErrorCode::kNotFound) return false;
+      throw;
+    }
     auto claim = std::make_unique<RowClaim>(fds[0].get(), header());
     const std::lock_guard lock(fork_mutex());
-    if (claim->is_shared()) return;
+    if (claim->is_shared()) return true;
     for (const auto& [index, count] : counts_) claim->set(index);
     ++std::atomic_ref(claim->marks().moves);
     claim_.swap(claim);
     is_outdated_ = false;
+    return true;
   }
 
  private:
   // Under fork_mutex().
-  mutable std::unique_ptr<RowClaim> claim_;
+  mutable std::unique_ptr<RowClaim> claim_;  // It may be null while nothing is held.
   mutable std::unordered_map<std::uint32_t, std::uint64_t> counts_;  // By the lock's index.
   mutable bool is_outdated_ = false;
+
+  const bool is_held_whole_;
 };
 
 void move_outdated_slabs(DaemonLink& link, std::uint64_t store_id) {
@@ -186,6 +207,11 @@ std::shared_ptr<const shm::Segment> track_holds(shm::Segment segment, int fd) {
   return std::make_shared<TrackedSlab>(std::move(segment), fd);
 }
 
+bool keeps_only_what_is_held(const shm::Segment& segment) {
+  return segment.header().is_sparse != 0 &&
+         !static_cast<const TrackedSlab&>(segment).is_held_whole();
+}
+
 std::shared_ptr<const shm::Segment> hold(DaemonLink& link,
                                          const std::shared_ptr<const shm::Segment>& segment,
                                          std::uint32_t lock_index) {
@@ -193,9 +219,13 @@ std::shared_ptr<const shm::Segment> hold(DaemonLink& link,
   if (lock_index >= shm::kSparseLocks) fail_invalid("the slab has no lock ", lock_index);
   move_outdated_slabs(link, segment->key().store_id);
   auto slab = std::static_pointer_cast<const TrackedSlab>(segment);
-  if (!slab->add(link, lock_index)) return nullptr;
+  while (!slab->add(link, lock_index)) {
+    if (!slab->is_void()) return nullptr;
+    slab = std::static_pointer_cast<const TrackedSlab>(attach_again(link, *slab));
+    if (!slab) return nullptr;
+  }
   // A deleter outlives the weak pointers, so it lets go of the mapping by itself.
-  return {segment.get(), [slab, lock_index](const shm::Segment*) mutable {
+  return {slab.get(), [slab, lock_index](const shm::Segment*) mutable {
             std::exchange(slab, nullptr)->remove(lock_index);
           }};
 }

@@ -1,3 +1,5 @@
+#include <deque>
+
 #include "client/bundle/bundle_impl.h"
 #include "client/tensor/operands.h"
 #include "core/cast.h"
@@ -41,6 +43,44 @@ Layout layout_for_copy_of(const ops::Operand& source, std::optional<DType> wante
       {}, std::holds_alternative<std::uint64_t>(std::get<Scalar>(source).value()) ? DType::kUInt64
                                                                                   : dtype);
 }
+
+// What put() makes of one source, which must outlive this.
+class Copy {
+ public:
+  Copy(const Operand& source, const PutOptions& options)
+      : from_(operands_.add(source)),
+        layout_(layout_for_copy_of(from_, options.dtype)),
+        options_(options) {}
+
+  std::uint64_t bytes() const { return nbytes(layout_); }
+
+  Outline outline() const {
+    return {EntryKind::kTensor,
+            {bytes()},
+            {{"", 0,
+              options_.placement ? *options_.placement
+                                 : Placement{layout_.dtype, layout_.shape, layout_.strides}}}};
+  }
+
+  internal::Place place() const {
+    const auto* const view = std::get_if<ops::View>(&from_);
+    return {options_.device.value_or(view != nullptr ? internal::device_of(*view) : Device()),
+            options_.cuda_sharing};
+  }
+
+  Tensor fill(const Draft& draft) {
+    Tensor tensor = draft.tensor();
+    const shm::LockSet locks = operands_.lock();
+    ops::copy({draft.storage_view(0, layout_)}, from_);
+    return tensor;
+  }
+
+ private:
+  internal::Operands operands_;
+  ops::Operand from_;
+  Layout layout_;
+  const PutOptions& options_;
+};
 
 }  // namespace
 
@@ -94,30 +134,58 @@ Tensor Store::create(Name name, const Shape& shape, DType dtype,
 Tensor Store::put(Name name, const Operand& source, const PutOptions& options) const {
   return operation("put", name, [&] {
     if (name) check_name(*name);
-    internal::Operands operands;
-    const ops::Operand from = operands.add(source);
-    const Layout layout = layout_for_copy_of(from, options.dtype);
-    Outline outline{EntryKind::kTensor};
-    outline.add("", layout.shape, layout.dtype);
-    if (options.placement) outline.members[0].placement = *options.placement;
-    if (name && !options.overwrite && nbytes(layout) >= kWorthAskingBytes) {
+    Copy copy(source, options);
+    if (name && !options.overwrite && copy.bytes() >= kWorthAskingBytes) {
       const std::vector<Entry> first = impl_->list(*name, 1);
       if (!first.empty() && first[0].name == *name)
         fail(ErrorCode::kAlreadyExists, "the name is taken");
     }
-
-    const auto* const view = std::get_if<ops::View>(&from);
-    const Device device =
-        options.device.value_or(view != nullptr ? internal::device_of(*view) : Device());
-    Draft draft(impl_, name, std::move(outline), {device, options.cuda_sharing},
-                Initial::kAnything);
-    Tensor tensor = draft.tensor();
-    {
-      const shm::LockSet locks = operands.lock();
-      ops::copy({draft.storage_view(0, layout)}, from);
-    }
+    Draft draft(impl_, name, copy.outline(), copy.place(), Initial::kAnything);
+    Tensor tensor = copy.fill(draft);
     if (name) draft.commit(options.overwrite);
     return tensor;
+  });
+}
+
+std::vector<Tensor> Store::put_many(const std::vector<std::pair<std::string, Operand>>& sources,
+                                    const PutOptions& options) const {
+  return with_context("put_many", [&] {
+    check_name_count(sources.size());
+    std::deque<Copy> copies;
+    std::vector<Draft::Order> orders;
+    for (const auto& source : sources) {
+      with_context([&] { return quote(source.first); },
+                   [&] {
+                     const Copy& copy = copies.emplace_back(source.second, options);
+                     orders.push_back({source.first, copy.outline(), copy.place()});
+                   });
+    }
+    const std::vector<Draft> drafts = Draft::many(impl_, orders);
+    std::vector<Tensor> tensors;
+    tensors.reserve(drafts.size());
+    for (std::size_t i = 0; i < drafts.size(); ++i) {
+      with_context([&] { return quote(orders[i].name); },
+                   [&] { tensors.push_back(copies[i].fill(drafts[i])); });
+    }
+    Draft::commit_all(drafts, options.overwrite);
+    return tensors;
+  });
+}
+
+std::vector<Tensor> Store::open_many(const std::vector<std::string>& names,
+                                     const OpenOptions& options) const {
+  return with_context("open_many", [&] {
+    check_name_count(names.size());
+    for (const std::string& name : names) parse_address(name);
+    std::vector<Attached> all =
+        impl_->open_many(names, access_for(options.readonly), options.timeout);
+    std::vector<Tensor> tensors;
+    tensors.reserve(names.size());
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      with_context([&] { return quote(names[i]); },
+                   [&] { tensors.push_back(tensor_from(impl_, names[i], std::move(all[i]))); });
+    }
+    return tensors;
   });
 }
 

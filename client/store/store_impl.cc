@@ -51,22 +51,37 @@ void read_contents(wire::PackedEntry& entry, Attached& attached) {
   attached.contents = proto::decode(contents);
 }
 
-// Null if the segment is gone already.
-template <typename Message>
-std::optional<Attached> attach_entry(client::DaemonLink& link, Message& entry, MapMode access) {
-  if (!v1::Kind_IsValid(entry.kind())) {
-    fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
-  }
-  auto segment = client::attach(link, entry.segment(), access);
-  if (!segment) return std::nullopt;
-  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment), {}};
-  read_contents(entry, attached);
-  attached.check();
-  attached.segment = client::hold(link, attached.segment, attached.contents);
-  return attached.segment ? std::optional(std::move(attached)) : std::nullopt;
+void encode_commit(std::string_view name, EntryKind kind, const Allocated& allocated,
+                   const Contents& contents, bool overwrite, v1::CommitRequest& request) {
+  client::finish_writes(*allocated.segment);
+  request.set_name(std::string(name));
+  request.set_kind(static_cast<v1::Kind>(kind));
+  client::encode(*allocated.segment, *request.mutable_segment());
+  proto::encode(contents, *request.mutable_contents());
+  request.set_overwrite(overwrite);
+}
+
+std::uint64_t wait_micros(Timeout timeout, const Deadline& deadline) {
+  if (timeout.duration().count() == 0) return 0;
+  return static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1;
 }
 
 }  // namespace
+
+template <typename Message>
+std::optional<Attached> StoreImpl::attach_entry(Message& entry, MapMode access) {
+  if (!v1::Kind_IsValid(entry.kind())) {
+    fail(ErrorCode::kUnsupported, "it is of a kind that this library does not know; upgrade it");
+  }
+  auto segment = client::attach(link_, entry.segment(), access);
+  if (!segment) return std::nullopt;
+  recent_.note_use(segment);
+  Attached attached{static_cast<EntryKind>(entry.kind()), entry.revision(), std::move(segment), {}};
+  read_contents(entry, attached);
+  attached.check();
+  attached.segment = client::hold(link_, attached.segment, attached.contents);
+  return attached.segment ? std::optional(std::move(attached)) : std::nullopt;
+}
 
 void Attached::check() const {
   if (kind == EntryKind::kChannel) {
@@ -96,7 +111,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   v1::CreateResponse response;
   link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
   try {
-    if (auto attached = attach_entry(link_, response.entry(), MapMode::kReadWrite))
+    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite))
       return std::move(*attached);
   } catch (const Error& error) {
     // We are out of descriptors or mappings, or cannot import from the GPU, and a create that fails
@@ -121,20 +136,59 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
   for (v1::CreateChannelResponse response;;) {
     request.set_request_id(random_u64());
     link_.call("CreateChannel", request, response, {time_to_allocate(bytes)});
-    if (auto attached = attach_entry(link_, response.entry(), MapMode::kReadWrite))
+    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite))
       return std::move(*attached);
   }
 }
 
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
                               const Place& place, Initial initial) {
+  // The daemon refuses a way of sharing for the host.
+  if (kind == EntryKind::kBundle || place.device.is_cuda() ||
+      place.sharing != CudaSharing::kDefault || sizes[0] > client::Extras::kLargestBytes)
+    return request_memory(kind, sizes, place, initial, {}).allocated;
+  const client::Extras::Class size_class(kind.has_value(), sizes[0]);
+  if (auto extra = extras_.take(size_class, sizes[0])) {
+    if (auto held = client::hold(link_, extra->slab, extra->storage.lock_index))
+      return {std::move(held), {extra->storage}};
+    extras_.forget(size_class);
+  }
+  const std::vector<std::uint64_t> wanted = extras_.sizes_to_ask_for(size_class, sizes[0]);
+  Granted granted = request_memory(kind, sizes, place, initial, wanted);
+  extras_.replace(size_class, granted.mapped, std::move(granted.extras));
+  return std::move(granted.allocated);
+}
+
+std::vector<Allocated> StoreImpl::allocate_tensors(std::span<const std::uint64_t> sizes,
+                                                   const Place& place) {
+  constexpr std::size_t kMostInOneCall = 1024;
+  std::vector<Allocated> all;
+  while (all.size() < sizes.size()) {
+    const auto next =
+        sizes.subspan(all.size(), std::min(sizes.size() - all.size(), kMostInOneCall));
+    Granted granted = request_memory(EntryKind::kTensor, next.first(1), place, Initial::kAnything,
+                                     next.subspan(1));
+    all.push_back(std::move(granted.allocated));
+    for (const Storage& extra : granted.extras) {
+      auto held = client::hold(link_, granted.mapped, extra.lock_index);
+      if (!held) break;
+      all.push_back({std::move(held), {extra}});
+    }
+  }
+  return all;
+}
+
+StoreImpl::Granted StoreImpl::request_memory(std::optional<EntryKind> kind,
+                                             std::span<const std::uint64_t> sizes,
+                                             const Place& place, Initial initial,
+                                             std::span<const std::uint64_t> extra_sizes) {
   // An op is about to fill it, and the op's own wait for earlier work cannot be interrupted.
   if (initial == Initial::kAnything && place.device.is_cuda())
     cuda::gpu_at(place.device).wait(Deadline(kForever));
   const std::string where =
-      kind ? "" : str_cat(to_string(place.device), " ", static_cast<int>(place.sharing));
+      kind ? "named" : str_cat(to_string(place.device), " ", static_cast<int>(place.sharing));
   // Held until the reply has been attached, so the daemon cannot free it meanwhile.
-  const std::shared_ptr<const shm::Segment> slab = kind ? nullptr : current_slab(where);
+  const std::shared_ptr<const shm::Segment> slab = current_slab(where);
   v1::AllocateRequest request;
   if (kind) request.set_kind(static_cast<v1::Kind>(*kind));
   request.mutable_byte_sizes()->Add(sizes.begin(), sizes.end());
@@ -142,12 +196,13 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   request.set_uninitialized(initial == Initial::kAnything);
   request.set_slab_id(slab ? slab->id() : 0);
   request.set_tracks_holds(true);
+  request.mutable_extra_byte_sizes()->Add(extra_sizes.begin(), extra_sizes.end());
   const double bytes = std::accumulate(sizes.begin(), sizes.end(), 0.0);
 
   // The segment is gone only if we were stopped for long, or the daemon restarted, in between.
   v1::AllocateResponse response;
-  std::shared_ptr<const shm::Segment> mapped;
-  Allocated allocated;
+  Granted granted;
+  auto& [allocated, mapped, extras] = granted;
   while (!allocated.segment) {
     link_.call("Allocate", request, response, {time_to_allocate(bytes)});
     crash_point("a client has allocated");
@@ -160,11 +215,14 @@ Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std
   crash_point("a client has attached");
   for (const v1::Storage& storage : response.storages())
     allocated.storages.push_back(proto::decode(storage));
-  if (response.is_slab()) {
+  for (const v1::Storage& storage : response.extras()) extras.push_back(proto::decode(storage));
+  recent_.note_use(mapped);
+  if (mapped != slab && (response.is_slab() || mapped->header().is_sparse != 0)) {
+    if (!kind) recent_.forget(slab);  // It has no name to be opened by.
     const std::lock_guard lock(fork_mutex());
     slabs_[where] = mapped;
   }
-  return allocated;
+  return granted;
 }
 
 Fd StoreImpl::open_data(const shm::Segment& segment, std::uint64_t /*offset*/,
@@ -182,13 +240,8 @@ std::shared_ptr<const shm::Segment> StoreImpl::current_slab(const std::string& p
 std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                                 const Contents& contents, bool overwrite,
                                 std::optional<std::uint64_t> if_revision) {
-  client::finish_writes(*allocated.segment);
   v1::CommitRequest request;
-  request.set_name(std::string(name));
-  request.set_kind(static_cast<v1::Kind>(kind));
-  client::encode(*allocated.segment, *request.mutable_segment());
-  proto::encode(contents, *request.mutable_contents());
-  request.set_overwrite(overwrite);
+  encode_commit(name, kind, allocated, contents, overwrite, request);
   if (if_revision) request.set_if_revision(*if_revision);
   request.set_request_id(random_u64());
   v1::CommitResponse response;
@@ -196,6 +249,15 @@ std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const All
   link_.call("Commit", request, response, {time_to_describe(contents.members.size())});
   crash_point("a client has committed");
   return response.revision();
+}
+
+void StoreImpl::commit_many(std::span<const NewTensor> tensors, bool overwrite) {
+  v1::CommitManyRequest request;
+  for (const auto& [name, allocated, contents] : tensors)
+    encode_commit(name, EntryKind::kTensor, allocated, contents, overwrite, *request.add_commits());
+  request.set_request_id(random_u64());
+  v1::CommitManyResponse response;
+  link_.call("CommitMany", request, response, {time_to_describe(tensors.size())});
 }
 
 Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t newer_than,
@@ -206,16 +268,46 @@ Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t
   request.set_newer_than(newer_than);
   request.set_omit_shm_name(true);
   request.set_tracks_holds(true);
-  const auto set_wait = [&] {
-    if (timeout.duration().count() == 0) return;
-    request.set_wait_micros(static_cast<std::uint64_t>(deadline.remaining().count()) / 1000 + 1);
-  };
+  const auto set_wait = [&] { request.set_wait_micros(wait_micros(timeout, deadline)); };
   for (wire::PackedOpenResponse response;;) {
     link_.call("Open", request, response,
                {.allowance = timeout, .before_attempt = std::cref(set_wait)});
-    if (auto attached = attach_entry(link_, *response.mutable_entry(), access))
+    if (auto attached = attach_entry(*response.mutable_entry(), access))
       return std::move(*attached);
   }
+}
+
+std::vector<Attached> StoreImpl::open_many(std::span<const std::string> addresses, MapMode access,
+                                           Timeout timeout) {
+  const Deadline deadline(timeout);
+  v1::OpenManyRequest request;
+  request.mutable_names()->Add(addresses.begin(), addresses.end());
+  const auto set_wait = [&] { request.set_wait_micros(wait_micros(timeout, deadline)); };
+  v1::OpenManyResponse response;
+  std::vector<Attached> all;
+  const auto attach_all = [&] {
+    if (std::cmp_not_equal(response.entries_size(), addresses.size()))
+      fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
+    all.clear();
+    for (const v1::Entry& entry : response.entries()) {
+      auto attached = entry.has_segment() ? attach_entry(entry, access)
+                                          : Attached{.kind = static_cast<EntryKind>(entry.kind())};
+      if (!attached) break;
+      all.push_back(std::move(*attached));
+    }
+    return !request.keep();
+  };
+  const Timeout allowance =
+      timeout.is_forever()
+          ? kForever
+          : Timeout(timeout.duration() + time_to_describe(addresses.size()).duration());
+  for (; all.size() < addresses.size(); request.set_keep(true)) {
+    link_.call("OpenMany", request, response,
+               {.allowance = allowance,
+                .before_attempt = std::cref(set_wait),
+                .on_response = std::cref(attach_all)});
+  }
+  return all;
 }
 
 void StoreImpl::remove(std::string_view name, std::optional<std::uint64_t> if_revision) {
@@ -249,6 +341,8 @@ void StoreImpl::shutdown(bool purge) {
   v1::ShutdownRequest request;
   request.set_purge(purge);
   v1::ShutdownResponse response;
+  extras_.clear();
+  recent_.clear();
   link_.call("Shutdown", request, response, {.patient = false});
   for (const Deadline deadline(std::chrono::minutes(5)); lock && is_byte_locked(lock.get(), 0);) {
     if (deadline.should_give_up()) fail(ErrorCode::kTimeout, "the daemon has not stopped yet");

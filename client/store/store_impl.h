@@ -8,6 +8,8 @@
 #include <span>
 
 #include "client/rpc/daemon_link.h"
+#include "client/store/extras.h"
+#include "client/store/recent_slabs.h"
 #include "core/contents.h"
 #include "core/fail.h"
 #include "shm/segment.h"
@@ -18,8 +20,8 @@ namespace tensord::internal {
 struct Attached {
   EntryKind kind = EntryKind::kTensor;
   std::uint64_t revision = 0;
-  std::shared_ptr<const shm::Segment> segment;
-  Contents contents;
+  std::shared_ptr<const shm::Segment> segment{};
+  Contents contents{};
   std::optional<std::string> packed{};  // Those of an opened bundle instead, for PackedContents.
 
   // Refuses contents that reach outside the segment.
@@ -32,10 +34,19 @@ struct Allocated {
   std::vector<Storage> storages;
 };
 
+// One that is ready for its name.
+struct NewTensor {
+  std::string_view name;
+  const Allocated& allocated;
+  const Contents& contents;
+};
+
 // Where new storages go.
 struct Place {
   Device device{};
   CudaSharing sharing = CudaSharing::kDefault;
+
+  friend bool operator==(const Place&, const Place&) = default;
 };
 
 enum class Initial { kZeros, kAnything };
@@ -43,7 +54,9 @@ enum class Initial { kZeros, kAnything };
 // Thread-safe.
 class StoreImpl {
  public:
-  StoreImpl(std::string socket, Timeout timeout) : link_(std::move(socket), timeout) {}
+  StoreImpl(std::string socket, Timeout timeout) : link_(std::move(socket), timeout) {
+    link_.run_before_each_call([this] { recent_.forget_unused(); });
+  }
   StoreImpl(const StoreImpl&) = delete;
   StoreImpl& operator=(const StoreImpl&) = delete;
   virtual ~StoreImpl() = default;
@@ -66,6 +79,9 @@ class StoreImpl {
   virtual Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
                              const Place& place, Initial initial);
 
+  // As allocate() for each of several named tensors, which need not be zeros, but in fewer calls.
+  std::vector<Allocated> allocate_tensors(std::span<const std::uint64_t> sizes, const Place& place);
+
   // A file that has this range of the segment's data area, at the same place as the segment's own.
   virtual Fd open_data(const shm::Segment& segment, std::uint64_t offset, std::uint64_t size);
 
@@ -73,8 +89,13 @@ class StoreImpl {
                        const Contents& contents, bool overwrite,
                        std::optional<std::uint64_t> if_revision);
 
+  void commit_many(std::span<const NewTensor> tensors, bool overwrite);
+
   Attached open(std::string_view address, MapMode access, std::uint64_t newer_than,
                 Timeout timeout);
+  // What is not a tensor has only its kind.
+  std::vector<Attached> open_many(std::span<const std::string> addresses, MapMode access,
+                                  Timeout timeout);
   void remove(std::string_view name, std::optional<std::uint64_t> if_revision);
 
   // All of them, or just the first `limit`.
@@ -88,10 +109,28 @@ class StoreImpl {
   void shutdown(bool purge);
 
  private:
+  // An allocation, and the extras that came with it in its segment, which is `mapped`.
+  struct Granted {
+    Allocated allocated;
+    std::shared_ptr<const shm::Segment> mapped;
+    std::vector<Storage> extras;
+  };
+
+  Granted request_memory(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                         const Place& place, Initial initial,
+                         std::span<const std::uint64_t> extra_sizes);
+
+  // Nothing if the memory is gone already.
+  template <typename Message>
+  std::optional<Attached> attach_entry(Message& entry, MapMode access);
+
   std::shared_ptr<const shm::Segment> current_slab(const std::string& place);
 
   client::DaemonLink link_;
-  // Where this process's small unnamed tensors go, in each place. Under fork_mutex().
+  client::RecentSlabs recent_;
+  client::Extras extras_;
+  // Where this process's small tensors have gone last: named ones, and unnamed ones in each place.
+  // Under fork_mutex().
   std::map<std::string, std::weak_ptr<const shm::Segment>> slabs_;
   std::uint32_t slab_generation_ = 0;
 };

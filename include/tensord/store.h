@@ -40,6 +40,13 @@ class TENSORD_API Store {
   // Takes "NAME", or "NAME:KEY" for a bundle's member. Throws NotFound, or Timeout after a wait.
   Tensor open(std::string_view name, const OpenOptions& options = {}) const;
 
+  // The same for up to 100,000 names, in their order, and far faster. put_many() binds all of its
+  // names at one moment, or none, and open_many() looks all of its up at one moment.
+  std::vector<Tensor> put_many(const std::vector<std::pair<std::string, Operand>>& sources,
+                               const PutOptions& options = {}) const;
+  std::vector<Tensor> open_many(const std::vector<std::string>& names,
+                                const OpenOptions& options = {}) const;
+
   // The tensor behind Tensor::make_reference(). Later claims work while anything else keeps it.
   Tensor claim(const std::string& reference) const;
   Bundle claim_bundle(const std::string& reference) const;

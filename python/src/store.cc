@@ -4,9 +4,11 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <deque>
+
 #include "client/store/private_store.h"
 #include "client/store/references.h"
-#include "python/src/argument.h"
+#include "python/src/source.h"
 
 namespace tensord::python {
 namespace {
@@ -28,9 +30,9 @@ Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handl
                type = to_dtype(dtype)] { return store.create(text, sizes, type, options); });
 }
 
-Tensor put(const Store& store, Handle name, Handle description, Handle device, Handle dtype,
+Tensor put(const Store& store, Handle name, Handle value, Handle device, Handle dtype,
            Handle placement, Handle overwrite, Handle sharing) {
-  const Argument source(description);
+  const Source source(value, "describe", dtype);
   PutOptions options{.device = to_optional_device(device),
                      .overwrite = to_flag(overwrite),
                      .cuda_sharing = to_sharing(sharing)};
@@ -38,6 +40,35 @@ Tensor put(const Store& store, Handle name, Handle description, Handle device, H
   if (!placement.is_none()) options.placement = to_placement(placement);
   return call(Work::kLong,
               [&, text = to_name(name)] { return store.put(text, source.get(), options); });
+}
+
+nb::list to_list(std::vector<Tensor> tensors) {
+  nb::list list;
+  for (Tensor& tensor : tensors) list.append(new_instance<Tensor>(std::move(tensor)));
+  return list;
+}
+
+// From (name, array).
+nb::list put_many(const Store& store, const nb::list& items, Handle device, Handle overwrite,
+                  Handle sharing) {
+  const PutOptions options{.device = to_optional_device(device),
+                           .overwrite = to_flag(overwrite),
+                           .cuda_sharing = to_sharing(sharing)};
+  std::deque<Source> kept;
+  std::vector<std::pair<std::string, Operand>> sources;
+  for (const Handle item : items) {
+    std::string name = to_text(item[0], "each name");
+    const Source& source = kept.emplace_back(item[1], "describe_one_of_many", item[0]);
+    sources.emplace_back(std::move(name), source.get());
+  }
+  return to_list(call(Work::kLong, [&] { return store.put_many(sources, options); }));
+}
+
+nb::list open_many(const Store& store, const nb::list& names, Handle readonly, Handle timeout) {
+  const OpenOptions options{to_flag(readonly), to_timeout(timeout)};
+  std::vector<std::string> texts;
+  for (const Handle name : names) texts.push_back(to_text(name, "each name"));
+  return to_list(call(Work::kLong, [&] { return store.open_many(texts, options); }));
 }
 
 // From (key, storage, placement).
@@ -125,6 +156,8 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value)
       .def("put", put, value, value, value, value, value, value, value)
+      .def("put_many", put_many, nb::arg(), value, value, value)
+      .def("open_many", open_many, nb::arg(), value, value)
       .def("stage_placed", stage_placed)
       .def("put_bundle", put_bundle, value, nb::arg(), nb::arg(), nb::arg())
       .def(

@@ -10,7 +10,7 @@ import numpy as np
 from tensord import _imports
 from tensord._cuda import device_of, read_interface, wait_for_torch
 from tensord._dtypes import NOT_IN_NUMPY, OPAQUE, Kind, decode, holder_of, kind_of, name_of
-from tensord._errors import InvalidArgument, Unsupported, WrongType
+from tensord._errors import InvalidArgument, Unsupported, WrongType, context
 from tensord._lists import Listed, is_list, is_number
 from tensord._native import Message, Tensor
 
@@ -85,7 +85,7 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
     A number or a list gets `wanted`, which its values must fit. It gets the dtype that PyTorch
     would give it if that is None, or if `exactly` is set and `wanted` is of a lower kind.
     """
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | Description):
         return value
     if type(value) is np.ndarray:  # The usual case, ahead of slower questions.
         return _describe_numpy(value, name_of(value.dtype))
@@ -97,6 +97,11 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
         plain = type(value) in (float, complex) or isinstance(value, list | tuple)
         wanted = listed.dtype(wide=not plain)
     return _describe_listed(listed, wanted)
+
+
+def describe_one_of_many(value: object, name: str) -> Tensor | Description:
+    with context(f"put_many: {name!r}"):
+        return describe(value, None)
 
 
 def describe_message(value: Any, dtype: str) -> Tensor | Description:

@@ -124,23 +124,30 @@ class Store:
         their writes and waits raise Conflict. The device is the array's own by default.
         """
         return self._connection.put(
-            name,
-            describe(array, None),
-            _optional_device(device),
-            None,
-            None,
-            overwrite,
-            cuda_sharing,
+            name, array, _optional_device(device), None, None, overwrite, cuda_sharing
         )
+
+    def put_many(
+        self,
+        arrays: Mapping[str, object],
+        overwrite: bool = False,
+        *,
+        device: str | torch.device | None = None,
+        cuda_sharing: str | None = None,
+    ) -> dict[str, Tensor]:
+        """As put() for each name, but far faster. All the names appear at once, or none does."""
+        if not isinstance(arrays, Mapping):
+            raise WrongType(f"put_many takes a dict of arrays, not {type(arrays).__name__}")
+        items = [*arrays.items()]
+        made = self._connection.put_many(items, _optional_device(device), overwrite, cuda_sharing)
+        return {item[0]: tensor for item, tensor in zip(items, made, strict=True)}
 
     def tensor(
         self, x: object, dtype: DTypeLike | None = None, device: str | torch.device | None = None
     ) -> Tensor:
         """An unnamed copy of `x`, with its dtype and device unless others are given."""
         wanted = None if dtype is None else name_of(dtype)
-        return self._connection.put(
-            None, describe(x, wanted), _optional_device(device), wanted, None, False, None
-        )
+        return self._connection.put(None, x, _optional_device(device), wanted, None, False, None)
 
     def as_tensor(
         self, x: object, dtype: DTypeLike | None = None, device: str | torch.device | None = None
@@ -154,6 +161,15 @@ class Store:
     def open(self, name: str, readonly: bool = False, timeout: float | None = 0) -> Tensor:
         """Attaches to NAME, or to NAME:KEY in a bundle. A timeout waits for the name to appear."""
         return self._connection.open(name, readonly, timeout)
+
+    def open_many(
+        self, names: Iterable[str], readonly: bool = False, timeout: float | None = 0
+    ) -> dict[str, Tensor]:
+        """As open() for each name, but far faster. It gives what they stood for at one moment."""
+        if isinstance(names, str | bytes) or not isinstance(names, Iterable):
+            raise WrongType(f"open_many takes a list of names, not {type(names).__name__}")
+        listed = [*names]
+        return dict(zip(listed, self._connection.open_many(listed, readonly, timeout), strict=True))
 
     def publish(
         self,
