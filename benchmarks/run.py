@@ -4,13 +4,16 @@ import argparse
 import itertools
 import subprocess
 from collections.abc import Iterator
+from pathlib import Path
 
 import chart
 import tensord
 from bundle_cases import bundle_cases, report_attaching, report_growth
+from call_cases import call_cases
 from channel_cases import channel_cases
 from memory_cases import report_small_tensors
 from model_cases import model_cases, report_memory
+from scale_cases import report_scale
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
 
@@ -30,6 +33,7 @@ def main() -> None:
     with tensord.temporary() as store:
         cases = (
             *tensor_cases(store),
+            *call_cases(store),
             *model_cases(store),
             *bundle_cases(store),
             *channel_cases(store),
@@ -43,6 +47,7 @@ def main() -> None:
         report_attaching(store)
         report_growth(store)
     report_small_tensors()
+    report_scale(str(Path(options.program).with_name("tensord")))
     subprocess.run([options.program, "--figures"], check=True)
     chart.draw(rows, options.chart)
     print(f"The chart is in {options.chart}.")

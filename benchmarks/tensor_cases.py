@@ -123,56 +123,27 @@ def put_cases(store: tensord.Store) -> Iterator[Case]:
 
 
 def shared_memory_cases(store: tensord.Store) -> Iterator[Case]:
-    """The standard library's is a bare mapping, so it has no daemon to ask."""
-
-    def with_block(
-        source: "np.typing.NDArray[np.uint8]", then: Callable[[str], float]
-    ) -> tuple[float, float]:
-        start = time.perf_counter()
-        block = SharedMemory(create=True, size=source.nbytes)
-        np.ndarray(source.shape, source.dtype, block.buf)[:] = source
-        seconds = time.perf_counter() - start, then(block.name)
-        block.close()
-        block.unlink()
-        return seconds
-
-    def creating(size: int) -> tuple[Timer, Timer]:
-        source = np.ones(size, np.uint8)
+    def creating() -> tuple[Timer, Timer]:
+        source = np.ones(256 * MI, np.uint8)
         tensord.set_num_threads(2)
 
         def cold() -> float:
             with tensord.temporary() as empty:
                 return seconds_of(lambda: empty.put("x", source))
 
-        if size > MI:
-            return cold, lambda: with_block(source, lambda _: 0)[0]
-        return (
-            statement("store.put('x', source, overwrite=True)", 200, store=store, source=source),
-            lambda: statistics.mean(with_block(source, lambda _: 0)[0] for _ in range(200)),
-        )
+        def peer() -> float:
+            start = time.perf_counter()
+            block = SharedMemory(create=True, size=source.nbytes)
+            np.ndarray(source.shape, source.dtype, block.buf)[:] = source
+            seconds = time.perf_counter() - start
+            block.close()
+            block.unlink()
+            return seconds
 
-    def attaching() -> tuple[Timer, Timer]:
-        source = np.ones(MI, np.uint8)
-        store.put("attached", source)
-        code = "block = SharedMemory(name); np.ndarray(MI, np.uint8, block.buf)[0]; block.close()"
-        return (
-            statement("store.open('attached').numpy()[0]", 200, store=store),
-            lambda: with_block(source, lambda name: statement(code, 200, **globals(), name=name)())[
-                1
-            ],
-        )
+        return cold, peer
 
-    peer = "`multiprocessing.shared_memory`"
-    yield Case(
-        f"cold `put` of 256 MiB, 2 threads / {peer}",
-        0,
-        lambda: creating(256 * MI),
-        "share 256 MiB / shared_memory",
-    )
-    yield Case(f"`put` of 4 KiB / {peer}", 0, lambda: creating(4096), "share 4 KiB / shared_memory")
-    yield Case(
-        f"`open` one tensor of 1 MiB / {peer}", 0, attaching, "open one tensor / shared_memory"
-    )
+    title = "cold `put` of 256 MiB, 2 threads / `multiprocessing.shared_memory`"
+    yield Case(title, 0, creating, "share 256 MiB / shared_memory")
 
 
 def report_start_up(store: tensord.Store) -> None:
