@@ -6,6 +6,7 @@
 #include "core/cast.h"
 #include "core/fail.h"
 #include "ops/loop/bulk_copy.h"
+#include "ops/loop/thread_pool.h"
 
 namespace tensord::ops {
 namespace {
@@ -21,6 +22,17 @@ std::shared_ptr<std::byte> host_scratch(std::uint64_t bytes) {
          " for a copy of an operand");
   }
   return {data, [](std::byte* unused) { ::operator delete(unused); }};
+}
+
+std::uint64_t bytes_in(const View& view) {
+  return static_cast<std::uint64_t>(numel(view.shape)) * element_size(view.dtype);
+}
+
+// Whether it is one of a run of bytes in host memory, to another.
+bool is_plain_copy(const View& to, const View& from) {
+  return to.accelerator == nullptr && from.accelerator == nullptr && to.dtype == from.dtype &&
+         std::ranges::equal(to.shape, from.shape) && is_contiguous(to.shape, to.strides) &&
+         is_contiguous(from.shape, from.strides) && !may_overlap(to, from);
 }
 
 // The part of `view` that has that shape and begins at `start`.
@@ -82,8 +94,7 @@ PrivateCopy::PrivateCopy(const View& source, DType dtype, const Accelerator* acc
 
 HostBytes::HostBytes(const View& view) {
   const bool will_do = view.accelerator == nullptr && is_contiguous(view.shape, view.strides);
-  bytes_ = {will_do ? view.data : copy_.emplace(view, view.dtype).view().data,
-            static_cast<std::size_t>(numel(view.shape)) * element_size(view.dtype)};
+  bytes_ = {will_do ? view.data : copy_.emplace(view, view.dtype).view().data, bytes_in(view)};
 }
 
 Scalar read_scalar(const View& view) {
@@ -117,23 +128,33 @@ void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const s
 }
 
 bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes) {
-  const View& to = out.view;
-  const std::uint64_t bytes = static_cast<std::uint64_t>(numel(to.shape)) * element_size(to.dtype);
-  if (bytes < least_bytes || to.accelerator != nullptr || source.accelerator != nullptr ||
-      to.dtype != source.dtype || !std::ranges::equal(to.shape, source.shape) ||
-      !is_contiguous(to.shape, to.strides) || !is_contiguous(source.shape, source.strides) ||
-      may_overlap(to, source)) {
-    return false;
-  }
+  if (bytes_in(out.view) < least_bytes || !is_plain_copy(out.view, source)) return false;
   if (out.before_writing) out.before_writing();
-  bulk_copy(to.data, {source.data, bytes});
+  bulk_copy(out.view.data, {source.data, bytes_in(source)});
   return true;
 }
 
-void start_copy(const View& out, const View& source) {
-  if (try_bulk_copy({out}, source, 1)) return;
-  const bool is_upload = out.accelerator != nullptr && source.accelerator != out.accelerator;
-  is_upload ? upload(out, source) : copy({out}, source);
+void CopyBatch::add(const View& out, const View& source) {
+  const std::uint64_t bytes = bytes_in(out);
+  if (bytes == 0 || !is_plain_copy(out, source)) {
+    if (out.accelerator != nullptr && source.accelerator != out.accelerator)
+      return upload(out, source);
+    return copy({out}, source);
+  }
+  for (std::uint64_t done = 0; done < bytes; done += kBulkShareBytes)
+    pieces_.push_back(
+        {out.data + done, {source.data + done, std::min(kBulkShareBytes, bytes - done)}});
+  bytes_ += bytes;
+}
+
+void CopyBatch::run() const {
+  parallel_for(std::ssize(pieces_), bytes_ > kBulkShareBytes ? num_threads() : 1,
+               [this](Tasks& tasks) {
+                 while (const std::optional<std::int64_t> task = tasks.next()) {
+                   const Piece& piece = pieces_[static_cast<std::size_t>(*task)];
+                   bulk_copy(piece.to, piece.from);
+                 }
+               });
 }
 
 void copy_over_repeats(View to, View from) {

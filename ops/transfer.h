@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "ops/accelerator.h"
 #include "ops/ops.h"
@@ -61,9 +62,25 @@ void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const s
 // copy() past the cache, if it is a plain one in host memory, of at least that many bytes.
 bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes);
 
-// copy() into contiguous memory that no queued work uses. It may still be running on return, but
-// has finished with `source`, which has the same shape.
-void start_copy(const View& out, const View& source);
+// Many copies into new memory, which no queued work uses. Threads share them all at once, since
+// most of a model's tensors are too small to be shared one by one.
+class CopyBatch {
+ public:
+  // As copy() between views of one shape, of which `out` is dense. It may be put off until run().
+  void add(const View& out, const View& source);
+
+  // On return it has finished with the sources, though an accelerator may still be writing.
+  void run() const;
+
+ private:
+  struct Piece {
+    std::byte* to;
+    std::span<const std::byte> from;
+  };
+
+  std::vector<Piece> pieces_;
+  std::uint64_t bytes_ = 0;
+};
 
 // copy() between views of one shape, where `to` may repeat elements. It gets one of their values.
 void copy_over_repeats(View to, View from);

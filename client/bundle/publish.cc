@@ -37,8 +37,10 @@ class Plan {
   }
 
   void fill(const internal::Draft& draft) const {
-    for (const std::size_t i : compact_) ops::start_copy(draft.member_view(i), sources_[i]);
-    for (const Range& range : ranges_) fill(draft, range);
+    ops::CopyBatch batch;
+    for (const std::size_t i : compact_) batch.add(draft.member_view(i), sources_[i]);
+    for (const Range& range : ranges_) fill(draft, range, batch);
+    batch.run();
   }
 
   std::vector<std::uint64_t> sizes;
@@ -56,14 +58,14 @@ class Plan {
   };
 
   // What lies between the sources was not published, and must not be seen. It becomes zeros.
-  void fill(const internal::Draft& draft, const Range& range) const {
+  void fill(const internal::Draft& draft, const Range& range, ops::CopyBatch& batch) const {
     const auto& [tie, start, unit, stored_unit, lead, count] = range;
     const std::size_t storage = members[tie[0]].storage;
     const bool is_whole = internal::leave_no_gaps(sources_, tie);
     if (is_whole) {
       const Layout copied{stored_unit, {count}, {1}, lead};
-      ops::start_copy(draft.storage_view(storage, copied),
-                      {start, unit, copied.shape, copied.strides, sources_[tie[0]].accelerator});
+      batch.add(draft.storage_view(storage, copied),
+                {start, unit, copied.shape, copied.strides, sources_[tie[0]].accelerator});
     }
     const Layout zeros{
         DType::kUInt8,

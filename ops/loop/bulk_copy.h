@@ -8,7 +8,9 @@
 
 namespace tensord::ops {
 
-// The ranges must be apart. It shares a large copy among threads.
+inline constexpr std::size_t kBulkShareBytes = 2 << 20;
+
+// The ranges must be apart. A copy of more than kBulkShareBytes is shared among threads.
 void bulk_copy(std::byte* to, std::span<const std::byte> from) noexcept;
 
 }  // namespace tensord::ops
