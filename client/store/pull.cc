@@ -25,9 +25,13 @@ constexpr auto kSlowAllocation = 2s;
 // The bytes of an ExportResponse that has only data, without the copy that parsing would make.
 std::optional<std::string_view> data_in(std::string_view message) {
   if (message.empty()) return std::nullopt;
-  const lite::Field field = lite::take_field(message);
-  const bool is_data = field.tag == lite::tag(v1::ExportResponse::kDataFieldNumber, lite::kBytes);
-  return is_data && message.empty() ? std::optional(field.bytes) : std::nullopt;
+  try {
+    const lite::Field field = lite::take_field(message);
+    const bool is_data = field.tag == lite::tag(v1::ExportResponse::kDataFieldNumber, lite::kBytes);
+    return is_data && message.empty() ? std::optional(field.bytes) : std::nullopt;
+  } catch (const Error&) {
+    return std::nullopt;  // It is malformed, which parsing will report.
+  }
 }
 
 template <typename... Parts>

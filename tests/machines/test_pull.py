@@ -235,6 +235,7 @@ GRPC = headers(200, "application/grpc")
     + [
         (page(503, ("grpc-status", "7"), ("grpc-message", "by policy")), "by policy", False),
         (GRPC + frame(DATA, b"", flags=1), "lacks its trailers", True),
+        (GRPC + frame(DATA, b"\0\0\0\0\2\x12\x7f"), "corrupted on its way", True),
         (GRPC + reset(0), "reset with HTTP/2's NO_ERROR", True),
         (GRPC + reset(2), "reset with HTTP/2's INTERNAL_ERROR", True),
         (reset(7), "REFUSED_STREAM", True),
