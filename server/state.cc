@@ -55,7 +55,7 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
       registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
       pins_(catalog_, recovery.snapshot.pins, segments_, reclaimer_, *liveness_),
-      restorer_(segments_, files_, budget_),
+      restorer_(segments_, files_, budget_, reclaimer_),
       janitor_(reclaimer_.start_janitor()) {}
 
 Usage ServerState::usage() {

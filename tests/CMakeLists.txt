@@ -47,7 +47,7 @@ target_link_libraries(ops_tests PRIVATE tensord_core tensord_ops hwy::hwy rapidc
 target_compile_options(ops_tests PRIVATE -O1 -ffp-contract=off)  # The reference computes a lot.
 
 tensord_add_tests(server_tests compat/stored_formats_test.cc server/budget_test.cc server/fd_store_test.cc
-  server/store_threads_test.cc)
+  server/store_threads_test.cc server/warm_pool_test.cc)
 target_link_libraries(server_tests PRIVATE tensord_core tensord_server)
 
 tensord_add_tests(grpc_tests

@@ -20,6 +20,10 @@ MachineLimits read_machine_limits(const std::string& root = "");
 // the daemon be killed or stalled for memory, since the pages that it allocates are charged to it.
 std::uint64_t choose_budget(std::optional<std::uint64_t> requested, const MachineLimits& limits);
 
+// How many more bytes can be allocated, by any program, until only a tenth is left of the tmpfs, of
+// RAM, or of a limit of our cgroup or its parents. It is negative beyond that point.
+std::int64_t read_slack(const std::string& root = "");
+
 struct TmpfsUsage {
   std::uint64_t used_bytes = 0;
   std::uint64_t free_bytes = 0;

@@ -1,5 +1,6 @@
 #include "server/memory/reclaimer.h"
 
+#include <algorithm>
 #include <unordered_set>
 
 #include "core/fail.h"
@@ -8,6 +9,21 @@
 #include "shm/segment.h"
 
 namespace tensord::server {
+
+namespace {
+
+bool is_worth_pooling(const SegmentRecord& record) {
+  return !record.is_slab() && shm::file_bytes(record.header) >= kHugePageBytes;
+}
+
+// When to look at the machine's memory again: before a quick program could have taken the slack.
+Clock::duration time_to_use_up(std::int64_t slack_bytes) {
+  constexpr std::int64_t kBytesPerMillisecond = 8 << 20;
+  return std::chrono::milliseconds(
+      std::clamp<std::int64_t>(slack_bytes / kBytesPerMillisecond, 100, 2000));
+}
+
+}  // namespace
 
 using Probe = SegmentTable::Probe;
 
@@ -40,7 +56,8 @@ Reclaimer::Reclaimer(Catalog& catalog, const Snapshot& snapshot, SegmentTable& t
 std::jthread Reclaimer::start_janitor() {
   return table_.alarm().start([this] {
     sweep(Probe::kDue);
-    empty_pool(Clock::now());
+    discard_expired();
+    yield_to_pressure(0);
     heap_.trim_if_due();
     table_.alarm().ring_by(pool_.next_expiry());
   });
@@ -48,7 +65,9 @@ std::jthread Reclaimer::start_janitor() {
 
 std::optional<shm::SegmentId> Reclaimer::reserve(std::uint64_t bytes) {
   sweep(Probe::kLatest);
-  return make_room(bytes, true);
+  const std::optional<shm::SegmentId> warm = make_room(bytes, true);
+  if (!warm && bytes >= kHugePageBytes) yield_to_pressure(bytes);
+  return warm;
 }
 
 void Reclaimer::charge(std::uint64_t bytes) {
@@ -70,22 +89,35 @@ void Reclaimer::raise(DescriptionCharge& charge, std::uint64_t bytes, IfFull if_
 }
 
 std::optional<shm::SegmentId> Reclaimer::make_room(std::uint64_t bytes, bool may_recycle) {
+  bool is_last = false;
   for (int attempt = 0;; ++attempt) {
-    if (const auto warm = may_recycle ? pool_.take_fitting(bytes) : std::nullopt) {
-      budget_.refund(warm->bytes - bytes);
-      return warm->id;
-    }
-    const bool is_last = attempt >= 2 && pool_.bytes() == 0;
+    if (const auto warm = may_recycle ? take_warm(bytes) : std::nullopt) return warm;
     const std::optional<Budget::Shortage> shortage = budget_.try_charge(bytes);
     if (!shortage) return std::nullopt;
     if (is_last && !give_up_(nullptr, budget_.missing_for(bytes)))
       fail(ErrorCode::kOutOfMemory, shortage->text, "; ", explain_(shortage->is_of_tmpfs));
     if (attempt == 0 || is_last) {
       sweep(Probe::kAll);
+      is_last = false;
     } else {
-      empty_pool(Clock::time_point::max());
+      is_last = discard_least_wanted() == 0;
     }
   }
+}
+
+// A file from the pool, whose charge has been changed to that many bytes.
+std::optional<shm::SegmentId> Reclaimer::take_warm(std::uint64_t bytes) {
+  if (bytes < kHugePageBytes) return std::nullopt;
+  const MutexLock removal(removal_mutex_);
+  const std::optional<WarmPool::File> warm = pool_.take_fitting(bytes);
+  if (!warm) return std::nullopt;
+  if (warm->bytes >= bytes) {
+    budget_.refund(warm->bytes - bytes);
+  } else if (budget_.try_charge(bytes - warm->bytes)) {  // It has no room to grow.
+    discard(*warm);
+    return std::nullopt;
+  }
+  return warm->id;
 }
 
 bool Reclaimer::make_room_on(const cuda::Gpu& gpu, std::uint64_t bytes) {
@@ -102,6 +134,21 @@ void Reclaimer::sweep(Probe probe) {
   if (probe == Probe::kAll) handover_.await_sent();
   const MutexLock removal(removal_mutex_);
   for (const SegmentTable::Unused& unused : table_.take_unused(probe)) free(unused);
+}
+
+void Reclaimer::note_rebound(const std::string& name, const SegmentRecord* next) {
+  if (next != nullptr && is_worth_pooling(*next)) {
+    pool_.allow_spare(name, shm::file_bytes(next->header), Clock::now());
+    table_.alarm().ring_by(Clock::now() + WarmPool::kBriefTime);
+  } else if (pool_.disallow_spare(name)) {
+    table_.alarm().ring_by({});
+  }
+}
+
+bool Reclaimer::empty_pool() {
+  bool had_files = false;
+  while (discard_least_wanted() != 0) had_files = true;
+  return had_files;
 }
 
 Usage Reclaimer::usage() {
@@ -123,24 +170,45 @@ void Reclaimer::free(const SegmentTable::Unused& unused) {
     log_line(LogLevel::kWarning, "while freeing segment ", format_hex(id), ": ", error.what());
   }
   crash_point("a segment is forgotten");
-  const std::uint64_t bytes = unused.bytes;
-  if (bytes >= kHugePageBytes && unused.may_be_pooled && !unused.record.is_slab() &&
-      !files_.damage(id)) {
-    pool_.add({id, bytes});
-    table_.alarm().ring_by(pool_.next_expiry());
+  if (unused.may_be_pooled && is_worth_pooling(unused.record) && !files_.damage(id)) {
+    pool_.add({id, unused.bytes}, Clock::now());
+    table_.alarm().ring_by(Clock::now() + WarmPool::kBriefTime);
   } else {
-    files_.remove(id);
-    budget_.refund(bytes);
+    discard({id, unused.bytes});
   }
   if (unused.record.gpu) gpus_.free(id);
 }
 
-void Reclaimer::empty_pool(Clock::time_point expired_by) {
+void Reclaimer::discard(const WarmPool::File& file) {
+  files_.remove(file.id);
+  budget_.refund(file.bytes);
+}
+
+// Returns its size, or 0 if the pool is empty.
+std::uint64_t Reclaimer::discard_least_wanted() {
   const MutexLock removal(removal_mutex_);
-  while (const auto warm = pool_.take_expired(expired_by)) {
-    files_.remove(warm->id);
-    budget_.refund(warm->bytes);
+  const std::optional<WarmPool::File> file = pool_.take_least_wanted();
+  if (!file) return 0;
+  discard(*file);
+  return file->bytes;
+}
+
+void Reclaimer::discard_expired() {
+  const MutexLock removal(removal_mutex_);
+  while (const auto file = pool_.take_expired(Clock::now())) discard(*file);
+}
+
+// Other programs cannot ask for the spares' memory, and the kernel cannot take it. So it goes back
+// before they run short, counting what we are about to allocate.
+void Reclaimer::yield_to_pressure(std::uint64_t coming_bytes) {
+  if (!pool_.has_spares()) return;
+  std::int64_t slack = read_slack() - static_cast<std::int64_t>(coming_bytes);
+  while (slack < 0) {
+    const std::uint64_t freed = discard_least_wanted();
+    if (freed == 0) return;
+    slack += static_cast<std::int64_t>(freed);
   }
+  table_.alarm().ring_by(Clock::now() + time_to_use_up(slack));
 }
 
 }  // namespace tensord::server

@@ -44,6 +44,9 @@ class Reclaimer {
   Reclaimer(Catalog& catalog, const Snapshot& snapshot, SegmentTable& table, Handover& handover,
             const SegmentFiles& files, GpuMemory& gpus, Budget& budget, GiveUp give_up,
             Explain explain);
+  Reclaimer(const Reclaimer&) = delete;
+  Reclaimer& operator=(const Reclaimer&) = delete;
+  ~Reclaimer() { empty_pool(); }  // The next daemon would not reuse it.
 
   // Call once every name has its lease.
   [[nodiscard]] std::jthread start_janitor();
@@ -65,6 +68,12 @@ class Reclaimer {
 
   void sweep(SegmentTable::Probe probe);
 
+  // For a name that has lost its segment: to `next`, or to a deletion if that is null.
+  void note_rebound(const std::string& name, const SegmentRecord* next);
+
+  // For a shortage that the budget could not foresee. Returns whether anything was in it.
+  bool empty_pool();
+
   // Exact, since it sweeps first. It lacks what measure_machine() adds.
   Usage usage();
 
@@ -73,7 +82,11 @@ class Reclaimer {
 
   std::optional<shm::SegmentId> make_room(std::uint64_t bytes, bool may_recycle);
   void free(const SegmentTable::Unused& unused) TENSORD_REQUIRES(removal_mutex_);
-  void empty_pool(Clock::time_point expired_by);
+  std::optional<shm::SegmentId> take_warm(std::uint64_t bytes);
+  void discard(const WarmPool::File& file) TENSORD_REQUIRES(removal_mutex_);
+  std::uint64_t discard_least_wanted();
+  void discard_expired();
+  void yield_to_pressure(std::uint64_t coming_bytes);
 
   Catalog& catalog_;
   SegmentTable& table_;

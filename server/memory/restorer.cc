@@ -7,8 +7,9 @@ namespace tensord::server {
 
 using namespace std::chrono_literals;
 
-Restorer::Restorer(SegmentTable& table, const SegmentFiles& files, const Budget& budget)
-    : table_(table), files_(files), budget_(budget) {
+Restorer::Restorer(SegmentTable& table, const SegmentFiles& files, const Budget& budget,
+                   Reclaimer& reclaimer)
+    : table_(table), files_(files), budget_(budget), reclaimer_(reclaimer) {
   alarm_.ring_by(Clock::now() + 1s);
   thread_ = alarm_.start([this] {
     const Clock::time_point start = Clock::now();
@@ -59,9 +60,11 @@ void Restorer::restore_all() {
 // past its limit, but not past what the default limit would allow on this machine.
 void Restorer::check_room(std::uint64_t bytes) const {
   const std::uint64_t safe = choose_budget(std::nullopt, read_machine_limits());
-  if (budget_.missing_for(bytes) > safe - std::min(safe, budget_.limit_bytes()) ||
-      bytes > read_tmpfs_usage().free_bytes)
-    fail(ErrorCode::kOutOfMemory, "there is no room for a copy of ", format_bytes(bytes));
+  while (budget_.missing_for(bytes) > safe - std::min(safe, budget_.limit_bytes()) ||
+         bytes > read_tmpfs_usage().free_bytes) {
+    if (!reclaimer_.empty_pool())
+      fail(ErrorCode::kOutOfMemory, "there is no room for a copy of ", format_bytes(bytes));
+  }
 }
 
 }  // namespace tensord::server

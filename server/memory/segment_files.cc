@@ -24,14 +24,15 @@ constexpr int kMadviseCollapse = 25;  // Linux 6.1. Older C libraries have no na
 
 // Asks for huge pages, even where the tmpfs has them switched off. Any step may fail, which leaves
 // ordinary pages for the caller to allocate.
-void try_huge_pages(int fd, std::uint64_t size) {
-  const auto pages = static_cast<std::int64_t>(size / kHugePageBytes);
-  if (pages == 0) return;
+void try_huge_pages(int fd, std::uint64_t old_size, std::uint64_t size) {
+  const auto first = static_cast<std::int64_t>(old_size / kHugePageBytes);
+  const auto pages = static_cast<std::int64_t>(size / kHugePageBytes) - first;
+  if (pages <= 0) return;
   const Mapping mapping(fd, 0, size, MapMode::kReadWrite);
   ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
     while (const std::optional<std::int64_t> page = tasks.next()) {
       // The kernel collapses only a range that has a page already.
-      const std::uint64_t offset = static_cast<std::uint64_t>(*page) * kHugePageBytes;
+      const std::uint64_t offset = static_cast<std::uint64_t>(first + *page) * kHugePageBytes;
       if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1) return;
       // Linux 6.1 makes the huge page and then reports EINVAL, since the range has no page table
       // to replace. So only a lack of memory, in the machine or the cgroup, is a reason to stop.
@@ -54,7 +55,7 @@ void allocate_file(int fd, const shm::Header& header) {
     allocate_pages(fd, 0, sparse_head_bytes());
     allocate_pages(fd, shm::file_bytes(header), page_bytes());
   } else {
-    try_huge_pages(fd, shm::file_bytes(header));
+    try_huge_pages(fd, 0, shm::file_bytes(header));
     allocate_pages(fd, 0, shm::file_bytes(header));
   }
 }
@@ -164,7 +165,9 @@ void SegmentFiles::recycle(shm::SegmentId old_id, const shm::Header& header) con
   if (rename(path_of(old_id).c_str(), path_of(header.id).c_str()) != 0)
     fail_os("cannot rename ", path_of(old_id));
   crash_point("a warm file is renamed");
+  const auto old_size = static_cast<std::uint64_t>(stat_file(fd.get()).st_size);
   resize(fd.get(), shm::file_bytes(header));
+  try_huge_pages(fd.get(), old_size, shm::file_bytes(header));
   allocate_pages(fd.get(), 0, shm::file_bytes(header));
   write_pattern(fd.get(), 0, header.data_offset, bytes_of(std::byte{0}));
   write_at(fd.get(), bytes_of(header), 0);

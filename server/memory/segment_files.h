@@ -41,7 +41,7 @@ class SegmentFiles {
   // On return every page exists, unless it is sparse, and is zeros apart from the header. Both of
   // these leave the file to the caller to remove if they throw.
   void create(const shm::Header& header) const;
-  // Renames a segment that nobody maps, and is at least as large. Its data is left as it was.
+  // Renames a segment that nobody maps, and gives it the new size. Its data is left as it was.
   void recycle(shm::SegmentId old_id, const shm::Header& header) const;
 
   // For a file that an earlier daemon made. It may be missing.

@@ -229,6 +229,8 @@ bool RunningCall::await(Quota::Share& share, std::uint64_t amount, Clock::durati
 // will be cut off, or has been and is about to let go.
 bool RunningCall::make_room(Clock::time_point first_failure) {
   if (Clock::now() > first_failure + kStall + 10 * kUnblockTime) return false;
+  // Another program may have filled the tmpfs, which the catalog is the first to notice.
+  if (calls_.store_.allocator().reclaimer().empty_pool()) return true;
   {
     const MutexLock lock(calls_.mutex_);
     calls_.cut_off(&RunningCall::keeps_store_memory, kStall, "its memory in the store is wanted");

@@ -8,13 +8,20 @@ namespace {
 
 constexpr std::uint64_t kMiB = 1 << 20;
 
-std::uint64_t memory_limit_given(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+template <typename Result>
+Result read_given(Result (*read)(const std::string&), const Files& files) {
   const test::TemporaryFolder root;
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root.path() / name).parent_path());
     test::write_file(root / name, text);
   }
-  return read_machine_limits(root.path()).memory_bytes;
+  return read(root.path());
+}
+
+std::uint64_t memory_limit_given(const Files& files) {
+  return read_given(read_machine_limits, files).memory_bytes;
 }
 
 TEST(Budget, FollowsTheTightestCgroup) {
@@ -38,6 +45,33 @@ TEST(Budget, FollowsTheLowerOfMemoryHighAndMemoryMax) {
   EXPECT_EQ(limit_given("1000\n", "max\n"), 1000);
   EXPECT_EQ(limit_given("1000\n", "2000\n"), 1000);
   EXPECT_EQ(limit_given("3000\n", "2000\n"), 2000);
+}
+
+TEST(Budget, SlackEndsATenthBelowAnyCgroupsLimitAndIgnoresCachedFiles) {
+  EXPECT_EQ(read_given(read_slack, {{"proc/self/cgroup", "0::/a/b\n"},
+                                    {"sys/fs/cgroup/a/b/memory.max", "1000\n"},
+                                    {"sys/fs/cgroup/a/b/memory.current", "100\n"},
+                                    {"sys/fs/cgroup/a/memory.high", "2000\n"},
+                                    {"sys/fs/cgroup/a/memory.current", "1990\n"},
+                                    {"sys/fs/cgroup/a/memory.stat",
+                                     "file 900\nshmem 600\ninactive_file 200\nactive_file 100\n"}}),
+            110);
+  EXPECT_EQ(read_given(read_slack, {{"proc/self/cgroup", "4:memory:/docker/1\n"},
+                                    {"sys/fs/cgroup/memory/memory.limit_in_bytes", "1000\n"},
+                                    {"sys/fs/cgroup/memory/memory.usage_in_bytes", "990\n"},
+                                    {"sys/fs/cgroup/memory/memory.stat",
+                                     "active_file 1\ntotal_active_file 50\n"}}),
+            -40);
+}
+
+TEST(Budget, SlackEndsWhenRamIsShort) {
+  const auto slack_given = [](std::uint64_t available_kib) {
+    return read_given(read_slack, {{"proc/meminfo", "MemFree: 1 kB\nMemAvailable:  " +
+                                                        std::to_string(available_kib) + " kB\n"}});
+  };
+  const std::uint64_t ram_kib = memory_limit_given({}) / 1024;
+  EXPECT_LT(slack_given(ram_kib / 11), 0);
+  EXPECT_GT(slack_given(ram_kib / 9), 0);
 }
 
 TEST(Budget, LeavesTheDaemonRoomToLive) {
