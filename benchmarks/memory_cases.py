@@ -1,16 +1,89 @@
-"""What small tensors cost in memory, after a long life of creates, overwrites and deletes."""
+"""What large tensors cost in time, and small ones in memory."""
 
 import mmap
 import random
+import time
+from collections.abc import Iterator
 
 import numpy as np
 import tensord
+import torch
+from timing import MI, Case, Timer, seconds_of
 
 STEPS = 30_000
+PAUSE = 3  # Seconds: longer than the daemon keeps what is no spare.
+
+
+def after_a_pause(timer: Timer) -> Timer:
+    def run() -> float:
+        time.sleep(PAUSE)
+        return timer()
+
+    return run
+
+
+def straight_after_another(timer: Timer) -> Timer:
+    """So that it gets the pages which the other has just freed."""
+
+    def run() -> float:
+        timer()
+        return timer()
+
+    return run
+
+
+def large_put_cases(store: tensord.Store) -> Iterator[Case]:
+    def sharing() -> tuple[torch.Tensor, Timer]:
+        torch.set_num_threads(2)
+        tensord.set_num_threads(2)
+        source = torch.ones(48 * MI)
+        return source, straight_after_another(lambda: seconds_of(source.clone().share_memory_))
+
+    def recycled() -> tuple[Timer, Timer]:
+        source, theirs = sharing()
+
+        def ours() -> float:
+            with tensord.temporary() as empty:
+                return seconds_of(lambda: empty.put("x", source))
+
+        return straight_after_another(ours), theirs
+
+    def untouched() -> tuple[Timer, Timer]:
+        """A virtual machine may hand free huge pages back to its host, and pays to get them again.
+
+        So this side first takes those that were freed lately, and then frees none.
+        """
+        source, theirs = sharing()
+        kept = [store.create(None, 2048 * MI, "uint8")]
+        return lambda: seconds_of(lambda: kept.append(store.put(None, source))), theirs
+
+    def warm() -> tuple[Timer, Timer]:
+        tensord.set_num_threads(1)
+        source, target = np.ones(64 * MI, np.float32), np.ones(64 * MI, np.float32)
+        return (
+            straight_after_another(lambda: seconds_of(lambda: store.put(None, source))),
+            lambda: seconds_of(lambda: np.copyto(target, source)),
+        )
+
+    yield Case(
+        "cold `put` of 192 MiB, 2 threads / `share_memory_()`, both into pages just freed",
+        3,
+        recycled,
+        "share 192 MiB / torch's share_memory_",
+    )
+    yield Case(
+        "cold `put` of 192 MiB into pages long free / `share_memory_()` into pages just freed",
+        1,
+        untouched,
+    )
+    yield Case("`put` from the warm pool, 1 thread / `numpy.copyto`", 0.8, warm)
 
 
 def mix(largest: int) -> float:
-    """The highest ratio of used memory to twice what is alive plus a page for each survivor."""
+    """The highest ratio of used memory to twice what is alive plus a page for each survivor.
+
+    That is over a long life of creates, overwrites and deletes.
+    """
     rng = random.Random(0)
     sizes: dict[str, int] = {}
     unnamed: dict[str, tensord.Tensor] = {}

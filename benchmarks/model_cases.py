@@ -11,6 +11,7 @@ import numpy as np
 import tensord
 import torch
 import torch.multiprocessing as multiprocessing
+from memory_cases import after_a_pause
 from safetensors.torch import load_file, save_file
 from timing import Case, Timer, seconds_of
 
@@ -65,16 +66,22 @@ def model_cases(store: tensord.Store) -> Iterator[Case]:
     def by_file() -> tuple[Timer, Timer]:
         return lambda: remote("torch"), lambda: remote("file", model_file().name)
 
-    def republish() -> tuple[Timer, Timer]:
-        tensord.set_num_threads(1)
+    def publishing_again(threads: int) -> tuple[dict[str, torch.Tensor], Timer]:
+        tensord.set_num_threads(threads)
+        torch.set_num_threads(threads)
         state = make_state()
+        store.publish("next", state)
+        store.publish("next", state)
+        return state, after_a_pause(lambda: seconds_of(lambda: store.publish("next", state)))
+
+    def beside_one_copy() -> tuple[Timer, Timer]:
         source, target = (np.ones(MODEL_BYTES, np.uint8) for _ in range(2))
-        store.publish("next", state)
-        store.publish("next", state)
-        return (
-            lambda: seconds_of(lambda: store.publish("next", state)),
-            lambda: seconds_of(lambda: np.copyto(target, source)),
-        )
+        return publishing_again(1)[1], lambda: seconds_of(lambda: np.copyto(target, source))
+
+    def beside_torch() -> tuple[Timer, Timer]:
+        state, ours = publishing_again(2)
+        target = make_state()
+        return ours, lambda: seconds_of(lambda: [target[key].copy_(state[key]) for key in state])
 
     def load() -> tuple[Timer, Timer]:
         path = model_file().name
@@ -109,7 +116,9 @@ def model_cases(store: tensord.Store) -> Iterator[Case]:
         by_file,
         "attach a model / safetensors",
     )
-    yield Case("model: `publish` again, 1 thread / `numpy.copyto`", 1 / 1.5, republish)
+    again = "model: `publish` again after a pause"
+    yield Case(f"{again}, 1 thread / one `numpy.copyto`", 0.8, beside_one_copy)
+    yield Case(f"{again}, 2 threads / `copy_` of each tensor", 0.8, beside_torch)
     yield Case(
         "model: cold `load` / `load_file` + `share_memory_()`",
         2,

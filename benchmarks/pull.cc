@@ -25,9 +25,11 @@ struct Source {
   std::string address;
 };
 
+// The argument is whether its memory has been touched.
 void bare_stream(benchmark::State& state) {
   for ([[maybe_unused]] auto _ : state) {
-    const test::Output output = test::run({test::program("bare_stream")});
+    const test::Output output =
+        test::run({test::program("bare_stream"), state.range(0) != 0 ? "touched" : "new"});
     test::require(output.status == 0, "the bare stream failed");
     state.SetIterationTime(std::stod(output.out));
   }
@@ -41,13 +43,14 @@ void pull(benchmark::State& state) {
   for ([[maybe_unused]] auto _ : state) store.pull("model", source.address, source.options);
 }
 
-BENCHMARK(bare_stream)->Iterations(1)->UseManualTime();
+BENCHMARK(bare_stream)->Arg(0)->Arg(1)->Iterations(1)->UseManualTime();
 BENCHMARK(pull)->Arg(0)->Arg(2)->Iterations(1)->UseRealTime();
 
 const bool kCompared = compare({
-    {"`pull` of 256 MiB into new memory / a bare gRPC stream", "pull/0", "bare_stream", 1 / 0.7,
-     "pull / a bare gRPC stream"},
-    {"`pull` again, from the warm pool / the same", "pull/2", "bare_stream", 1 / 0.7},
+    {"`pull` of 256 MiB into new memory / a bare gRPC stream into new memory", "pull/0",
+     "bare_stream/0", 1 / 0.8, "pull / a bare gRPC stream"},
+    {"`pull` again, from the warm pool / that stream into touched memory", "pull/2",
+     "bare_stream/1", 1 / 0.8},
 });
 
 }  // namespace
