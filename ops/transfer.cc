@@ -7,6 +7,7 @@
 #include "core/fail.h"
 #include "ops/loop/bulk_copy.h"
 #include "ops/loop/thread_pool.h"
+#include "os/prefault.h"
 
 namespace tensord::ops {
 namespace {
@@ -132,6 +133,18 @@ bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t lea
   if (out.before_writing) out.before_writing();
   bulk_copy(out.view.data, {source.data, bytes_in(source)});
   return true;
+}
+
+void prepare_to_fill(std::span<std::byte> mapping) {
+  static constexpr std::size_t kStep = 16 << 20;
+  if (mapping.size() < 64 << 10) return;
+  parallel_for(static_cast<std::int64_t>((mapping.size() + kStep - 1) / kStep), num_threads(),
+               [mapping](Tasks& tasks) {
+                 while (const std::optional<std::int64_t> task = tasks.next()) {
+                   const std::span rest = mapping.subspan(static_cast<std::size_t>(*task) * kStep);
+                   prefault_pages(rest.first(std::min(kStep, rest.size())));
+                 }
+               });
 }
 
 void CopyBatch::add(const View& out, const View& source) {

@@ -62,6 +62,10 @@ void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const s
 // copy() past the cache, if it is a plain one in host memory, of at least that many bytes.
 bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes);
 
+// For a whole shared mapping that is about to be filled. Where it has no huge pages, a fault for
+// each page would take several times as long as the filling.
+void prepare_to_fill(std::span<std::byte> mapping);
+
 // Many copies into new memory, which no queued work uses. Threads share them all at once, since
 // most of a model's tensors are too small to be shared one by one.
 class CopyBatch {

@@ -10,6 +10,7 @@
 #include "core/fail.h"
 #include "os/file.h"
 #include "os/fork.h"
+#include "os/prefault.h"
 
 namespace tensord {
 namespace {
@@ -60,10 +61,7 @@ Mapping::~Mapping() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-void Mapping::prefault() const noexcept {
-  constexpr int kPopulateRead = 22;  // Linux 5.14. Older C libraries have no name for it.
-  madvise(data_, size_, kPopulateRead);
-}
+void Mapping::prefault() const noexcept { prefault_pages({data_, size_}); }
 
 void Mapping::make_copy_on_write(int fd, std::uint64_t offset) const {
   if (mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd,
