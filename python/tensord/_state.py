@@ -139,10 +139,10 @@ class Flattened:
             return self._add_scalar(value, prefix)
         if type(value) is dict:  # The usual case, ahead of slower questions.
             return ["dict", self._add_entries(value, prefix, depth + 1)]
-        if isinstance(value, StandIn):
-            return self._add(value.revive(), prefix, depth)
         if prefix is not None and is_torch(value):
             return self._add_torch(value, prefix[:-1])
+        if isinstance(value, StandIn):
+            return self._add(value.revive(), prefix, depth)
         if prefix is not None and is_module(value):
             return self._add_module(value, prefix, depth)
         if not is_torch(value) and (kind := _kinds.kind_of(value, prefix is not None)):
@@ -283,7 +283,8 @@ class Flattened:
                 self._parts.add(f"{key}#{name}")
         else:
             self._put(key, tensor)
-        if self._is_in_module or not (kind := _kinds.kind_of(tensor, True)):
+        is_usual = type(tensor) is sys.modules["torch"].Tensor and not tensor.requires_grad
+        if self._is_in_module or is_usual or not (kind := _kinds.kind_of(tensor, True)):
             return ["tensor"]
         self._is_plain = False
         return [kind, ["tensor"], tensor.requires_grad]
