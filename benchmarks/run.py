@@ -11,7 +11,7 @@ import tensord
 from bundle_cases import bundle_cases, report_attaching, report_growth
 from call_cases import call_cases
 from channel_cases import channel_cases
-from memory_cases import report_small_tensors
+from memory_cases import large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
 from scale_cases import report_scale
 from tensor_cases import report_start_up, tensor_cases
@@ -34,6 +34,7 @@ def main() -> None:
         cases = (
             *tensor_cases(store),
             *call_cases(store),
+            *large_put_cases(store),
             *model_cases(store),
             *bundle_cases(store),
             *channel_cases(store),

@@ -91,37 +91,6 @@ def op_cases(store: tensord.Store) -> Iterator[Case]:
         yield op_case(store, "a.add_(b.t())", "float32", 64, threads, 4)
 
 
-def put_cases(store: tensord.Store) -> Iterator[Case]:
-    def cold() -> tuple[Timer, Timer]:
-        torch.set_num_threads(2)
-        tensord.set_num_threads(2)
-        source = torch.ones(64 * MI)
-
-        def ours() -> float:
-            with tensord.temporary() as empty:
-                return seconds_of(lambda: empty.put("x", source))
-
-        return ours, lambda: seconds_of(source.clone().share_memory_)
-
-    def warm() -> tuple[Timer, Timer]:
-        tensord.set_num_threads(1)
-        source, target = np.ones(64 * MI, np.float32), np.ones(64 * MI, np.float32)
-
-        def ours() -> float:
-            store.put(None, source)
-            return seconds_of(lambda: store.put(None, source))
-
-        return ours, lambda: seconds_of(lambda: np.copyto(target, source))
-
-    yield Case(
-        "cold `put` of 256 MiB, 2 threads / `share_memory_()`",
-        3.5,
-        cold,
-        "share 256 MiB / torch's share_memory_",
-    )
-    yield Case("`put` from the warm pool, 1 thread / `numpy.copyto`", 1 / 1.5, warm)
-
-
 def shared_memory_cases(store: tensord.Store) -> Iterator[Case]:
     def creating() -> tuple[Timer, Timer]:
         source = np.ones(256 * MI, np.uint8)
@@ -158,5 +127,5 @@ def report_start_up(store: tensord.Store) -> None:
 
 
 def tensor_cases(store: tensord.Store) -> Iterator[Case]:
-    for cases in (small_cases, op_cases, put_cases, shared_memory_cases):
+    for cases in (small_cases, op_cases, shared_memory_cases):
         yield from cases(store)

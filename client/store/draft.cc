@@ -2,6 +2,7 @@
 
 #include "client/bundle/bundle_impl.h"
 #include "core/names.h"
+#include "ops/transfer.h"
 
 namespace tensord::internal {
 
@@ -20,6 +21,11 @@ Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const
   check_keys(contents_);
   take(store_->allocate(name ? std::optional(kind_) : std::nullopt, outline.sizes, place, initial),
        outline);
+  // A small tensor shares a sparse slab, where a look at the holes would allocate them.
+  if (const shm::Segment& segment = *allocated_.segment; initial == Initial::kAnything &&
+                                                         segment.external() == nullptr &&
+                                                         segment.header().is_sparse == 0)
+    ops::prepare_to_fill(segment.data());
 }
 
 std::vector<Draft> Draft::many(const std::shared_ptr<StoreImpl>& store,

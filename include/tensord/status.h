@@ -69,7 +69,7 @@ struct Status {
   std::uint64_t used_bytes = 0;      // All that is named or mapped, locks and slabs included.
   std::uint64_t unnamed_bytes = 0;   // Of that: unnamed, staged, or deleted but still mapped.
   std::uint64_t stranded_bytes = 0;  // Of that: left in slabs by tensors that have gone.
-  std::uint64_t pooled_bytes = 0;    // Besides that: kept briefly for reuse.
+  std::uint64_t pooled_bytes = 0;    // Besides that: freed, and kept for reuse.
   std::uint64_t tensor_count = 0;
   std::uint64_t bundle_count = 0;
   std::uint64_t channel_count = 0;

@@ -89,6 +89,8 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
         return value
     if type(value) is np.ndarray:  # The usual case, ahead of slower questions.
         return _describe_numpy(value, name_of(value.dtype))
+    if is_torch(value):
+        return _describe_torch(value)
     if not (is_list(value) or is_number(value)):
         return _describe_array(value)
     listed = Listed(value, read_array)
@@ -164,8 +166,6 @@ def read_array(item: Any) -> tuple[NDArray[Any], str]:
 
 
 def _describe_array(value: object) -> Description:
-    if is_torch(value):
-        return _describe_torch(value)
     if hasattr(value, "__cuda_array_interface__"):
         array = read_interface(value)
         return Description(value, array.address, array.dtype, array.shape, array.strides, True)
@@ -214,7 +214,9 @@ def check_plain(tensor: torch.Tensor) -> None:
         size = storage.nbytes() if storage.data_ptr() else 0
     except RuntimeError as error:
         raise Unsupported(f"this {type(tensor).__name__} has no memory of its own") from error
-    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    last = tensor.numel() - 1
+    if not tensor.is_contiguous():
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     if tensor.numel() and (tensor.storage_offset() + last + 1) * tensor.element_size() > size:
         raise InvalidArgument("the tensor reaches beyond its storage, which was freed or shrunk")
 

@@ -61,7 +61,7 @@ class Status:
     `used_bytes` is all that is named or mapped. Of that, `unnamed_bytes` has no name (including
     `deleted_bytes`, and the `pinned_bytes` that references keep), and `stranded_bytes` was left by
     small tensors beside living ones. `holders` are the ten largest holders of what has no name.
-    Apart from it are `pooled_bytes`, kept briefly for reuse, and `description_bytes`: names, keys,
+    Apart from it are `pooled_bytes`, kept for reuse, and `description_bytes`: names, keys,
     shapes and metadata, which also count against the limit. Those are all of host memory.
     `store_id` differs between daemons, and lasts until a purge.
 

@@ -54,7 +54,7 @@ Families measure(ServerState& store) {
   out.add("tensord_memory_pinned_bytes", "Of the unnamed: kept by unclaimed references.",
           usage.pinned_bytes);
   out.add("tensord_memory_stranded_bytes", "Of the used: holes in slabs.", usage.stranded_bytes);
-  out.add("tensord_memory_pooled_bytes", "Freed, and kept briefly for reuse.", usage.pooled_bytes);
+  out.add("tensord_memory_pooled_bytes", "Kept for reuse, spares included.", usage.pooled_bytes);
   out.add("tensord_memory_description_bytes",
           "Names, keys and metadata, which count against the limit too.", usage.description_bytes);
   out.add("tensord_memory_daemon_bytes", "The daemon's own resident memory.", usage.daemon_bytes);

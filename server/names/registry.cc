@@ -325,6 +325,7 @@ void Registry::apply(const Update& update, std::uint64_t revision) {
     count(name, *old, -1);
     files_.retire(old->lease.record(), cells_of(*old).first,
                   binding ? shm::kReplaced : shm::kDeleted);
+    allocator_.reclaimer().note_rebound(name, binding ? &binding->lease.record() : nullptr);
   }
   log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});
   waiters_.wake(name);
