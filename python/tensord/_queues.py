@@ -68,7 +68,7 @@ def caller() -> FrameType | None:
 def route(socket: bytes) -> Route:
     """For a reference that is being pickled now, to a tensor of that socket's store."""
     writer = _writer()
-    if writer is None:
+    if writer is None or not socket:  # What is in no store has no daemon to tell.
         return Route()
     if _is_for_a_data_loader(writer):
         return Route(ends_with_sender=True)

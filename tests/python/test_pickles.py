@@ -203,3 +203,5 @@ def test_multiprocessing_shares_bundles_and_passes_on_what_pickle_loaded(store):
     # Neither side would see the other's writes.
     with pytest.raises(tensord.InvalidArgument, match="in no store"):
         queue.put(loaded["w"].clone())
+    # An empty socket would stand for this user's own daemon, and start it.
+    assert all(b"" not in pipe.sockets for pipe in tensord._queues._pipes.values())
