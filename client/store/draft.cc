@@ -20,12 +20,7 @@ Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, Outline outline, const
   contents_.metadata = std::move(outline.metadata);
   check_keys(contents_);
   take(store_->allocate(name ? std::optional(kind_) : std::nullopt, outline.sizes, place, initial),
-       outline);
-  // A small tensor shares a sparse slab, where a look at the holes would allocate them.
-  if (const shm::Segment& segment = *allocated_.segment; initial == Initial::kAnything &&
-                                                         segment.external() == nullptr &&
-                                                         segment.header().is_sparse == 0)
-    ops::prepare_to_fill(segment.data());
+       outline, initial);
 }
 
 std::vector<Draft> Draft::many(const std::shared_ptr<StoreImpl>& store,
@@ -42,7 +37,7 @@ std::vector<Draft> Draft::many(const std::shared_ptr<StoreImpl>& store,
     for (std::size_t i = next; i < orders.size() && orders[i].place == place; ++i)
       sizes.push_back(orders[i].outline.sizes.at(0));
     for (Allocated& allocated : store->allocate_tensors(sizes, place)) {
-      drafts[next].take(std::move(allocated), orders[next].outline);
+      drafts[next].take(std::move(allocated), orders[next].outline, Initial::kAnything);
       ++next;
     }
   }
@@ -68,8 +63,13 @@ Draft::Draft(std::shared_ptr<StoreImpl> store, Name name, const Outline& outline
   }
 }
 
-void Draft::take(Allocated allocated, const Outline& outline) {
+void Draft::take(Allocated allocated, const Outline& outline, Initial initial) {
   allocated_ = std::move(allocated);
+  const shm::Segment& segment = *allocated_.segment;
+  // A small tensor shares a sparse slab, where a look at the holes would allocate them.
+  if (initial == Initial::kAnything && segment.external() == nullptr &&
+      segment.header().is_sparse == 0)
+    ops::prepare_to_fill(segment.data());
   for (std::size_t i = 0; i < outline.members.size(); ++i)
     contents_.members[i].storage = allocated_.storages.at(outline.members[i].storage);
 }

@@ -52,7 +52,7 @@ class Draft {
  private:
   // Only checks. Then it takes its memory.
   Draft(std::shared_ptr<StoreImpl> store, Name name, const Outline& outline);
-  void take(Allocated allocated, const Outline& outline);
+  void take(Allocated allocated, const Outline& outline, Initial initial);
 
   std::shared_ptr<StoreImpl> store_;
   std::string name_;
