@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeGuard
 
@@ -85,7 +86,7 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
     A number or a list gets `wanted`, which its values must fit. It gets the dtype that PyTorch
     would give it if that is None, or if `exactly` is set and `wanted` is of a lower kind.
     """
-    if isinstance(value, Tensor | Description):
+    if isinstance(value, Tensor) or type(value) is Description:
         return value
     if type(value) is np.ndarray:  # The usual case, ahead of slower questions.
         return _describe_numpy(value, name_of(value.dtype))
@@ -207,7 +208,7 @@ def check_plain(tensor: torch.Tensor) -> None:
     """Refuses a torch tensor that is not simply strided elements in memory."""
     if tensor.is_meta:
         raise InvalidArgument("the tensor is on the meta device, so it has no data")
-    if tensor.is_quantized or tensor.is_nested or str(tensor.layout) != "torch.strided":
+    if tensor.is_quantized or tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
         raise Unsupported("sparse, quantized and nested tensors must be made dense first")
     try:
         storage = tensor.untyped_storage()
@@ -221,8 +222,11 @@ def check_plain(tensor: torch.Tensor) -> None:
         raise InvalidArgument("the tensor reaches beyond its storage, which was freed or shrunk")
 
 
+_name_of_torch = functools.cache(name_of)
+
+
 def _describe_torch(tensor: torch.Tensor) -> Description:
-    dtype = name_of(tensor.dtype)
+    dtype = _name_of_torch(tensor.dtype)
     check_plain(tensor)
     # PyTorch sets up each op on first use, and a child that is forked meanwhile can never use it.
     with _imports.lock:
