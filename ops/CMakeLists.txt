@@ -6,6 +6,8 @@ add_library(tensord_ops STATIC
 target_link_libraries(tensord_ops PUBLIC tensord_os PRIVATE hwy::hwy)
 # Products and sums round separately unless a kernel asks for a fused multiply-add.
 target_compile_options(tensord_ops PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
+# A short loop that crosses a cache line can run at half speed.
+target_compile_options(tensord_ops PRIVATE -falign-loops=64)
 # On x86 that leaves AVX-512, AVX2 and plain code. SSE4 has no float16, and few machines end there.
 set(disabled "HWY_SSSE3|HWY_SSE4")
 if(hwy_VERSION VERSION_GREATER_EQUAL 1.0.5)

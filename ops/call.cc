@@ -22,6 +22,23 @@ void check_broadcasts(const View& out, const View& operand) {
   }
 }
 
+// Whether each of these inputs has one value along the output's rows, which are long enough.
+bool are_singles(const Elementwise& work, std::size_t first) {
+  const auto all = [&](const auto& test) {
+    for (std::size_t i = first; i < work.input_count; ++i) {
+      if (!test(i)) return false;
+    }
+    return true;
+  };
+  const auto size_of = [&](std::size_t i) { return numel(work.inputs[i].view.shape); };
+  if (all([&](std::size_t i) { return size_of(i) == 1; })) return true;
+  // The usual case, ahead of the slower question.
+  if (!all([&](std::size_t i) { return size_of(i) < numel(work.out.shape); })) return false;
+  const Loop row = LoopNest(work).loops[0];
+  return row.size * static_cast<std::int64_t>(element_size(work.dtype)) >= vector_bytes() &&
+         all([&](std::size_t i) { return row.strides[1 + i] == 0; });
+}
+
 }  // namespace
 
 DType compute_dtype(DType dtype) { return is_half(dtype) ? DType::kFloat32 : dtype; }
@@ -40,6 +57,29 @@ Kernel kernel_for(Formula formula, DType dtype) {
                                                  : find_integer_kernel(formula, dtype);
   if (kernel == nullptr) fail_invalid("the operation is not defined for ", dtype);
   return kernel;
+}
+
+void specialize_kernel(Elementwise& work) {
+  if (work.input_count == 0 || work.kernel == nullptr) return;
+  std::size_t arrays = work.input_count - single_count(work.formula);
+  Kernel kernel = nullptr;
+  if (arrays > 0 && are_singles(work, arrays)) {
+    kernel = kind_of(work.dtype) == Kind::kReal
+                 ? find_float_singles_kernel(work.formula, work.dtype)
+                 : find_integer_singles_kernel(work.formula, work.dtype);
+  }
+  if (kernel == nullptr) {
+    arrays = work.input_count;
+    if (work.result == work.dtype || work.inputs[arrays - 1].rounded_to != work.dtype) return;
+    kernel = find_half_kernel(work.formula, work.dtype);
+    if (kernel == nullptr) return;
+  }
+  work.kernel = kernel;
+  work.result = work.dtype;
+  for (std::size_t i = 0; i < work.input_count; ++i) {
+    work.inputs[i].single = i >= arrays;
+    if (i < arrays) work.inputs[i].given_as = work.dtype;
+  }
 }
 
 void check_no_repeats(const View& out) {
@@ -121,15 +161,7 @@ void Call::run(Formula formula) {
 }
 
 void Call::run_on_cpu() {
-  const std::span inputs(work_.inputs.data(), work_.input_count);
-  if (work_.result != dtype_ && !inputs.empty()) {
-    if (const Kernel fused =
-            find_half_kernel(work_.formula, dtype_, inputs.back().rounded_to != dtype_)) {
-      work_.kernel = fused;
-      work_.result = dtype_;
-      for (Input& input : inputs) input.given_as = input.rounded_to;
-    }
-  }
+  specialize_kernel(work_);
   const std::optional<Block> block = as_single_block(work_);
   std::optional<StridedLoop> loop;
   if (!block) loop.emplace(work_);

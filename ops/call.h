@@ -15,6 +15,10 @@ DType compute_dtype(DType dtype);
 // Refuses a formula that has no meaning for the dtype.
 Kernel kernel_for(Formula formula, DType dtype);
 
+// For the CPU, swaps kernel_for()'s kernel for a faster one that suits the inputs, if there is one:
+// one that takes singles, or half-precision elements as they are stored. The results are the same.
+void specialize_kernel(Elementwise& work);
+
 // The same elements as uint8, which is how those of an opaque dtype are moved.
 inline View as_bytes(View view) {
   view.dtype = DType::kUInt8;

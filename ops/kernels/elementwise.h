@@ -10,8 +10,9 @@ namespace tensord::ops {
 
 struct Input {
   View view;
-  DType rounded_to;  // Converted to this first,
-  DType given_as;    // and then to this for the kernel.
+  DType rounded_to;     // Converted to this first,
+  DType given_as;       // and then to this for the kernel.
+  bool single = false;  // The kernel takes one value of it for each row.
 };
 
 // Each input must broadcast to the output, and be either the output itself or apart from it.

@@ -34,68 +34,77 @@ struct Kernels {
     return all(block.parameters->values[index].as<T>());
   }
 
-  // With kUnrounded, the last input is one value of type T, repeated. The tail goes through the
-  // same vector code, so that a result never depends on its position.
-  template <std::size_t kInputs, V (*kFunction)(V, V, V, V), bool kUnrounded = false>
-  static void loop(const Block& block) noexcept {
-    constexpr std::size_t kArrays = kUnrounded ? kInputs - 1 : kInputs;
-    const std::size_t lanes = hn::Lanes(D{});
-    const std::size_t count = block.count;
-    const V p = parameter(block, 0);
-    const V last = kUnrounded ? all(*static_cast<const T*>(block.in[kArrays])) : p;
-    const auto apply = [p, last](V x, V y, V z) HWY_ATTR {
-      return kFunction(x, kArrays > 1 ? y : last, kArrays > 2 ? z : last, p);
-    };
-    auto* const out = static_cast<S*>(block.out);
-    const auto* const a = static_cast<const S*>(block.in[0]);
-    const auto* const b = kArrays > 1 ? static_cast<const S*>(block.in[1]) : a;
-    const auto* const c = kArrays > 2 ? static_cast<const S*>(block.in[2]) : a;
-    std::size_t i = 0;
-#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128
-    if constexpr (std::is_same_v<S, BFloat16>) {
-      for (; i + 2 * lanes <= count; i += 2 * lanes) {
-        const Pair x = load_pair(a + i);
-        const Pair y = load_pair(b + i);
-        const Pair z = load_pair(c + i);
-        store_pair({apply(x.even, y.even, z.even), apply(x.odd, y.odd, z.odd)}, out + i);
-      }
+  // What a kernel computes at once.
+  using Step = decltype(load_step(static_cast<const S*>(nullptr)));
+  static std::size_t step_size() { return hn::Lanes(D{}) * (std::is_same_v<Step, V> ? 1 : 2); }
+
+  // Input kAt at element i of a row. The first kArrays inputs are arrays, and the rest singles.
+  template <std::size_t kAt, std::size_t kArrays>
+  static HWY_INLINE auto input(const Block& row, V single, std::size_t i) {
+    if constexpr (kAt < kArrays) {
+      return load_step(static_cast<const S*>(row.in[kAt]) + i);
+    } else {
+      return single;
     }
-#endif
-    for (; i + lanes <= count; i += lanes)
-      store(apply(load(a + i), load(b + i), load(c + i)), out + i);
-    if (i == count) return;
-    const std::size_t left = count - i;
-    store_some(apply(load_some(a + i, left), load_some(b + i, left), load_some(c + i, left)),
-               out + i, left);
   }
 
-  static V load_some(const S* from, std::size_t count) {
-    std::array<S, kMaxLanes> lanes;
-    lanes.fill(S(1));
-    std::memcpy(lanes.data(), from, count * sizeof(S));
-    return load(lanes.data());
+  // Every element goes through the same vector code, so that a result never depends on its
+  // position. A row's last step may overlap the one before, so it is read first and written last.
+  template <std::size_t kInputs, V (*kFunction)(V, V, V, V), std::size_t kSingles = 0>
+  static void loop(const Block& block) noexcept {
+    constexpr std::size_t kArrays = kInputs - kSingles;
+    const std::size_t step = step_size();
+    if (block.count < step) return padded(loop<kInputs, kFunction, kSingles>, kArrays, block);
+    const std::size_t last = block.count - step;
+    const V p = parameter(block, 0);
+    for (Block row = block; row.rows > 0; --row.rows, row.skip_row()) {
+      const V b = kArrays < 2 && kInputs >= 2 ? all(*static_cast<const T*>(row.in[1])) : p;
+      const V c = kArrays < 3 && kInputs >= 3 ? all(*static_cast<const T*>(row.in[2])) : p;
+      const auto compute = [&](std::size_t i) HWY_ATTR __attribute__((always_inline)) {
+        return apply_to_step<kFunction>(input<0, kArrays>(row, p, i), input<1, kArrays>(row, b, i),
+                                        input<2, kArrays>(row, c, i), p);
+      };
+      auto* const out = static_cast<S*>(row.out);
+      const Step end = compute(last);
+      for (std::size_t i = 0; i < last; i += step) store(compute(i), out + i);
+      store(end, out + last);
+    }
   }
 
-  static void store_some(V vector, S* to, std::size_t count) {
-    std::array<S, kMaxLanes> lanes;
-    store(vector, lanes.data());
-    std::memcpy(to, lanes.data(), count * sizeof(S));
+  // Runs a kernel on rows that are shorter than a step, by way of longer copies.
+  static HWY_NOINLINE void padded(Kernel kernel, std::size_t arrays, Block row) noexcept {
+    std::array<std::array<S, 2 * kMaxLanes>, kMaxInputs> copies;
+    for (; row.rows > 0; --row.rows, row.skip_row()) {
+      Block whole{copies[0].data(), row.in, step_size(), 0, row.parameters};
+      for (std::size_t i = 0; i < arrays; ++i) {
+        copies[i].fill(S(1));
+        whole.in[i] = std::memcpy(copies[i].data(), row.in[i], row.count * sizeof(S));
+      }
+      kernel(whole);
+      std::memcpy(row.out, whole.out, row.count * sizeof(S));
+    }
   }
 
-  // Highway's exp and log hold on a range only. Lanes outside it, NaN included, go to libm.
-  template <T (*kExact)(T)>
-  static V patched(V x, V fast, hn::Mask<D> in_range) {
-    const D d;
-    if (hn::AllTrue(d, in_range)) [[likely]]
+  // Vector code that holds on a range only. Lanes outside it, NaN included, go to `kExact`.
+  template <T (*kExact)(T, T)>
+  static HWY_INLINE V patched(V a, V b, V fast, hn::Mask<D> in_range) {
+    if (hn::AllTrue(D{}, in_range)) [[likely]]
       return fast;
-    LaneArray lanes;
-    hn::StoreU(x, d, lanes.data());
-    for (std::size_t i = 0; i < hn::Lanes(d); ++i) lanes[i] = kExact(lanes[i]);
-    return hn::IfThenElse(in_range, fast, hn::LoadU(d, lanes.data()));
+    return hn::IfThenElse(in_range, fast, lane_by_lane(kExact, a, b));
   }
 
-  static T libm_exp(T x) { return std::exp(x); }
-  static T libm_log(T x) { return std::log(x); }
+  static HWY_NOINLINE V lane_by_lane(T (*function)(T, T), V a, V b) {
+    LaneArray left;
+    LaneArray right;
+    store(a, left.data());
+    store(b, right.data());
+    for (std::size_t i = 0; i < hn::Lanes(D{}); ++i) left[i] = function(left[i], right[i]);
+    return load(left.data());
+  }
+
+  static T libm_exp(T x, T /*unused*/) { return std::exp(x); }
+  static T libm_log(T x, T /*unused*/) { return std::log(x); }
+  static T libm_pow(T x, T y) { return std::pow(x, y); }
 
   // NOLINTBEGIN(readability-named-parameter): all share the signature (a, b, c, p)
   static V add(V a, V b, V, V) { return a + b; }
@@ -127,19 +136,55 @@ struct Kernels {
 
   static V exp(V a, V, V, V) {
     const auto in_range = hn::Abs(a) < all(sizeof(T) == 4 ? 87 : 700);
-    return patched<libm_exp>(a, hn::Exp(D{}, hn::IfThenElseZero(in_range, a)), in_range);
+    return patched<libm_exp>(a, a, hn::Exp(D{}, hn::IfThenElseZero(in_range, a)), in_range);
   }
 
   static V log(V a, V, V, V) {
     using Limits = std::numeric_limits<T>;
     const auto in_range = hn::And(a > all(Limits::min()), a < all(Limits::max()));
-    return patched<libm_log>(a, hn::Log(D{}, hn::IfThenElse(in_range, a, all(1))), in_range);
+    return patched<libm_log>(a, a, hn::Log(D{}, hn::IfThenElse(in_range, a, all(1))), in_range);
+  }
+
+  // For the half-precision types only, whose rounding hides the error of the logarithm.
+  static V pow(V a, V b, V, V) {
+    using Limits = std::numeric_limits<T>;
+    const auto positive = hn::And(a > all(Limits::min()), a < all(Limits::max()));
+    const V power = b * hn::Log(D{}, hn::IfThenElse(positive, a, all(1)));
+    const auto in_range = hn::And(positive, hn::Abs(power) < all(87));
+    return patched<libm_pow>(a, b, hn::Exp(D{}, hn::IfThenElseZero(in_range, power)), in_range);
+  }
+
+  static V div_trunc(V a, V b, V, V) {
+    std::array<S, kMaxLanes> rounded;
+    store(a / b, rounded.data());
+    return hn::Trunc(load(rounded.data()));
+  }
+
+  // math::div_floor, bit for bit. While the quotient is small, a fused multiply-add gives fmod's
+  // exact remainder, unless the division rounded up to a whole number, which turns its sign.
+  static V div_floor(V a, V b, V, V) {
+    using Limits = std::numeric_limits<T>;
+    const V zero = all(0);
+    const V exact = a / b;
+    const auto in_range = hn::And(hn::Abs(exact) < all(1 / Limits::epsilon()),
+                                  hn::And(hn::Abs(b) > all(2 * Limits::min() / Limits::epsilon()),
+                                          hn::Abs(b) < all(Limits::max())));
+    V times = hn::Trunc(hn::Abs(exact));
+    times = times - hn::IfThenElseZero(hn::NegMulAdd(times, hn::Abs(b), hn::Abs(a)) < zero, all(1));
+    const V remainder = hn::CopySign(hn::NegMulAdd(times, hn::Abs(b), hn::Abs(a)), a);
+    const auto opposed = hn::AndNot(remainder == zero, hn::Xor(b < zero, remainder < zero));
+    const V quotient = (a - remainder) / b - hn::IfThenElseZero(opposed, all(1));
+    const V whole = hn::Floor(quotient);
+    const V nearest = whole + hn::IfThenElseZero(quotient - whole > all(T{0.5}), all(1));
+    const V fast = hn::IfThenElse(quotient == zero, hn::CopySign(zero, exact), nearest);
+    return patched<math::div_floor<T>>(a, b, fast, in_range);
   }
   // NOLINTEND(readability-named-parameter)
 
   // Element i draws from positions kDraws * i and up of the sequence, whatever thread makes it.
   template <std::size_t kDraws, V (*kDistribution)(V, V, const Block&)>
   static void random_loop(const Block& block) noexcept {
+    if (block.rows > 1) return row_by_row(random_loop<kDraws, kDistribution>, block);
     constexpr std::size_t kBatch = std::max<std::size_t>(64, kMaxLanes);
     const D d;
     const std::uint64_t seed = block.parameters->seed;
@@ -181,8 +226,6 @@ struct Kernels {
       case Formula::kSubScaled: return loop<2, sub_scaled>;
       case Formula::kMul: return loop<2, mul>;
       case Formula::kDiv: return loop<2, div>;
-      case Formula::kNeg: return loop<1, neg>;
-      case Formula::kAbs: return loop<1, abs>;
       case Formula::kSqrt: return loop<1, sqrt>;
       case Formula::kRsqrt: return loop<1, rsqrt>;
       case Formula::kExp: return loop<1, exp>;
@@ -197,25 +240,47 @@ struct Kernels {
       case Formula::kLerp: return loop<3, lerp>;
       case Formula::kAddcmul: return loop<3, addcmul>;
       case Formula::kAddcdiv: return loop<3, addcdiv>;
-      case Formula::kDivTrunc:
-        return per_element<S, 2>([](T a, T b) { return math::div_trunc_as<S>(a, b); });
-      case Formula::kDivFloor:
-        return per_element<S, 2>([](T a, T b) { return math::div_floor(a, b); });
-      case Formula::kPow: return per_element<S, 2>([](T a, T b) { return std::pow(a, b); });
       default: break;
     }
-    if constexpr (std::is_same_v<S, T>) {
-      if (formula == Formula::kUniform) return random_loop<1, uniform>;
-      if (formula == Formula::kNormal) return random_loop<2, normal>;
+    if constexpr (HWY_NATIVE_FMA != 0) {
+      if (formula == Formula::kDivTrunc) return loop<2, div_trunc>;
+      if (formula == Formula::kDivFloor) return loop<2, div_floor>;
+    } else {
+      if (formula == Formula::kDivTrunc)
+        return per_element<S, 2>([](T a, T b) { return math::div_trunc_as<S>(a, b); });
+      if (formula == Formula::kDivFloor)
+        return per_element<S, 2>([](T a, T b) { return math::div_floor(a, b); });
     }
-    return nullptr;
+    if constexpr (std::is_same_v<S, T>) {
+      switch (formula) {
+        case Formula::kNeg: return loop<1, neg>;
+        case Formula::kAbs: return loop<1, abs>;
+        case Formula::kPow: return per_element<S, 2>([](T a, T b) { return std::pow(a, b); });
+        case Formula::kUniform: return random_loop<1, uniform>;
+        case Formula::kNormal: return random_loop<2, normal>;
+        default: return nullptr;
+      }
+    } else {
+      using Bits = std::uint16_t;
+      switch (formula) {
+        case Formula::kNeg: return per_element<Bits, 1>([](Bits a) { return a ^ 0x8000; });
+        case Formula::kAbs: return per_element<Bits, 1>([](Bits a) { return a & 0x7FFF; });
+        case Formula::kPow: return loop<2, pow>;
+        default: return nullptr;
+      }
+    }
   }
 
-  static Kernel find_unrounded(Formula formula) {
+  static Kernel find_singles(Formula formula) {
     switch (formula) {
-      case Formula::kMul: return loop<2, mul, true>;
-      case Formula::kDiv: return loop<2, div, true>;
-      case Formula::kLerp: return loop<3, lerp, true>;
+      case Formula::kAdd: return loop<2, add, 1>;
+      case Formula::kSub: return loop<2, sub, 1>;
+      case Formula::kMul: return loop<2, mul, 1>;
+      case Formula::kDiv: return loop<2, div, 1>;
+      case Formula::kMax: return loop<2, max, 1>;
+      case Formula::kMin: return loop<2, min, 1>;
+      case Formula::kClamp: return loop<3, clamp, 2>;
+      case Formula::kLerp: return loop<3, lerp, 1>;
       default: return nullptr;
     }
   }
@@ -228,13 +293,19 @@ Kernel float_kernel(Formula formula, DType dtype) {
   return dtype == DType::kFloat64 ? Kernels<double>::find(formula) : nullptr;
 }
 
-Kernel half_kernel(Formula formula, DType dtype, bool last_is_unrounded) {
-  if (dtype == DType::kFloat16) {
-    return last_is_unrounded ? Kernels<Float16>::find_unrounded(formula)
-                             : Kernels<Float16>::find(formula);
+Kernel half_kernel(Formula formula, DType dtype) {
+  return dtype == DType::kFloat16 ? Kernels<Float16>::find(formula)
+                                  : Kernels<BFloat16>::find(formula);
+}
+
+Kernel float_singles_kernel(Formula formula, DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16: return Kernels<Float16>::find_singles(formula);
+    case DType::kBFloat16: return Kernels<BFloat16>::find_singles(formula);
+    case DType::kFloat32: return Kernels<float>::find_singles(formula);
+    case DType::kFloat64: return Kernels<double>::find_singles(formula);
+    default: return nullptr;
   }
-  return last_is_unrounded ? Kernels<BFloat16>::find_unrounded(formula)
-                           : Kernels<BFloat16>::find(formula);
 }
 
 }  // namespace tensord::ops::HWY_NAMESPACE
@@ -245,9 +316,14 @@ namespace tensord::ops {
 
 HWY_EXPORT(float_kernel);
 HWY_EXPORT(half_kernel);
+HWY_EXPORT(float_singles_kernel);
 
-Kernel find_half_kernel(Formula formula, DType dtype, bool last_is_unrounded) {
-  return HWY_DYNAMIC_DISPATCH(half_kernel)(formula, dtype, last_is_unrounded);
+Kernel find_half_kernel(Formula formula, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(half_kernel)(formula, dtype);
+}
+
+Kernel find_float_singles_kernel(Formula formula, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(float_singles_kernel)(formula, dtype);
 }
 
 Kernel find_float_kernel(Formula formula, DType dtype) {

@@ -11,6 +11,8 @@
 #include <tensord/floats.h>
 
 #include <array>
+#include <bit>
+#include <cmath>
 #include <concepts>
 
 HWY_BEFORE_NAMESPACE();
@@ -29,6 +31,13 @@ HWY_INLINE void store(hn::Vec<hn::ScalableTag<T>> value, T* to) {
 }
 
 using DFloat = hn::ScalableTag<float>;
+
+// BFloat16(value) in fewer steps, which the compiler can vectorize. Every NaN becomes the same one.
+HWY_INLINE BFloat16 to_bfloat16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return BFloat16::from_bits(static_cast<std::uint16_t>(std::isnan(value) ? 0x7FC0 : rounded));
+}
 
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 
@@ -88,21 +97,41 @@ struct Pair {
   hn::Vec<DFloat> odd;
 };
 
-HWY_INLINE Pair load_pair(const BFloat16* from) {
+HWY_INLINE Pair load_step(const BFloat16* from) {
   const auto bits = hn::BitCast(DWord{}, hn::LoadU(hn::ScalableTag<std::uint16_t>{},
                                                    reinterpret_cast<const std::uint16_t*>(from)));
   return {hn::BitCast(DFloat{}, hn::ShiftLeft<16>(bits)),
           hn::BitCast(DFloat{}, hn::And(bits, hn::Set(DWord{}, 0xFFFF0000)))};
 }
 
-HWY_INLINE void store_pair(Pair value, BFloat16* to) {
+HWY_INLINE void store(Pair value, BFloat16* to) {
   const hn::ScalableTag<std::uint16_t> d;
   const auto bits = hn::OrAnd(hn::ShiftRight<16>(round_to_bfloat16(value.even)),
                               round_to_bfloat16(value.odd), hn::Set(DWord{}, 0xFFFF0000));
   hn::StoreU(hn::BitCast(d, bits), d, reinterpret_cast<std::uint16_t*>(to));
 }
 
+HWY_INLINE Pair as_pair(Pair pair) { return pair; }
+HWY_INLINE Pair as_pair(hn::Vec<DFloat> both) { return {both, both}; }
+
+template <auto kFunction, typename B, typename C>
+HWY_INLINE Pair apply_to_step(Pair a, B b, C c, hn::Vec<DFloat> p) {
+  return {kFunction(a.even, as_pair(b).even, as_pair(c).even, p),
+          kFunction(a.odd, as_pair(b).odd, as_pair(c).odd, p)};
+}
+
 #endif
+
+// A step is what a kernel takes at once: a vector, or a Pair where there is one for the type.
+template <typename S>
+HWY_INLINE auto load_step(const S* from) {
+  return load(from);
+}
+
+template <auto kFunction, typename V>
+HWY_INLINE V apply_to_step(V a, V b, V c, V p) {
+  return kFunction(a, b, c, p);
+}
 
 }  // namespace tensord::ops::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -17,6 +17,7 @@ namespace {
 
 template <typename T>
 void masked_fill(const Block& block) noexcept {
+  if (block.rows > 1) return row_by_row(masked_fill<T>, block);
   auto* const out = static_cast<T*>(block.out);
   const auto* const in = static_cast<const T*>(block.in[0]);
   const auto* const mask = static_cast<const Stored<bool>*>(block.in[1]);
@@ -29,10 +30,38 @@ void masked_fill(const Block& block) noexcept {
 
 template <typename T>
 void fill(const Block& block) noexcept {
+  if (block.rows > 1) return row_by_row(fill<T>, block);
   std::fill_n(static_cast<T*>(block.out), block.count, block.parameters->values[0].as<T>());
 }
 
+// Sums and products wrap alike with and without a sign, so T is unsigned.
+template <typename T>
+Kernel wrapping_singles_kernel(Formula formula) {
+  switch (formula) {
+    case Formula::kAdd: return per_element<T, 2, 1>([](T a, T b) { return math::add(a, b); });
+    case Formula::kSub: return per_element<T, 2, 1>([](T a, T b) { return math::sub(a, b); });
+    case Formula::kMul: return per_element<T, 2, 1>([](T a, T b) { return math::mul(a, b); });
+    default: return nullptr;
+  }
+}
+
 }  // namespace
+
+Kernel integer_singles_kernel(Formula formula, DType dtype) {
+  return visit_dtype(dtype, [formula]<typename T>(T) -> Kernel {
+    if constexpr (kKindOf<T> == Kind::kInteger) {
+      if (formula == Formula::kMax)
+        return per_element<T, 2, 1>([](T a, T b) { return std::max(a, b); });
+      if (formula == Formula::kClamp)
+        return per_element<T, 3, 2>([](T a, T b, T c) { return std::min(std::max(a, b), c); });
+      return wrapping_singles_kernel<std::make_unsigned_t<T>>(formula);
+    } else {
+      return nullptr;
+    }
+  });
+}
+
+std::size_t bytes_in_a_vector() { return hwy::HWY_NAMESPACE::Lanes(HWY_FULL(std::uint8_t)()); }
 
 Kernel integer_kernel(Formula formula, DType dtype) {
   return visit_dtype(dtype, [formula]<typename T>(T) -> Kernel {
@@ -63,6 +92,23 @@ namespace tensord::ops {
 HWY_EXPORT(integer_kernel);
 HWY_EXPORT(masked_fill_kernel);
 HWY_EXPORT(fill_kernel);
+HWY_EXPORT(integer_singles_kernel);
+HWY_EXPORT(bytes_in_a_vector);
+
+void row_by_row(Kernel kernel, const Block& block) noexcept {
+  Block row = block;
+  row.rows = 1;
+  for (std::int64_t left = block.rows; left > 0; --left, row.skip_row()) kernel(row);
+}
+
+std::int64_t vector_bytes() noexcept {
+  // Without vectors a call for each row is still slow.
+  return std::max<std::int64_t>(32, HWY_DYNAMIC_DISPATCH(bytes_in_a_vector)());
+}
+
+Kernel find_integer_singles_kernel(Formula formula, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(integer_singles_kernel)(formula, dtype);
+}
 
 Kernel find_integer_kernel(Formula formula, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(integer_kernel)(formula, dtype);

@@ -50,25 +50,46 @@ struct Parameters {
   std::uint64_t seed = 0;
 };
 
-// `out` is either exactly one of the inputs or apart from all of them.
+// Rows of `count` elements. `out` is either exactly one of the inputs or apart from all of them.
 struct Block {
   void* out;
   std::array<const void*, kMaxInputs> in;
   std::size_t count;
   std::uint64_t first;  // How many elements precede these in the whole op.
   const Parameters* parameters;
+  std::int64_t rows = 1;
+  std::array<std::int64_t, 1 + kMaxInputs> row_strides{};  // In bytes: out's, then the inputs'.
+
+  void skip_row() noexcept {
+    out = static_cast<std::byte*>(out) + row_strides[0];
+    for (std::size_t i = 0; i < kMaxInputs; ++i)
+      in[i] = static_cast<const std::byte*>(in[i]) + row_strides[1 + i];
+    first += count;
+  }
 };
 
 using Kernel = void (*)(const Block&) noexcept;
+
+// For a kernel that has no loop over rows: calls it on each.
+void row_by_row(Kernel kernel, const Block& block) noexcept;
+
+// Rows that are shorter than this CPU's vectors are slow.
+std::int64_t vector_bytes() noexcept;
 
 // The best kernel for this CPU, or null if the formula has no meaning for the dtype.
 Kernel find_float_kernel(Formula formula, DType dtype);
 Kernel find_integer_kernel(Formula formula, DType dtype);
 Kernel find_complex_kernel(Formula formula, DType dtype);
 
-// For float16 and bfloat16, with parameters of float32. The last input may be one float32 value
-// instead. Where this is null, the float32 kernel is used on converted blocks.
-Kernel find_half_kernel(Formula formula, DType dtype, bool last_is_unrounded);
+// For float16 and bfloat16, with parameters of float32. Where this is null, the float32 kernel is
+// used on converted blocks.
+Kernel find_half_kernel(Formula formula, DType dtype);
+
+// The commonest formulas have a second kernel, whose last inputs are singles: one value for each
+// row, as a number or a broadcast column gives. Beside half-precision types they are float32.
+constexpr std::size_t single_count(Formula formula) { return formula == Formula::kClamp ? 2 : 1; }
+Kernel find_float_singles_kernel(Formula formula, DType dtype);
+Kernel find_integer_singles_kernel(Formula formula, DType dtype);
 
 // These only move elements.
 Kernel find_masked_fill_kernel(std::size_t element_bytes);

@@ -22,6 +22,14 @@ struct LoopNest {
   // Dimensions along which the output repeats are dropped.
   explicit LoopNest(const Elementwise& work);
 
+  // Where that stream is, in bytes, after so many turns of loop `from` and those outside it.
+  std::int64_t offset(std::size_t stream, std::size_t from, std::int64_t turns) const {
+    std::int64_t bytes = 0;
+    for (std::size_t i = from; turns != 0; turns /= loops[i++].size)
+      bytes += turns % loops[i].size * loops[i].strides[stream];
+    return bytes;
+  }
+
   std::array<Loop, kMaxRank + 1> loops;  // One more for the parts of complex numbers.
   std::size_t depth = 0;
   // Some input runs across the output. The rows are then the loop along which that input is dense.

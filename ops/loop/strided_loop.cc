@@ -8,17 +8,15 @@
 namespace tensord::ops {
 namespace {
 
-// Below this many bytes, waking a thread costs more than it saves.
-constexpr std::int64_t kParallelBytes = 2 << 20;
-
 // One thread's buffers, and its walk through tiles.
 class Worker {
  public:
   Worker(const TilePlan& plan, const StridedLoop::Addresses& addresses, std::byte* staging)
       : plan_(plan), addresses_(addresses), staging_(staging) {
     for (std::size_t s = 1; s < plan.stream_count; ++s) {
-      if (!plan.streams[s].constant) continue;
-      constants_[s] = gather(s, {addresses[s], 0, 0}, 1, plan.block_elements);
+      const Stream& stream = plan.streams[s];
+      if (!stream.constant) continue;
+      constants_[s] = gather(s, {addresses[s], 0, 0}, 1, stream.single ? 1 : plan.block_elements);
     }
   }
 
@@ -32,29 +30,50 @@ class Worker {
     const std::int64_t rows = std::min(plan_.tile_rows, down.size - row);
 
     bool buffered = false;
+    bool rows_differ = false;  // In the value of a single.
     std::byte* staging = staging_;
     for (std::size_t s = 0; s < plan_.stream_count; ++s) {
       const Stream& stream = plan_.streams[s];
       Plane& plane = planes_[s];
-      plane = {addresses_[s] + sheet_offset(s, sheet) + row * down.strides[s] +
+      plane = {addresses_[s] + plan_.nest.offset(s, 2, sheet) + row * down.strides[s] +
                    column * across.strides[s],
                down.strides[s], across.strides[s]};
       if (stream.staged) {
         plane = stage(stream, plane, rows, columns, staging);
         staging += plan_.staging_bytes();
       }
-      buffered = buffered || stream.converts() || plane.column_stride != stream.element_bytes;
+      if (stream.single) {
+        rows_differ = rows_differ || !stream.constant;
+      } else {
+        // A copy converts straight into the output.
+        const bool converts = stream.converts() && (s > 0 || plan_.work.kernel != nullptr);
+        buffered = buffered || converts || plane.column_stride != stream.element_bytes;
+      }
+    }
+
+    const std::int64_t first = (sheet * down.size + row) * across.size + column;
+    const Stream& out = plan_.streams[0];
+    if (plan_.staged_count == 0 && columns * out.element_bytes >= shortest_row_) {
+      if (plan_.work.kernel != nullptr && !buffered) return run_in_place(rows, columns, first);
+      if (plan_.work.formula == Formula::kFill) {
+        Element value = plan_.work.parameters.values[0];
+        return copy_tile(planes_[0], {value.bytes.data(), 0, 0}, rows, columns, out.element_bytes);
+      }
+      if (plan_.work.kernel == nullptr && !out.converts() && !plan_.streams[1].converts()) {
+        if (planes_[0].data == planes_[1].data) return;
+        return copy_tile(planes_[0], planes_[1], rows, columns, out.element_bytes);
+      }
     }
 
     // Short rows are packed several to a block, which is cheaper than a call for each.
-    const bool pack = columns * plan_.widest < 2 * kCacheLine;
+    const bool pack = columns * plan_.widest < 2 * kCacheLine && !rows_differ;
     const std::int64_t block_columns = buffered ? std::min(columns, plan_.block_elements) : columns;
     const std::int64_t block_rows = pack ? plan_.block_elements / columns : 1;
     for (std::int64_t r = 0; r < rows; r += block_rows) {
       for (std::int64_t c = 0; c < columns; c += block_columns) {
         if (plan_.staged_count > 0) prefetch_row(r + kRowsAhead, rows, columns);
         run_block(r, c, std::min(block_rows, rows - r), std::min(block_columns, columns - c),
-                  (sheet * down.size + row + r) * across.size + column + c);
+                  first + r * across.size + c);
       }
     }
   }
@@ -65,14 +84,6 @@ class Worker {
   struct alignas(kCacheLine) Buffer {
     std::array<std::byte, kBlockBytes> bytes;
   };
-
-  std::int64_t sheet_offset(std::size_t s, std::int64_t sheet) const {
-    std::int64_t offset = 0;
-    for (std::size_t i = 2; sheet != 0; sheet /= plan_.nest.loops[i++].size) {
-      offset += sheet % plan_.nest.loops[i].size * plan_.nest.loops[i].strides[s];
-    }
-    return offset;
-  }
 
   // Long rows get a cache line of padding, or a power-of-two pitch would put them all in one set.
   static Plane stage(const Stream& stream, Plane from, std::int64_t rows, std::int64_t columns,
@@ -121,14 +132,43 @@ class Worker {
     return current;
   }
 
+  // The kernel takes whole rows where they lie. Only singles may need converting.
+  void run_in_place(std::int64_t rows, std::int64_t columns, std::int64_t first) {
+    constexpr std::int64_t kMostRows = kBlockBytes / kLargestElement;
+    for (std::int64_t row = 0; row < rows; row += kMostRows) {
+      Block block{planes_[0].at(row, 0).data,
+                  {},
+                  static_cast<std::size_t>(columns),
+                  static_cast<std::uint64_t>(first + row * columns),
+                  &plan_.work.parameters,
+                  std::min(kMostRows, rows - row),
+                  {planes_[0].row_stride}};
+      for (std::size_t s = 1; s < plan_.stream_count; ++s) {
+        const Stream& stream = plan_.streams[s];
+        const Plane from = planes_[s].at(row, 0);
+        if (stream.constant) {
+          block.in[s - 1] = constants_[s];
+        } else if (stream.converts()) {
+          block.in[s - 1] = gather(s, from, block.rows, 1);
+          block.row_strides[s] = element_size(plan_.work.inputs[s - 1].given_as);
+        } else {
+          block.in[s - 1] = from.data;
+          block.row_strides[s] = from.row_stride;
+        }
+      }
+      plan_.work.kernel(block);
+    }
+  }
+
   void run_block(std::int64_t row, std::int64_t column, std::int64_t rows, std::int64_t columns,
                  std::int64_t first) {
     const auto count = static_cast<std::size_t>(rows * columns);
     Block block{nullptr, {}, count, static_cast<std::uint64_t>(first), &plan_.work.parameters};
     for (std::size_t s = 1; s < plan_.stream_count; ++s) {
-      block.in[s - 1] = plan_.streams[s].constant
-                            ? constants_[s]
-                            : gather(s, planes_[s].at(row, column), rows, columns);
+      const Stream& stream = plan_.streams[s];
+      block.in[s - 1] = stream.constant ? constants_[s]
+                                        : gather(s, planes_[s].at(row, column), rows,
+                                                 stream.single ? 1 : columns);
     }
     const Stream& out = plan_.streams[0];
     const Plane to = planes_[0].at(row, column);
@@ -152,6 +192,7 @@ class Worker {
   const TilePlan& plan_;
   const StridedLoop::Addresses& addresses_;
   std::byte* staging_;
+  const std::int64_t shortest_row_ = vector_bytes();
   std::array<Plane, kMaxStreams> planes_{};
   std::array<const std::byte*, kMaxStreams> constants_{};
   std::array<std::array<Buffer, 2>, kMaxStreams> buffers_;
@@ -171,8 +212,10 @@ std::optional<Block> as_single_block(const Elementwise& work) {
   Block block{work.out.data, {}, static_cast<std::size_t>(count), 0, &work.parameters};
   for (std::size_t i = 0; i < work.input_count; ++i) {
     const Input& input = work.inputs[i];
-    if (!is_ready(input.view, input.rounded_to) || input.given_as != input.rounded_to)
-      return std::nullopt;
+    const bool ready = input.single
+                           ? input.view.dtype == input.rounded_to && numel(input.view.shape) == 1
+                           : is_ready(input.view, input.rounded_to);
+    if (!ready || input.given_as != input.rounded_to) return std::nullopt;
     block.in[i] = input.view.data;
   }
   return block;
@@ -180,7 +223,7 @@ std::optional<Block> as_single_block(const Elementwise& work) {
 
 StridedLoop::StridedLoop(const Elementwise& work)
     : plan_(work),
-      threads_(plan_.elements * plan_.widest < kParallelBytes
+      threads_(plan_.elements * plan_.widest < kParallelBytes / plan_.cost
                    ? 1
                    : std::min<std::int64_t>(num_threads(), plan_.tile_count)),
       staging_bytes_(round_up(plan_.staged_count * plan_.staging_bytes(), kCacheLine)) {
@@ -205,7 +248,7 @@ void StridedLoop::run(const Addresses& addresses) const noexcept {
   }
   // Small tiles are claimed several at a time.
   const std::int64_t batch =
-      ceil_div(kTileBytes / plan_.widest, plan_.tile_rows * plan_.tile_columns);
+      ceil_div(kTileBytes / plan_.widest / plan_.cost, plan_.tile_rows * plan_.tile_columns);
   const auto work = [&](Tasks& tasks) {
     Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread());
     while (const std::optional<std::int64_t> task = tasks.next()) {

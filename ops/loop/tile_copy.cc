@@ -16,6 +16,21 @@ HWY_BEFORE_NAMESPACE();
 namespace tensord::ops::HWY_NAMESPACE {
 namespace {
 
+namespace hn = hwy::HWY_NAMESPACE;
+
+// memcpy takes too long to start on rows of up to a few pages.
+HWY_INLINE void copy_row(std::byte* to, const std::byte* from, std::size_t bytes) {
+  const hn::ScalableTag<std::uint8_t> d;
+  const std::size_t step = hn::Lanes(d);
+  if (step < 32 || bytes < step || bytes > (16 << 10)) return void(std::memcpy(to, from, bytes));
+  auto* const out = reinterpret_cast<std::uint8_t*>(to);
+  const auto* const in = reinterpret_cast<const std::uint8_t*>(from);
+  const std::size_t last = bytes - step;
+#pragma GCC unroll 2
+  for (std::size_t i = 0; i < last; i += step) hn::StoreU(hn::LoadU(d, in + i), d, out + i);
+  hn::StoreU(hn::LoadU(d, in + last), d, out + last);
+}
+
 template <typename T>
 void copy_elements(Plane to, Plane from, std::int64_t rows, std::int64_t columns) {
   constexpr auto kSize = static_cast<std::int64_t>(sizeof(T));
@@ -28,12 +43,23 @@ void copy_elements(Plane to, Plane from, std::int64_t rows, std::int64_t columns
     std::byte* const out = to.at(row, 0).data;
     const std::byte* const in = from.at(row, 0).data;
     if (to.column_stride == kSize && from.column_stride == kSize) {
-      std::memcpy(out, in, static_cast<std::size_t>(columns * kSize));
-    } else if (to.column_stride == kSize && from.column_stride == 0) {
+      copy_row(out, in, static_cast<std::size_t>(columns * kSize));
+    } else if (from.column_stride == 0) {
       T value;
       std::memcpy(&value, in, sizeof value);
-      for (std::int64_t i = 0; i < columns; ++i) std::memcpy(out + i * kSize, &value, sizeof value);
+      if (to.column_stride == kSize) {
+        for (std::int64_t i = 0; i < columns; ++i) std::memcpy(out + i * kSize, &value, kSize);
+      } else {
+#pragma GCC unroll 4
+        for (std::int64_t i = 0; i < columns; ++i)
+          std::memcpy(out + i * to.column_stride, &value, kSize);
+      }
+    } else if (to.column_stride == kSize && from.column_stride == 2 * kSize) {
+      // The compiler has vector code for a stride that it knows.
+      for (std::int64_t i = 0; i < columns; ++i)
+        std::memcpy(out + i * kSize, in + 2 * i * kSize, sizeof(T));
     } else {
+#pragma GCC unroll 4
       for (std::int64_t i = 0; i < columns; ++i) {
         std::memcpy(out + i * to.column_stride, in + i * from.column_stride, sizeof(T));
       }
@@ -42,8 +68,6 @@ void copy_elements(Plane to, Plane from, std::int64_t rows, std::int64_t columns
 }
 
 #if HWY_TARGET != HWY_SCALAR
-
-namespace hn = hwy::HWY_NAMESPACE;
 
 // One square of as many elements a side as fit in 128 bits. Interleaving the two halves of the
 // vectors log2(side) times transposes them.

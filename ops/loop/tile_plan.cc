@@ -8,13 +8,20 @@ namespace {
 
 std::int64_t width(DType dtype) { return static_cast<std::int64_t>(element_size(dtype)); }
 
+bool is_slow(Formula formula) {
+  using enum Formula;
+  return formula == kExp || formula == kLog || formula == kPow || formula == kDivFloor ||
+         formula == kUniform || formula == kNormal;
+}
+
 }  // namespace
 
 TilePlan::TilePlan(const Elementwise& work)
     : work(work),
       nest(work),
       stream_count(1 + work.input_count),
-      widest(std::max(width(work.result), width(work.out.dtype))) {
+      widest(std::max(width(work.result), width(work.out.dtype))),
+      cost(is_slow(work.formula) ? 4 : 1) {
   if (numel(work.out.shape) == 0) return;
   const std::span loops(nest.loops.data(), nest.depth);
   for (const Loop& loop : loops) elements *= loop.size;
@@ -27,6 +34,8 @@ TilePlan::TilePlan(const Elementwise& work)
                find_converter(input.given_as, input.rounded_to)}};
     stream.constant = std::all_of(loops.begin(), loops.end(),
                                   [s](const Loop& loop) { return loop.strides[s] == 0; });
+    stream.single = input.single;
+    if (stream.single) continue;
     stream.staged = nest.transposed && elements * stream.element_bytes > kBlockBytes &&
                     loops[1].strides[s] != 0 &&
                     std::abs(loops[1].strides[s]) < std::abs(loops[0].strides[s]);
@@ -36,7 +45,7 @@ TilePlan::TilePlan(const Elementwise& work)
   }
   block_elements = std::min(kBlockBytes / widest, elements);
 
-  const std::int64_t tile_elements = kTileBytes / widest;
+  const std::int64_t tile_elements = kTileBytes / widest / cost;
   const std::int64_t columns = loops[0].size;
   const std::int64_t rows = loops[1].size;
   const std::int64_t squarish = std::max(kTransposedRowBytes / widest, tile_elements / rows);

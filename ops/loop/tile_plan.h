@@ -15,6 +15,9 @@ inline constexpr std::int64_t kTileBytes = 256 << 10;
 inline constexpr std::int64_t kTransposedRowBytes = 1024;
 inline constexpr std::int64_t kCacheLine = 64;
 
+// Below this many bytes, waking a thread costs more than it saves.
+inline constexpr std::int64_t kParallelBytes = 512 << 10;
+
 constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
 
 // One operand's way between memory and the kernel.
@@ -22,6 +25,7 @@ struct Stream {
   std::int64_t element_bytes = 0;
   std::array<Converter, 2> steps{};  // In order. Either may be null.
   bool constant = false;             // One value, so its block is prepared only once.
+  bool single = false;               // As in Input.
   bool staged = false;               // Transposed a tile at a time before its blocks are read.
 
   bool converts() const { return steps[0] != nullptr || steps[1] != nullptr; }
@@ -42,6 +46,7 @@ struct TilePlan {
   std::size_t stream_count;
   std::size_t staged_count = 0;
   std::int64_t widest;  // The largest element at any step, in bytes.
+  std::int64_t cost;    // Slow formulas count each byte so many times, for tiles and threads.
   std::int64_t elements = 1;
   std::int64_t block_elements = 0;
   std::int64_t tile_rows = 0;
