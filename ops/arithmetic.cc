@@ -75,14 +75,9 @@ void check_divisor(const Operand& divisor, DType dtype) {
   bool zero = false;
   if (const auto* view = std::get_if<View>(&divisor)) {
     // Rounding to the result's dtype comes first: 256 is zero as a uint8.
-    std::optional<PrivateCopy> rounded;
-    const bool scannable = view->accelerator == nullptr && view->dtype == dtype &&
-                           is_dense(view->shape, view->strides);
-    const std::byte* const data =
-        scannable ? view->data : rounded.emplace(*view, dtype).view().data;
-    zero = visit_width(element_size(dtype), [&]<typename T>(T none) {
-      const auto* const first = reinterpret_cast<const T*>(data);
-      return std::count(first, first + numel(view->shape), none) > 0;
+    visit_width(element_size(dtype), [&]<typename T>(T) {
+      if constexpr (std::is_integral_v<T>)
+        zero = !all_within(*view, dtype_of<T>(), 1, std::numeric_limits<T>::max());
     });
   } else {
     check_fits(std::get<Scalar>(divisor), dtype);

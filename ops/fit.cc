@@ -5,30 +5,52 @@
 
 #include "core/cast.h"
 #include "core/fail.h"
+#include "ops/loop/thread_pool.h"
+#include "ops/loop/tile_plan.h"
 #include "ops/transfer.h"
 
 namespace tensord::ops {
 namespace {
 
-constexpr std::size_t kCachedBytes = 256 << 10;
+// Converts a few at a time, if they are not of that dtype already.
+bool run_is_within(const std::byte* values, std::int64_t count, DType from, DType dtype,
+                   const Element& least, const Element& most) noexcept {
+  const RangeTest test = find_range_test(dtype);
+  const Converter convert = find_converter(dtype, from);
+  const bool same_bits = kind_of(from) == Kind::kInteger && kind_of(dtype) == Kind::kInteger &&
+                         element_size(from) == element_size(dtype);
+  if (convert == nullptr || same_bits) return test(values, count, least, most);
+  alignas(kCacheLine) std::array<std::byte, kBlockBytes> converted;
+  const std::int64_t most_at_once = kBlockBytes / element_size(dtype);
+  for (std::int64_t done = 0; done < count; done += most_at_once) {
+    const std::int64_t part = std::min(most_at_once, count - done);
+    convert(converted.data(), values + done * element_size(from), part);
+    if (!test(converted.data(), part, least, most)) return false;
+  }
+  return true;
+}
+
+// Cuts a view into chunks that are worth a copy into the host's memory, unless it needs no copy.
+void for_each_run(const View& view, const std::function<void(const View&)>& visit) {
+  if (view.accelerator == nullptr && is_contiguous(view.shape, view.strides)) return visit(view);
+  for_each_chunk(
+      view, kLargestElement, [&](const View& chunk, Dims /*start*/) { visit(chunk); },
+      view.accelerator != nullptr ? Accelerator::kLargestTransfer : kTileBytes);
+}
 
 // Refuses the first element, read as a T, that is not from `least` to `most`.
 template <typename T>
 void check_within(const View& view, T least, T most, DType dtype) {
-  const auto is_outside = [least, most](T value) { return !((value >= least) & (value <= most)); };
+  if (all_within(view, dtype_of<T>(), least, most)) return;
   const auto check = [&](const View& chunk, Dims /*start*/) {
-    std::optional<PrivateCopy> converted;
-    const HostBytes bytes(
-        chunk.dtype == dtype_of<T>() ? chunk : converted.emplace(chunk, dtype_of<T>()).view());
-    const std::span values(reinterpret_cast<const T*>(bytes.get().data()), numel(chunk.shape));
-    int outside = 0;  // A loop that never ends early is vectorized.
-    for (const T value : values) outside |= is_outside(value) ? 1 : 0;
-    if (outside == 0) return;
-    if (const auto found = std::ranges::find_if(values, is_outside); found != values.end())
-      fail_invalid("the element ", Scalar(*found), " does not fit in ", dtype);
+    const PrivateCopy converted(chunk, dtype_of<T>());
+    const std::span values(reinterpret_cast<const T*>(converted.view().data), numel(chunk.shape));
+    for (const T value : values) {
+      if (!(value >= least && value <= most))
+        fail_invalid("the element ", Scalar(value), " does not fit in ", dtype);
+    }
   };
-  for_each_chunk(view, kLargestElement, check,
-                 view.accelerator != nullptr ? Accelerator::kLargestTransfer : kCachedBytes);
+  for_each_chunk(view, kLargestElement, check);
 }
 
 template <typename Float>
@@ -43,6 +65,28 @@ void check_truncates(const View& source, DType dtype) {
 }
 
 }  // namespace
+
+bool all_within(const View& view, DType dtype, const Scalar& least, const Scalar& most) {
+  const Element low = to_element(least, dtype);
+  const Element high = to_element(most, dtype);
+  std::atomic<bool> within = true;
+  for_each_run(view, [&](const View& run) {
+    const HostBytes bytes(run);
+    const std::int64_t size = std::ssize(bytes.get());
+    const auto test = [&](std::int64_t start, std::int64_t end) {
+      const std::int64_t count = (end - start) / element_size(run.dtype);
+      if (!run_is_within(bytes.get().data() + start, count, run.dtype, dtype, low, high))
+        within = false;
+    };
+    if (size < kParallelBytes) return test(0, size);
+    const auto work = [&](Tasks& tasks) {
+      while (const std::optional<std::int64_t> task = tasks.next())
+        test(*task * kTileBytes, std::min((*task + 1) * kTileBytes, size));
+    };
+    parallel_for(ceil_div(size, kTileBytes), num_threads(), std::cref(work));
+  });
+  return within;
+}
 
 void check_magnitude_fits(const Scalar& number, DType dtype) {
   const auto* const integer = std::get_if<std::int64_t>(&number.value());

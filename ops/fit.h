@@ -5,6 +5,10 @@
 
 namespace tensord::ops {
 
+// Whether every element is from `least` to `most` once it is converted to `dtype`, which is
+// float32, float64 or an unsigned integer.
+bool all_within(const View& view, DType dtype, const Scalar& least, const Scalar& most);
+
 // check_fits() for a term or a factor. Unsigned arithmetic wraps, so adding -1 takes 1 away, and
 // only the magnitude must fit.
 void check_magnitude_fits(const Scalar& number, DType dtype);

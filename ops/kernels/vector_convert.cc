@@ -1,4 +1,6 @@
-// Conversions between float32 and the half-precision types.
+// The commonest conversions, and the scan that comes before those that can be refused.
+#include <span>
+
 #include "core/cast.h"
 #include "ops/kernels/convert.h"
 
@@ -15,27 +17,72 @@ namespace tensord::ops::HWY_NAMESPACE {
 
 namespace {
 
+template <typename T, typename... Types>
+constexpr bool kIsOneOf = (std::is_same_v<T, Types> || ...);
+
+template <typename T>
+constexpr bool kHasVectors = kIsOneOf<T, float, Float16, BFloat16>;
+
+template <typename T>
+constexpr bool kIsCommon = kIsOneOf<T, std::uint8_t, std::int32_t, std::int64_t, float, double>;
+
+// Each pair here is compiled for every instruction set.
+template <typename A, typename B>
+constexpr bool kIsTuned = (kHasVectors<A> && kHasVectors<B>) || (kIsCommon<A> && kIsCommon<B>) ||
+                          (std::is_same_v<A, float> &&
+                           (kIsSmallFloat<B> || kIsOneOf<B, bool, std::int8_t, std::int16_t>));
+
 template <typename To, typename From>
 void convert(void* to, const void* from, std::size_t count) noexcept {
-  auto* const out = static_cast<To*>(to);
-  const auto* const in = static_cast<const From*>(from);
-  const std::size_t lanes = hn::Lanes(DFloat{});
+  auto* __restrict const out = static_cast<To*>(to);
+  const auto* __restrict const in = static_cast<const Stored<From>*>(from);
   std::size_t i = 0;
-  for (; i + lanes <= count; i += lanes) store(load(in + i), out + i);
-  for (; i < count; ++i) out[i] = cast<To>(in[i]);
+  if constexpr (kHasVectors<To> && kHasVectors<From>) {
+    const std::size_t lanes = hn::Lanes(DFloat{});
+#pragma GCC unroll 2
+    for (; i + lanes <= count; i += lanes) store(load(in + i), out + i);
+  }
+  for (; i < count; ++i) {
+    if constexpr (std::is_same_v<To, BFloat16>) {
+      out[i] = to_bfloat16(cast<float>(in[i]));
+    } else {
+      out[i] = cast<To>(cast<From>(in[i]));
+    }
+  }
 }
 
 template <typename T>
-constexpr bool kHasVectors = std::is_same_v<T, float> || (kIsSmallFloat<T> && sizeof(T) == 2);
+bool all_within(const void* values, std::size_t count, const Element& least,
+                const Element& most) noexcept {
+  // A loop that never ends early is vectorized, and best with a flag as wide as the values.
+  using Flag = hwy::UnsignedFromSize<sizeof(T)>;
+  const T low = least.as<T>();
+  const T high = most.as<T>();
+  Flag within = 1;
+  for (const T value : std::span(static_cast<const T*>(values), count))
+    within &= static_cast<Flag>((value >= low) & (value <= high));
+  return within != 0;
+}
 
 }  // namespace
 
 Converter vector_converter(DType to, DType from) {
   return visit_dtype(to, [from]<typename To>(To) {
     return visit_dtype(from, []<typename From>(From) -> Converter {
-      if constexpr (kHasVectors<To> && kHasVectors<From>) return convert<To, From>;
+      if constexpr (!std::is_same_v<To, From> &&
+                    (kIsTuned<To, From> || kIsTuned<From, To> ||
+                     (std::is_same_v<To, BFloat16> && kIsCommon<From>)))
+        return convert<To, From>;
       return nullptr;
     });
+  });
+}
+
+RangeTest range_test(DType dtype) {
+  return visit_dtype(dtype, []<typename T>(T) -> RangeTest {
+    if constexpr (std::is_floating_point_v<T> || (std::is_unsigned_v<T> && !kIsOneOf<T, bool>))
+      return all_within<T>;
+    return nullptr;
   });
 }
 
@@ -46,6 +93,9 @@ HWY_AFTER_NAMESPACE();
 namespace tensord::ops {
 
 HWY_EXPORT(vector_converter);
+HWY_EXPORT(range_test);
+
+RangeTest find_range_test(DType dtype) { return HWY_DYNAMIC_DISPATCH(range_test)(dtype); }
 
 Converter find_vector_converter(DType to, DType from) {
   return HWY_DYNAMIC_DISPATCH(vector_converter)(to, from);
