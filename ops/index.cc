@@ -6,6 +6,7 @@
 #include "ops/accelerator.h"
 #include "ops/call.h"
 #include "ops/fit.h"
+#include "ops/loop/indexed_loop.h"
 
 namespace tensord::ops {
 namespace {
@@ -94,8 +95,10 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   const PrivateCopy index_copy(index, DType::kInt64);
   const std::span positions(reinterpret_cast<const std::int64_t*>(index_copy.view().data),
                             static_cast<std::size_t>(from.count));
-  for (const std::int64_t position : positions) {
-    if (position < 0 || position >= to.count) {
+  // As unsigned numbers, negative positions are too large.
+  if (to.count == 0 || !all_within(index_copy.view(), DType::kUInt64, 0, to.count - 1)) {
+    for (const std::int64_t position : positions) {
+      if (position >= 0 && position < to.count) continue;
       fail_invalid("index ", position, " is out of range for dimension ", dim, " of the shape ",
                    out.view.shape);
     }
@@ -105,13 +108,10 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   for (std::size_t i = 0; i < work.input_count; ++i) work.inputs[i].view = to[0];
   work.inputs[work.input_count - 1].view = from[0];
   if (accelerator != nullptr) return run_in_rounds(out, work, positions, to, from);
-  const StridedLoop loop(work);
+  specialize_kernel(work);
+  const IndexedLoop loop(work, positions, to.byte_stride, from.byte_stride);
   if (out.before_writing) out.before_writing();
-  for (std::int64_t i = 0; const std::int64_t position : positions) {
-    std::byte* const target = to[position].data;
-    std::byte* const addend = from[i++].data;
-    loop.run({target, work.input_count == 1 ? addend : target, addend});
-  }
+  loop.run();
 }
 
 }  // namespace
