@@ -11,6 +11,7 @@
 
 #include "core/cast.h"
 #include "core/text.h"
+#include "ops/kernels/element_math.h"
 #include "ops/loop/bulk_copy.h"
 #include "ops/loop/thread_pool.h"
 #include "ops/promotion.h"
@@ -125,7 +126,7 @@ struct Formula {
 using O = const Operand&;
 using D = const Destination&;
 using S = const Scalar&;
-constexpr std::array<Formula, 19> kFormulas = {{
+constexpr std::array<Formula, 21> kFormulas = {{
     {"add", 1, Kind::kBool, Kind::kComplex, Formula::kExact,
      [](D d, O b, O, S) { ops::add(d, b, 1); }},
     {"sub", 1, Kind::kInteger, Kind::kComplex, Formula::kExact,
@@ -152,6 +153,10 @@ constexpr std::array<Formula, 19> kFormulas = {{
     {"log", 0, Kind::kReal, Kind::kComplex, Formula::kRounding, [](D d, O, O, S) { ops::log(d); }},
     {"clamp", 2, Kind::kInteger, Kind::kReal, Formula::kExact,
      [](D d, O b, O c, S) { ops::clamp(d, b, c); }},
+    {"clamp_min", 1, Kind::kInteger, Kind::kReal, Formula::kExact,
+     [](D d, O b, O, S) { ops::clamp(d, b, std::nullopt); }},
+    {"clamp_max", 1, Kind::kInteger, Kind::kReal, Formula::kExact,
+     [](D d, O b, O, S) { ops::clamp(d, std::nullopt, b); }},
     {"lerp", 2, Kind::kReal, Kind::kComplex, Formula::kTerms,
      [](D d, O b, O c, S) { ops::lerp(d, b, c); }},
     {"addcmul", 2, Kind::kInteger, Kind::kComplex, Formula::kTerms,
@@ -190,7 +195,8 @@ void check_refused(Array& out, const std::function<void()>& op) {
   RC_ASSERT(static_cast<bool>(before == out.memory()));
 }
 
-void check_formula(Random& random, const Formula& formula, const Shape& shape) {
+void check_formula(Random& random, const Formula& formula, const Shape& shape,
+                   const std::optional<Shape>& operand_shape = std::nullopt) {
   const DType dtype = arithmetic_dtype(random, formula.lowest, formula.highest);
   const Kind kind = kind_of(dtype);
   const bool tame =
@@ -205,7 +211,7 @@ void check_formula(Random& random, const Formula& formula, const Shape& shape) {
     const DType other = pick(random, 0, 1) == 0
                             ? dtype
                             : arithmetic_dtype(random, std::min(kind, Kind::kInteger), kind);
-    const Shape own_shape = random_operand_shape(random, shape);
+    const Shape own_shape = operand_shape ? *operand_shape : random_operand_shape(random, shape);
     // clamp may take a tensor without dimensions for a number, which the conformance tests cover.
     if (pick(random, 0, 4) == 0 || (formula.name == "clamp" && own_shape.empty()))
       return random_value(random, other, Values::kTame);
@@ -220,7 +226,7 @@ void check_formula(Random& random, const Formula& formula, const Shape& shape) {
   // Operands are rounded to the promoted dtype, apart from the single values that PyTorch leaves
   // in float32 for half-precision products, quotients and weights.
   const DType promoted = ops::result_type({&a, &b, &c});
-  if (promoted == DType::kInt64 && (divides_integers || formula.name == "clamp") &&
+  if (promoted == DType::kInt64 && (divides_integers || formula.name.starts_with("clamp")) &&
       std::ranges::any_of(std::array{a, b, c}, [](O x) { return any_element(x, is_beyond_int64); }))
     return check_refused(out, [&] { formula.run({out.view()}, b, c, p); });
   const bool b_is_single = !std::holds_alternative<View>(b) || numel(std::get<View>(b).shape) == 1;
@@ -258,11 +264,28 @@ TEST_P(Ops, ArithmeticMatchesTheReference) {
   }
 }
 
+TEST_P(Ops, AColumnOrOneValueMatchesTheReference) {
+  for (const Formula& formula : kFormulas) {
+    if (formula.operands == 0) continue;
+    for_all(100, [&](Random& random) {
+      const std::int64_t rows = pick(random, 0, 19) == 0 ? 300 : pick(random, 2, 5);
+      const Shape operand = {pick(random, 0, 2) == 0 ? 1 : rows, 1};
+      check_formula(random, formula, {rows, pick(random, 1, 80)}, operand);
+    });
+  }
+}
+
 TEST_P(Ops, ThreadsShareLargeWork) {
   ops::set_num_threads(3);
   for_all(10, [](Random& random) {
     check_formula(random, kFormulas[0], {2, pick(random, 500, 700), pick(random, 500, 700)});
   });
+}
+
+TEST_P(Ops, ThreadsShareSlowWorkSooner) {
+  ops::set_num_threads(3);
+  const Formula& exp = *std::ranges::find(kFormulas, std::string_view("exp"), &Formula::name);
+  for_all(4, [&](Random& random) { check_formula(random, exp, {pick(random, 260, 300), 260}); });
 }
 
 TEST_P(Ops, ABulkCopyMovesExactlyItsBytesAtAnyAlignment) {
@@ -332,6 +355,69 @@ TEST_P(Ops, AFloatConvertsUpToTheEndsOfAnIntegerRange) {
     check_type(std::vector<float>(shape[0]), info.dtype);
     check_type(std::vector<double>(shape[0]), info.dtype);
   }
+}
+
+TEST_P(Ops, OneBadElementIsFoundAnywhereInALargeOperand) {
+  ops::set_num_threads(3);
+  const Shape shape = {1'100'001};
+  std::vector<BFloat16> halves(shape[0], BFloat16(1));
+  std::vector<std::int32_t> divisors(shape[0], -1);
+  std::vector<std::int32_t> out(shape[0], 7);
+  for (const std::int64_t at : {0, 1023, 1024, 131'071, 131'072, 600'000, 1'100'000}) {
+    halves[at] = BFloat16(NAN);
+    divisors[at] = 0;
+    const Destination to{vector_view(out, shape)};
+    EXPECT_ERROR(kInvalidArgument, "does not fit", ops::copy(to, vector_view(halves, shape)));
+    EXPECT_ERROR(kInvalidArgument, "by zero",
+                 ops::div(to, vector_view(divisors, shape), Rounding::kTrunc));
+    halves[at] = BFloat16(1);
+    divisors[at] = -1;
+  }
+  EXPECT_EQ(std::ranges::count(out, 7), shape[0]);
+}
+
+TEST_P(Ops, FloorDivisionOfFloatsIsThatOfSingleElements) {
+  const auto check_type = []<typename T, typename Bits>(T, Bits) {
+    Random random(1);
+    std::vector<T> a;
+    std::vector<T> b;
+    // Any bits, and dividends within a place of a multiple, where a quotient may round up.
+    for (int i = 0; i < 30'000; ++i) {
+      const T divisor = std::bit_cast<T>(static_cast<Bits>(random()));
+      const T multiple = divisor * static_cast<T>(std::bit_cast<std::int64_t>(random()) >> i % 64);
+      a.insert(a.end(), {std::bit_cast<T>(static_cast<Bits>(random())), multiple,
+                         std::nextafter(multiple, T{0}), std::nextafter(multiple, 2 * multiple)});
+      b.insert(b.end(), 4, divisor);
+    }
+    const Shape shape = {std::ssize(a)};
+    std::vector<T> got = a;
+    ops::div({vector_view(got, shape)}, vector_view(b, shape), Rounding::kFloor);
+    for (std::size_t i = 0; i < a.size(); ++i)
+      ASSERT_TRUE(same(got[i], ops::math::div_floor(a[i], b[i]))) << a[i] << " // " << b[i];
+  };
+  check_type(float{}, std::uint32_t{});
+  check_type(double{}, std::uint64_t{});
+}
+
+TEST_P(Ops, EveryHalfPrecisionPowerIsWithinOnePlace) {
+  const Shape shape = {1 << 16};
+  const auto check_type = [&]<typename T>(std::vector<T> values) {
+    for (const float exponent : {0.0F, 0.125F, -1.75F, 5.0F, 300.0F}) {
+      for (int i = 0; i < shape[0]; ++i) values[i] = T::from_bits(static_cast<std::uint16_t>(i));
+      // libm's power of a signalling NaN differs, and some conversions make it a quiet one.
+      std::ranges::replace_if(
+          values, [](float value) { return std::isnan(value); }, T(NAN));
+      const std::vector<T> bases = values;
+      ops::pow({vector_view(values, shape)}, Scalar(exponent));
+      for (int i = 0; i < shape[0]; ++i) {
+        const T exact(std::pow(static_cast<float>(bases[i]), exponent));
+        ASSERT_TRUE(same(values[i], exact) || std::abs(values[i].bits() - exact.bits()) <= 1)
+            << static_cast<float>(bases[i]) << " ** " << exponent;
+      }
+    }
+  };
+  check_type(std::vector<Float16>(shape[0]));
+  check_type(std::vector<BFloat16>(shape[0]));
 }
 
 TEST_P(Ops, EveryThreadWorksInTheCallersFloatingPointMode) {
@@ -411,6 +497,58 @@ TEST_P(Ops, IndexOpsApplySlicesInOrder) {
       adds ? ops::index_add({out.view()}, dim, index.view(), source.view(), 2)
            : ops::index_copy({out.view()}, dim, index.view(), source.view());
     });
+  });
+}
+
+// One slice, which keeps the dimension.
+View slice_of(View view, std::size_t dim, std::int64_t at, const Shape& shape) {
+  view.data += at * view.strides[dim] * static_cast<std::int64_t>(element_size(view.dtype));
+  view.shape = shape;
+  return view;
+}
+
+// The sums round, so any other order or formula would show.
+void check_index_op(Random& random, Shape shape, std::size_t dim, std::int64_t count, DType dtype) {
+  Array out(random, shape, dtype, Values::kTame);
+  Array expected = out;
+  std::vector<std::int64_t> positions(count);
+  for (std::int64_t& position : positions) position = pick(random, 0, shape[dim] - 1);
+  shape[dim] = count;
+  Array source(random, shape, dtype, Values::kTame);
+  shape[dim] = 1;
+  const bool adds = pick(random, 0, 2) != 0;
+  const Scalar alpha = pick(random, 0, 1) == 0         ? Scalar(1)
+                       : kind_of(dtype) >= Kind::kReal ? Scalar(0.3)
+                                                       : Scalar(pick(random, 0, 3));
+  for (std::int64_t i = 0; i < count; ++i) {
+    const Destination to{slice_of(expected.view(), dim, positions[i], shape)};
+    const View from = slice_of(source.view(), dim, i, shape);
+    adds ? ops::add(to, from, alpha) : ops::copy(to, from);
+  }
+  const Shape length = {count};
+  const View index = vector_view(positions, length);
+  const auto d = static_cast<std::int64_t>(dim);
+  adds ? ops::index_add({out.view()}, d, index, source.view(), alpha)
+       : ops::index_copy({out.view()}, d, index, source.view());
+  RC_LOG() << str_cat(dtype, " ", out.view().shape, " along ", dim);
+  RC_ASSERT(static_cast<bool>(out.memory() == expected.memory()));
+}
+
+TEST_P(Ops, IndexOpsGiveTheBitsOfOneOpForEachSlice) {
+  for_all(400, [](Random& random) {
+    Shape shape(pick(random, 1, 3));
+    for (std::int64_t& size : shape) size = pick(random, 1, pick(random, 0, 1) == 0 ? 4 : 40);
+    const std::int64_t count = pick(random, 1, numel(shape) < 100 ? 2500 : 20);
+    check_index_op(random, shape, pick(random, 0, std::ssize(shape) - 1), count,
+                   arithmetic_dtype(random, Kind::kBool, Kind::kComplex));
+  });
+}
+
+TEST_P(Ops, ThreadsKeepTheOrderOfAnIndex) {
+  ops::set_num_threads(3);
+  for_all(16, [](Random& random) {
+    check_index_op(random, {pick(random, 20, 60), pick(random, 40, 70)}, pick(random, 0, 1), 7000,
+                   DType::kFloat32);
   });
 }
 

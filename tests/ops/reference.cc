@@ -24,6 +24,8 @@ Wide on_integers(std::string_view op, Wide a, Wide b, Wide c, Wide p) {
   if (op == "abs") return a < 0 ? -a : a;
   if (op == "relu") return std::max<Wide>(a, 0);
   if (op == "clamp") return std::min(std::max(a, b), c);
+  if (op == "clamp_min") return std::max(a, b);
+  if (op == "clamp_max") return std::min(a, b);
   if (op == "addcmul") return a + times(p, times(b, c));
   if (op != "pow") throw std::logic_error("no integer reference");
   if (b < 0) return a == 1 || a == -1 ? (b % 2 == 0 ? 1 : a) : 0;
@@ -52,6 +54,8 @@ T on_floats(std::string_view op, T a, T b, T c, T p) {
     if (op == "div_floor") return static_cast<T>(std::floor(static_cast<long double>(a) / b));
     if (op == "abs") return std::abs(a);
     if (op == "relu") return a < 0 ? 0 : a;
+    if (op == "clamp_min") return std::isnan(b) ? b : std::max(a, b);
+    if (op == "clamp_max") return std::isnan(b) ? b : std::min(a, b);
     if (op == "clamp")
       return std::isnan(a) || std::isnan(b) || std::isnan(c) ? NAN : std::min(std::max(a, b), c);
   }

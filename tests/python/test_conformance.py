@@ -269,6 +269,37 @@ def test_masks_and_indices(scratch, dtype, shape, seed):
     assert_same(ours.index_copy_(dim, index, source), theirs.index_copy_(dim, index, source))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((300,), 0), ((300, 3), 0), ((300, 70), 0), ((70, 300), 1), ((3, 300, 20), 1)],
+)
+def test_long_indices_with_repeats(scratch, dtype, shape, dim):
+    rng = np.random.default_rng(0)
+    theirs = values(rng, shape, dtype, True)
+    ours = scratch.tensor(theirs)
+    index = torch.as_tensor(rng.integers(0, 300, 5000))
+    source = values(rng, theirs.index_select(dim, index).shape, dtype, True)
+    assert_same(ours.index_add_(dim, index, source), theirs.index_add_(dim, index, source))
+    # With repeats, PyTorch keeps any one of the slices, and NumPy the last.
+    theirs.numpy()[(slice(None),) * dim + (index.numpy(),)] = source.numpy()
+    assert_same(ours.index_copy_(dim, scratch.tensor(index), scratch.tensor(source)), theirs)
+
+
+@pytest.mark.parametrize("name", [name for name, (operands, _) in OPS.items() if operands])
+def test_rows_and_columns_broadcast_over_long_rows(scratch, name):
+    rng = np.random.default_rng(0)
+    # In half precision, PyTorch's floor division rounds each step in some layouts.
+    uneven = (torch.float16, torch.bfloat16) if name == "div_ floor" else ()
+    outcomes = [
+        check_op(scratch, rng, name, dtype, (9, 70), [(dtype, shape)] * OPS[name][0])
+        for dtype in ARITHMETIC
+        if dtype not in uneven
+        for shape in [(9, 1), (70,), (1,)]
+    ]
+    assert outcomes.count("compared") >= 12, outcomes
+
+
 @pytest.mark.parametrize("name", [n for n in DTYPES if "int" in n])
 def test_integers_against_numpy(scratch, name):
     rng = np.random.default_rng(0)
