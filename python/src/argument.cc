@@ -1,8 +1,28 @@
 #include "python/src/argument.h"
 
 #include "python/src/exports.h"
+#include "python/src/plain_array.h"
 
 namespace tensord::python {
+namespace {
+
+using Use = Argument::Use;
+
+// A description of the value or of a copy, or a number. Only an array is ever to be copied.
+nb::object describe(nb::handle value, DType dtype, Use use, bool copy) {
+  constexpr const char* kModule = "tensord._arrays";
+  const char* const name = to_string(dtype).data();
+  // A list of slices takes the dtype if its numbers are of a kind that will do.
+  if (use == Use::kSlices && !copy)
+    return package_attribute(kModule, "describe")(value, name, true);
+  if (use == Use::kIndex && !copy) return package_attribute(kModule, "describe_index")(value);
+  const char* const word = use == Use::kInPlace       ? "in place"
+                           : use == Use::kInNewTensor ? "new"
+                                                      : "stored";
+  return package_attribute(kModule, "describe_operand")(value, name, word, copy);
+}
+
+}  // namespace
 
 Argument::Argument(nb::handle value, const Tensor& tensor, Use use)
     : operand_(convert(value, tensor, use)) {}
@@ -12,24 +32,24 @@ Argument::Argument(nb::handle description)
                                                    : Operand(adopt(description))) {}
 
 Operand Argument::convert(nb::handle value, const Tensor& tensor, Use use) {
-  if (const auto scalar = try_scalar(value)) return *scalar;
+  if (use != Use::kIndex && use != Use::kSlices) {
+    if (const auto scalar = try_scalar(value)) return *scalar;
+  }
   if (nb::isinstance<Tensor>(value)) return to_tensor(value, "the operand");
 
-  const nb::object describe = package_attribute("tensord._arrays", "describe_operand");
-  const char* const dtype = to_string(tensor.dtype()).data();
-  const char* const word = use == Use::kStored    ? "stored"
-                           : use == Use::kInPlace ? "in place"
-                                                  : "new";
-  const nb::object description = describe(value, dtype, word, false);
-  if (const auto scalar = try_scalar(description)) return *scalar;
-  ArrayView array = adopt(description);
+  std::optional<ArrayView> array = plain_array(value, owner_);
+  if (!array) {
+    const nb::object description = describe(value, tensor.dtype(), use, false);
+    if (const auto scalar = try_scalar(description)) return *scalar;
+    array = adopt(description);
+  }
   // The library finds overlap by address, which another mapping of the same storage would hide.
-  const Export* const source = Export::containing(array.data);
+  const Export* const source = Export::containing(array->data);
   if (source != nullptr && source->storage().shares_storage(tensor) &&
       source->data() != tensor.storage().data_ptr()) {
-    return adopt(describe(value, dtype, word, true));
+    return adopt(describe(value, tensor.dtype(), use, true));
   }
-  return array;
+  return std::move(*array);
 }
 
 ArrayView Argument::adopt(nb::handle description) {

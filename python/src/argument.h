@@ -9,7 +9,7 @@ namespace tensord::python {
 class Argument {
  public:
   // What an op does with the operand, which decides the dtype of a list.
-  enum class Use { kStored, kInPlace, kInNewTensor };
+  enum class Use { kStored, kInPlace, kInNewTensor, kIndex, kSlices };
 
   // For an op on `tensor`.
   Argument(nb::handle value, const Tensor& tensor, Use use);

@@ -21,11 +21,6 @@ Rounding to_rounding(Handle mode) {
   return name == "trunc" ? Rounding::kTrunc : Rounding::kFloor;
 }
 
-// A list takes the dtype given if its numbers are of a kind that will do. An array keeps its own.
-nb::object described(Handle value, DType dtype) {
-  return package_attribute("tensord._arrays", "describe")(value, to_string(dtype).data(), true);
-}
-
 // The object that Python passes for a multiplier that is left out.
 Handle default_multiplier() {
   static const Handle one = nb::int_(1).release();
@@ -52,11 +47,8 @@ nb::object in_place(const ops::Op& op, Self self, std::initializer_list<Handle> 
         if (!value.is_none()) next->emplace(value, tensor, use);
         break;
       case kIndex:
-        next->emplace(package_attribute("tensord._arrays", "describe_index")(value));
-        work = Work::kLong;
-        break;
       case kSlices:
-        next->emplace(described(value, tensor.dtype()));
+        next->emplace(value, tensor, takes == kIndex ? Use::kIndex : Use::kSlices);
         work = Work::kLong;
         break;
       case kReal: next->emplace(nb::float_(to_real(value, name)), tensor, use); break;
