@@ -31,7 +31,7 @@ from tensord._dtypes import (
 )
 from tensord._errors import Error, InvalidArgument, WrongType
 from tensord._lists import Listed
-from tensord._native import Export, Tensor
+from tensord._native import Export, Tensor, lock
 
 if TYPE_CHECKING:
     import torch as pytorch
@@ -76,10 +76,21 @@ def _compare(self: Tensor, other: Any, relation: Callable[[Any, Any], Any]) -> A
     if not comparable or is_torch(other) or isinstance(other, str | bytes):
         return NotImplemented
     if isinstance(other, Tensor):
+        if _numpy_sees(self) and _numpy_sees(other):
+            with lock(read=[self, other]):
+                return relation(self.numpy(), other.numpy())
         other = snapshot(other)
-    elif type(other) in (int, float, complex) and kind_of(self._dtype_name) >= Kind.REAL:
-        other = _rounded(other, self._dtype_name)
-    return relation(snapshot(self), other)
+    elif type(other) in (int, float, complex):
+        if kind_of(self._dtype_name) >= Kind.REAL:
+            other = _rounded(other, self._dtype_name)
+        if _numpy_sees(self):
+            with self.read():
+                return relation(self.numpy(), other)
+    return relation(snapshot(self), other)  # Other libraries' code must not run under our lock.
+
+
+def _numpy_sees(tensor: Tensor) -> bool:
+    return not (tensor.is_cuda or tensor._dtype_name in NOT_IN_NUMPY)
 
 
 def _rounded(number: complex, dtype: str) -> Any:
