@@ -29,7 +29,7 @@ std::optional<ArrayView> from_numpy(nb::handle value, nb::object& owner) {
 }
 
 // Looking an attribute up by its text would take as long as getting it.
-const auto& names() {
+const auto& torch_attributes() {
   static const struct {
     nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
     nb::handle dtype = PyUnicode_InternFromString("dtype");
@@ -59,7 +59,7 @@ DType dtype_of_torch(nb::handle dtype) {
 
 // PyTorch raises if a tensor has no storage or no strides, as a sparse one has not.
 std::optional<ArrayView> from_torch(nb::handle value, nb::object& owner) {
-  const auto& name = names();
+  const auto& name = torch_attributes();
   if (!to_flag(value.attr(name.is_cpu)) || to_flag(value.attr(name.is_nested)) ||
       to_flag(value.attr(name.is_conj)()) || to_flag(value.attr(name.is_neg)()))
     return std::nullopt;

@@ -289,7 +289,7 @@ def test_long_indices_with_repeats(scratch, dtype, shape, dim):
 @pytest.mark.parametrize("name", [name for name, (operands, _) in OPS.items() if operands])
 def test_rows_and_columns_broadcast_over_long_rows(scratch, name):
     rng = np.random.default_rng(0)
-    # In half precision, PyTorch's floor division rounds each step in some layouts.
+    # In half precision, PyTorch's floor division rounds after each step.
     uneven = (torch.float16, torch.bfloat16) if name == "div_ floor" else ()
     outcomes = [
         check_op(scratch, rng, name, dtype, (9, 70), [(dtype, shape)] * OPS[name][0])
