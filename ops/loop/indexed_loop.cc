@@ -104,12 +104,13 @@ void IndexedLoop::update_share_of_rows(std::size_t share, std::size_t shares) co
     if (share > 0) low = sample[share * sample.size() / shares];
     if (share + 1 < shares) high = sample[(share + 1) * sample.size() / shares];
   }
+  const auto length = static_cast<std::uint64_t>(high - low);
   std::array<std::size_t, kBatch> picked;
   for (std::size_t i = 0; i < positions_.size();) {
     std::size_t count = 0;
     for (; i < positions_.size() && count < kBatch; ++i) {
       picked[count] = i;  // With no branch, which would be guessed wrong half of the time.
-      count += static_cast<std::size_t>((positions_[i] >= low) & (positions_[i] < high));
+      count += static_cast<std::uint64_t>(positions_[i] - low) < length ? 1 : 0;
     }
     update_rows(std::span(picked).first(count));
   }

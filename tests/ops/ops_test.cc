@@ -378,7 +378,7 @@ TEST_P(Ops, OneBadElementIsFoundAnywhereInALargeOperand) {
 
 TEST_P(Ops, FloorDivisionOfFloatsIsThatOfSingleElements) {
   const auto check_type = []<typename T, typename Bits>(T, Bits) {
-    Random random(1);
+    Random random(1);  // NOLINT(cert-msc51-cpp): the same cases in every run
     std::vector<T> a;
     std::vector<T> b;
     // Any bits, and dividends within a place of a multiple, where a quotient may round up.
