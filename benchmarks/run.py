@@ -13,6 +13,7 @@ from call_cases import call_cases
 from channel_cases import channel_cases
 from memory_cases import large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
+from op_cases import op_cases, report_ops
 from scale_cases import report_scale
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
@@ -33,6 +34,7 @@ def main() -> None:
     with tensord.temporary() as store:
         cases = (
             *tensor_cases(store),
+            *op_cases(store),
             *call_cases(store),
             *large_put_cases(store),
             *model_cases(store),
@@ -41,6 +43,7 @@ def main() -> None:
         )
         ours = (measure(case) for case in cases if options.words in case.title)
         rows = report(itertools.chain(cpp_rows(options.program, options.words), ours))
+        report_ops(store, options.words)
         if options.words:
             return
         report_start_up(store)

@@ -14,12 +14,6 @@ import tensord
 import torch
 from timing import MI, ROUNDS, Case, Timer, seconds_of
 
-OP_LABELS = {
-    ("a.add_(b)", "float32", 1, 2): "add_, 4 MiB of float32 / PyTorch",
-    ("a.add_(b)", "bfloat16", 1, 2): "add_, 2 MiB of bfloat16 / PyTorch",
-    ("a.add_(b.t())", "float32", 64, 2): "add_, transposed / PyTorch",
-}
-
 
 def statement(code: str, repeats: int, **names: object) -> Timer:
     timer = timeit.Timer(code, globals=names)
@@ -58,39 +52,6 @@ def small_cases(store: tensord.Store) -> Iterator[Case]:
     )
 
 
-def op_case(
-    store: tensord.Store, code: str, dtype: str, count: int, threads: int, speedup: float
-) -> Case:
-    def prepare() -> tuple[Timer, Timer]:
-        torch.set_num_threads(threads)
-        tensord.set_num_threads(threads)
-        side = int((count * MI) ** 0.5)
-        theirs = [torch.ones(side, side, dtype=getattr(torch, dtype)) for _ in range(2)]
-        ours = [store.tensor(tensor) for tensor in theirs]
-        repeats = max(1, 100 // count)
-        return statement(code, repeats, a=ours[0], b=ours[1]), statement(
-            code, repeats, a=theirs[0], b=theirs[1]
-        )
-
-    plural = "s" * (threads > 1)
-    return Case(
-        f"`{code}`, {dtype}, {count} Mi, {threads} thread{plural} / PyTorch",
-        speedup,
-        prepare,
-        OP_LABELS.get((code, dtype, count, threads), ""),
-    )
-
-
-def op_cases(store: tensord.Store) -> Iterator[Case]:
-    for dtype, speedup in (("float32", 1.0), ("bfloat16", 1.3)):
-        for code in ("a.add_(b)", "a.mul_(b)", "a.lerp_(b, 0.1)"):
-            for count in (1, 64):
-                for threads in (1, 2):
-                    yield op_case(store, code, dtype, count, threads, speedup)
-    for threads in (1, 2):
-        yield op_case(store, "a.add_(b.t())", "float32", 64, threads, 4)
-
-
 def shared_memory_cases(store: tensord.Store) -> Iterator[Case]:
     def creating() -> tuple[Timer, Timer]:
         source = np.ones(256 * MI, np.uint8)
@@ -127,5 +88,5 @@ def report_start_up(store: tensord.Store) -> None:
 
 
 def tensor_cases(store: tensord.Store) -> Iterator[Case]:
-    for cases in (small_cases, op_cases, shared_memory_cases):
+    for cases in (small_cases, shared_memory_cases):
         yield from cases(store)

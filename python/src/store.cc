@@ -8,7 +8,7 @@
 
 #include "client/store/private_store.h"
 #include "client/store/references.h"
-#include "python/src/source.h"
+#include "python/src/argument.h"
 
 namespace tensord::python {
 namespace {
@@ -32,7 +32,7 @@ Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handl
 
 Tensor put(const Store& store, Handle name, Handle value, Handle device, Handle dtype,
            Handle placement, Handle overwrite, Handle sharing) {
-  const Source source(value, "describe", dtype);
+  const Argument source(value, "describe", dtype);
   PutOptions options{.device = to_optional_device(device),
                      .overwrite = to_flag(overwrite),
                      .cuda_sharing = to_sharing(sharing)};
@@ -54,11 +54,11 @@ nb::list put_many(const Store& store, const nb::list& items, Handle device, Hand
   const PutOptions options{.device = to_optional_device(device),
                            .overwrite = to_flag(overwrite),
                            .cuda_sharing = to_sharing(sharing)};
-  std::deque<Source> kept;
+  std::deque<Argument> kept;
   std::vector<std::pair<std::string, Operand>> sources;
   for (const Handle item : items) {
     std::string name = to_text(item[0], "each name");
-    const Source& source = kept.emplace_back(item[1], "describe_one_of_many", item[0]);
+    const Argument& source = kept.emplace_back(item[1], "describe_one_of_many", item[0]);
     sources.emplace_back(std::move(name), source.get());
   }
   return to_list(call(Work::kLong, [&] { return store.put_many(sources, options); }));
