@@ -60,12 +60,20 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
       key_(key),
       access_(access),
       liveness_(std::move(liveness)),
-      mapped_control_(fd, 0, header_.data_offset, MapMode::kReadWrite),
-      mapped_data_(external ? Mapping()
-                            : Mapping(fd, header_.data_offset, header_.data_bytes, access)),
+      mapped_control_(fd, 0,
+                      access == MapMode::kReadWrite ? file_bytes(header_) : header_.data_offset,
+                      MapMode::kReadWrite),
       external_(std::move(external)),
-      control_(mapped_control_.data(), mapped_control_.size()),
-      data_(external_ ? external_->bytes : std::span(mapped_data_.data(), mapped_data_.size())) {
+      control_(mapped_control_.data(), header_.data_offset) {
+  if (external_) {
+    data_ = external_->bytes;
+  } else if (access ==
+             MapMode::kReadWrite) {  // One mapping is quicker, and its first page is huge.
+    data_ = {control_.data() + control_.size(), header_.data_bytes};
+  } else {
+    mapped_data_ = Mapping(fd, header_.data_offset, header_.data_bytes, access);
+    data_ = {mapped_data_.data(), mapped_data_.size()};
+  }
   if (header_.is_sparse != 0) key_.ticket = slab_ticket(key_.ticket);
 }
 

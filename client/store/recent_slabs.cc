@@ -8,7 +8,7 @@ namespace tensord::client {
 namespace {
 
 constexpr std::chrono::seconds kKeptFor{5};
-constexpr std::size_t kMostKept = 512;  // Each takes three of a process's 65,000 mappings.
+constexpr std::size_t kMostKept = 512;  // Each takes two or three of a process's 65,000 mappings.
 
 }  // namespace
 

@@ -30,5 +30,4 @@ def test_a_cold_put_has_huge_pages_throughout(service):
     with client("today") as writer:
         writer.do("put large 256")
         assert kibibytes("/proc/meminfo", "ShmemHugePages") == 256 * 1024
-        # The first one also holds the locks, which are mapped apart from the values.
-        assert kibibytes(f"/proc/{writer.process.pid}/smaps_rollup", "ShmemPmdMapped") == 254 * 1024
+        assert kibibytes(f"/proc/{writer.process.pid}/smaps_rollup", "ShmemPmdMapped") == 256 * 1024
