@@ -191,8 +191,8 @@ TEST_F(Fuzz, Requests) {
     const auto response = make(method.output_type());
     if (status.ok() && response->ParseFromString(bytes)) generator.learn(*response);
   }
-  for (const char* method : {"Create", "CreateChannel", "Allocate", "Commit", "Open", "Delete",
-                             "Pin", "Write", "Apply", "Wait", "Publish"}) {
+  for (const char* method : {"Create", "CreateChannel", "Allocate", "Commit", "CommitMany", "Open",
+                             "Delete", "Pin", "Write", "Apply", "Wait", "Publish"}) {
     EXPECT_GT(outcomes[method][grpc::OK], 0) << method;
     EXPECT_GT(outcomes[method][grpc::INVALID_ARGUMENT], 0) << method;
   }

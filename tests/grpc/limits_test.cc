@@ -49,6 +49,9 @@ TEST(Limits, OnNames) {
   EXPECT_ERROR(kOutOfMemory, "--max-names", store.channel("e", {}, DType::kInt8));
   store.put("a", 1, {.overwrite = true});
   store.remove("b");
+  EXPECT_ERROR(kOutOfMemory, "--max-names", store.put_many({{"e", 1}, {"f", 1}}));
+  EXPECT_ERROR(kInvalidArgument, "\"e\": the name is given twice",
+               store.put_many({{"e", 1}, {"e", 2}}));
   store.create("e", {});
 }
 

@@ -48,6 +48,15 @@ def test_workers_share_an_unnamed_tensor(store, sharing):
     assert (tensor.tolist(), tensor.version) == ([1, 201, 201], 200)
 
 
+def test_many_tensors_go_each_to_its_sources_device(store):
+    there = store.tensor([1, 2], device="cuda")
+    store.put_many({"a": there, "b": [3], "c": [4], "d": there[1:]})
+    store.put_many({"e": [5], "f": there}, device="cuda")
+    opened = store.open_many([*"abcdef"]).values()
+    assert [tensor.tolist() for tensor in opened] == [[1, 2], [3], [4], [2], [5], [1, 2]]
+    assert [tensor.is_cuda for tensor in opened] == [True, False, False, True, True, True]
+
+
 def test_devices_follow_the_source_unless_given(store):
     there = store.put("x", np.arange(4.0), device="cuda")
     assert (there.device, there.is_cuda, there.dtype) == ("cuda:0", True, "float64")
