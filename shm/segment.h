@@ -100,7 +100,7 @@ class Segment {
   MapMode access_;
   std::shared_ptr<Liveness> liveness_;
   Home home_ = Home::kStore;
-  Mapping mapped_control_;
+  Mapping mapped_control_;  // With the data, if that is writable.
   Mapping mapped_data_;
   std::shared_ptr<void> private_memory_;
   std::shared_ptr<const ExternalData> external_;  // Let go of while the daemon still sees us here.

@@ -218,7 +218,7 @@ StoreImpl::Granted StoreImpl::request_memory(std::optional<EntryKind> kind,
   for (const v1::Storage& storage : response.extras()) extras.push_back(proto::decode(storage));
   recent_.note_use(mapped);
   if (mapped != slab && (response.is_slab() || mapped->header().is_sparse != 0)) {
-    if (!kind) recent_.forget(slab);  // It has no name to be opened by.
+    recent_.forget(slab);  // Or a quick writer would keep hundreds that have gone.
     const std::lock_guard lock(fork_mutex());
     slabs_[where] = mapped;
   }

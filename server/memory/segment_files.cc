@@ -139,6 +139,11 @@ Fd SegmentFiles::open_existing(shm::SegmentId id) const {
   return fd;
 }
 
+int SegmentFiles::descriptor_of(shm::SegmentId id, LastFile& last) const {
+  if (last.id != id) last = {id, open_existing(id)};
+  return last.fd.get();
+}
+
 void SegmentFiles::fail_removed(shm::SegmentId id) const {
   fail(ErrorCode::kUnavailable, "segment ", format_hex(id), " is damaged: ", path_of(id),
        " was removed");
@@ -216,9 +221,9 @@ void SegmentFiles::fill(const shm::Header& header, std::uint64_t offset, std::ui
 }
 
 void SegmentFiles::retire(const SegmentRecord& segment, std::uint32_t lock_index,
-                          shm::Retirement how) const noexcept {
+                          shm::Retirement how, LastFile& last) const noexcept {
   try {
-    write_at(open_existing(segment.header.id).get(), bytes_of(how),
+    write_at(descriptor_of(segment.header.id, last), bytes_of(how),
              segment.is_slab() ? cell_offset(lock_index) + offsetof(shm::LockCell, retired)
                                : offsetof(shm::Header, retired));
   } catch (const std::exception&) {  // Clients are told when they open it.
@@ -234,10 +239,16 @@ bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
 }
 
 std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells) const noexcept {
+  LastFile none;
+  return versions(cells, none);
+}
+
+std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells,
+                                                             LastFile& last) const noexcept {
   constexpr std::uint64_t kUnreachable = std::uint64_t{1} << 62;
   try {
     Versions versions;
-    for (const shm::LockCell& cell : read_cells(open_existing(cells.segment).get(), cells)) {
+    for (const shm::LockCell& cell : read_cells(descriptor_of(cells.segment, last), cells)) {
       versions.highest = std::max(versions.highest, cell.version.load());
       versions.sum += cell.version.load();
       versions.were_reported = versions.were_reported || cell.reported != 0;

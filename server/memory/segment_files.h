@@ -39,6 +39,12 @@ void empty_slab(int fd, const shm::Header& header);
 // Thread-safe.
 class SegmentFiles {
  public:
+  // The file that a run of calls used last, which saves opening it again. Keep it only briefly.
+  struct LastFile {
+    shm::SegmentId id = 0;
+    Fd fd;
+  };
+
   SegmentFiles(const Instance& instance, std::uint64_t store_id);
 
   // On return every page exists, unless it is sparse, and is zeros apart from the header. Both of
@@ -63,8 +69,8 @@ class SegmentFiles {
 
   // Tells clients that a name is gone: in a slab by the tensor's cell, and otherwise by the header.
   // Best effort, since a damaged segment has nobody to tell.
-  void retire(const SegmentRecord& segment, std::uint32_t lock_index,
-              shm::Retirement how) const noexcept;
+  void retire(const SegmentRecord& segment, std::uint32_t lock_index, shm::Retirement how,
+              LastFile& last) const noexcept;
   bool is_retired(shm::SegmentId id) const noexcept;
 
   struct Versions {
@@ -74,6 +80,7 @@ class SegmentFiles {
   };
 
   // Nothing if the cells are gone, or hold what no counting could reach.
+  std::optional<Versions> versions(const Cells& cells, LastFile& last) const noexcept;
   std::optional<Versions> versions(const Cells& cells) const noexcept;
 
   // For storages that nobody is writing.
@@ -110,6 +117,7 @@ class SegmentFiles {
 
  private:
   Fd try_open(shm::SegmentId id) const;  // Empty if the file is gone.
+  int descriptor_of(shm::SegmentId id, LastFile& last) const;
 
   KeptFiles& kept_;
   std::string prefix_;

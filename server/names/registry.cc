@@ -16,13 +16,14 @@ namespace {
 
 // gRPC clients know a tensor by its name and version alone. If they have used this one, the name's
 // next tensors start above it, so that no version stands for two states.
-Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files) {
+Unbinding unbinding_of(const Binding& binding, const SegmentFiles& files,
+                       SegmentFiles::LastFile& file) {
   // Calls that found the old tensor in time, and whoever still holds it, go on counting.
   constexpr std::uint64_t kMargin = 1'000'000;
   const Cells cells = cells_of(binding);
   Unbinding unbinding{.segment = cells.segment, .lock_index = cells.first};
   if (cells.count == 0) return unbinding;
-  const std::optional<SegmentFiles::Versions> versions = files.versions(cells);
+  const std::optional<SegmentFiles::Versions> versions = files.versions(cells, file);
   if (!versions) {
     unbinding.first_version = above_lost_counts();
   } else if (versions->were_reported) {
@@ -107,9 +108,10 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
     bindings_.emplace(std::move(name), binding);
   }
   // The last daemon may have died between its last change and telling the clients.
+  SegmentFiles::LastFile file;
   for (const Unbinding& last : snapshot.unbindings) {
     if (last.revision == catalog.revision() && table.data_bytes(last.segment) != 0)
-      files.retire(table.keep(last.segment, nullptr).record(), last.lock_index, last_change);
+      files.retire(table.keep(last.segment, nullptr).record(), last.lock_index, last_change, file);
   }
   // A damaged catalog has lost the change that freed these, and only zeros are left of them.
   for (const auto& [name, revision] : outdated) {
@@ -289,13 +291,14 @@ BindingPtr Registry::find(std::string_view name) const {
 // Returns the last of the new revisions.
 std::uint64_t Registry::rebind(std::span<const Update> updates, RequestId request) {
   std::vector<Catalog::Rebinding> rebindings;
+  SegmentFiles::LastFile file;
   std::size_t name_count = bindings_.size();
   for (const auto& [name, binding] : updates) {
     const BindingPtr old = find(name);
     if (!old && ++name_count > max_names_)
       fail(ErrorCode::kOutOfMemory, "the limit of ", max_names_,
            " names is reached; delete some, or raise --max-names");
-    const auto unbinding = old ? std::optional(unbinding_of(*old, files_)) : std::nullopt;
+    const auto unbinding = old ? std::optional(unbinding_of(*old, files_, file)) : std::nullopt;
     const std::uint64_t first_version =
         std::max(catalog_.first_version(name), unbinding ? unbinding->first_version : 0);
     if (binding && first_version != 0) files_.raise_versions(cells_of(*binding), first_version);
@@ -304,14 +307,14 @@ std::uint64_t Registry::rebind(std::span<const Update> updates, RequestId reques
   }
   std::uint64_t revision = catalog_.change(rebindings, request) - updates.size();
   for (const Update& update : updates) {
-    apply(update, ++revision);
+    apply(update, ++revision, file);
     crash_point("a change is applied");
   }
   return revision;
 }
 
 // Once the catalog has it.
-void Registry::apply(const Update& update, std::uint64_t revision) {
+void Registry::apply(const Update& update, std::uint64_t revision, SegmentFiles::LastFile& file) {
   const auto& [name, binding] = update;
   const auto position = bindings_.try_emplace(name).first;
   const BindingPtr old = std::exchange(position->second, binding);
@@ -324,7 +327,7 @@ void Registry::apply(const Update& update, std::uint64_t revision) {
   if (old) {
     count(name, *old, -1);
     files_.retire(old->lease.record(), cells_of(*old).first,
-                  binding ? shm::kReplaced : shm::kDeleted);
+                  binding ? shm::kReplaced : shm::kDeleted, file);
     allocator_.reclaimer().note_rebound(name, binding ? &binding->lease.record() : nullptr);
   }
   log_.add({name, (binding ? binding : old)->record.kind, revision, !binding});

@@ -89,7 +89,8 @@ class Registry {
   BindingPtr find_instead(const std::string& name, const Blueprint& blueprint, RequestId request)
       TENSORD_REQUIRES(mutex_);
   std::uint64_t rebind(std::span<const Update> updates, RequestId request) TENSORD_REQUIRES(mutex_);
-  void apply(const Update& update, std::uint64_t revision) TENSORD_REQUIRES(mutex_);
+  void apply(const Update& update, std::uint64_t revision, SegmentFiles::LastFile& file)
+      TENSORD_REQUIRES(mutex_);
   void prepare(const std::string& name, Binding& binding);
   void count(const std::string& name, const Binding& binding, int change) TENSORD_REQUIRES(mutex_);
 
