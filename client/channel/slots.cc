@@ -80,7 +80,8 @@ void check_rows(const ChannelImpl& channel, std::int64_t rows) {
                  *channel.rows);
 }
 
-[[noreturn]] void fail_timeout(ChannelImpl& channel, std::string_view what, Timeout waited) {
+[[noreturn, gnu::noinline]] void fail_timeout(ChannelImpl& channel, std::string_view what,
+                                              Timeout waited) {
   const shm::Ring::Census census = channel.ring.census();
   fail(ErrorCode::kTimeout,
        is_interrupted() ? "interrupted" : "timed out after " + format_duration(waited.duration()),
@@ -310,6 +311,7 @@ Message::~Message() {
 }
 
 Slot Channel::send(Timeout timeout) const {
+  impl_->ring.prefetch();
   std::shared_ptr<ChannelImpl> owner = impl_;
   internal::Window::make_room(*impl_, true);
   const shm::Ring::Claim claim = impl_->ring.claim_empty(timeout);
@@ -328,16 +330,15 @@ Slot Channel::send(const SendOptions& options) const {
   return slot;
 }
 
-// It is not held if the channel is closed and drained.
-Message Channel::take(Timeout timeout) const {
-  // Made before the wait, where its cost delays no message.
-  Message message(std::shared_ptr<ChannelImpl>(impl_), 0, Message::State::kConsumed);
+// The message is made before the wait, where its cost delays nothing. Returns false if the channel
+// is closed and drained.
+[[gnu::always_inline]] inline bool Channel::take(Message& message, Timeout timeout) const {
   message.interruptions_ = interruptions_in_flight();
   internal::Window::make_room(*impl_, false);
   const shm::Ring::Claim claim = impl_->ring.claim_oldest(timeout);
   if (claim.outcome == Outcome::kNothing) fail_timeout(*impl_, "a message from", timeout);
   if (claim.outcome == Outcome::kClosed) {
-    if (impl_->ring.header().closed.load() != shm::kPurged) return message;
+    if (impl_->ring.header().closed.load() != shm::kPurged) return false;
     fail(ErrorCode::kClosed, "receive: the store of ", impl_->label(),
          " was purged before its senders had finished; open it again");
   }
@@ -349,18 +350,19 @@ Message Channel::take(Timeout timeout) const {
   message.state_ = Message::State::kHeld;
   message.sequence_ = claim.sequence;
   message.redelivered_ = claim.redelivered;
-  return message;
+  return true;
 }
 
 std::optional<Message> Channel::next(Timeout timeout) const {
-  Message message = take(timeout);
-  if (message.state_ != Message::State::kHeld) return std::nullopt;
+  std::optional<Message> message(
+      Message(std::shared_ptr<ChannelImpl>(impl_), 0, Message::State::kConsumed));
+  if (!take(*message, timeout)) message.reset();
   return message;
 }
 
 Message Channel::receive(Timeout timeout) const {
-  Message message = take(timeout);
-  if (message.state_ != Message::State::kHeld)
+  Message message(std::shared_ptr<ChannelImpl>(impl_), 0, Message::State::kConsumed);
+  if (!take(message, timeout))
     fail(ErrorCode::kClosed, "receive: ", impl_->label(), " is closed, and has no message left");
   return message;
 }

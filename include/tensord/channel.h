@@ -198,7 +198,7 @@ class TENSORD_API Channel {
  private:
   friend struct internal::Access;
   explicit Channel(std::shared_ptr<internal::ChannelImpl> impl) : impl_(std::move(impl)) {}
-  [[gnu::visibility("hidden")]] Message take(Timeout timeout) const;
+  [[gnu::visibility("hidden")]] bool take(Message& message, Timeout timeout) const;
 
   std::shared_ptr<internal::ChannelImpl> impl_;
 };

@@ -40,15 +40,6 @@ std::uint64_t make_word(SlotState state, std::uint64_t value) noexcept {
   return value << kOwnerShift | static_cast<std::uint64_t>(state);
 }
 
-// Reading a word and then changing it would fetch its cache line from the other core twice.
-void prefetch_for_writing(const void* address) noexcept {
-#if defined(__x86_64__)
-  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
-}
-
 // A few times cheaper than the exact clock.
 std::int64_t coarse_nanoseconds() noexcept {
   timespec now{};
@@ -76,7 +67,6 @@ Ring::Ring(const Segment& segment, const Contents& channel) noexcept
       rows_(array_in(segment, queue_, 2)) {}
 
 [[gnu::flatten]] Ring::Claim Ring::claim_empty(Timeout timeout) {
-  prefetch_for_writing(words_);
   const SessionId self = liveness_.self();
   const Claim claim = try_empty(self);
   return claim ? claim : wait<&Ring::try_empty>(header_.for_senders, self, timeout);

@@ -46,7 +46,15 @@ class Ring {
 
   Ring(const Segment& segment, const Contents& channel) noexcept;
 
-  // For a sender, who then calls publish() or free().
+  // For a sender, who then calls publish() or free(). prefetch() lets it do other work while the
+  // state words come from the receiver's core.
+  void prefetch() const noexcept {
+#if defined(__x86_64__)
+    asm("prefetchw %0" : : "m"(*reinterpret_cast<const char*>(words_)));
+#else
+    __builtin_prefetch(words_, 1);
+#endif
+  }
   Claim claim_empty(Timeout timeout);
   std::uint64_t publish(std::uint32_t slot, std::uint64_t rows) noexcept;
 
