@@ -89,24 +89,30 @@ bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_rea
 
 [[gnu::noinline]] void enter_enclosing(Run& run, const LockRequest& request,
                                        std::span<const std::shared_ptr<GuardState>> context,
-                                       bool shares_reads) {
+                                       const Guards& shared_for_reads) {
   if (request.within != nullptr && try_enter(run, *request.within)) return;
   for (std::size_t i = context.size(); i-- > 0;) {
     if (try_enter(run, context[i])) return;
   }
-  if (!shares_reads || run.mode != Mode::kRead) return;
-  for (const std::shared_ptr<GuardState>& guard : guards_of_thread()) {
+  if (run.mode != Mode::kRead) return;
+  for (const std::shared_ptr<GuardState>& guard : shared_for_reads) {
     if (try_enter(run, guard, true)) return;
   }
 }
 
+[[gnu::noinline]] void drop_kept(Run& run) noexcept { run.kept.reset(); }
+
 void let_unmap(Run& run) noexcept {
   if (run.hazard != nullptr) return run.hazard->clear();
-  run.kept.reset();
+  if (run.kept) drop_kept(run);
+}
+
+bool is_last_to_leave(Run& hold, bool is_shared) noexcept {
+  return !is_shared || std::atomic_ref(hold.users).fetch_sub(1) == 1;
 }
 
 void leave(Run& hold, bool is_shared) noexcept {
-  if (is_shared && std::atomic_ref(hold.users).fetch_sub(1) != 1) return;
+  if (!is_last_to_leave(hold, is_shared)) return;
   unlock(hold, hold.count);
   let_unmap(hold);
 }
@@ -214,15 +220,17 @@ bool LockSet::try_take_again(const LockRequest& request, Hazard& hazard) {
 
 // Cuts the requests into runs, and enters the holds that are there already.
 void LockSet::plan(std::span<const LockRequest> sorted, bool shares_reads) {
-  const std::span<const std::shared_ptr<GuardState>> context = guards_of_context();
-  const bool is_inside = shares_reads || std::any_of(context.begin(), context.end(),
-                                                     [](const auto& g) { return g->is_open(); });
+  std::span<const std::shared_ptr<GuardState>> context = guards_of_context();
+  while (!context.empty() && !context.back()->is_open())
+    context = context.first(context.size() - 1);
+  const Guards shared_for_reads = shares_reads ? guards_of_thread() : Guards();
+  const bool is_inside = !context.empty() || !shared_for_reads.empty();
   for (const LockRequest& request : sorted) {
     const Lockable& target = *request.target;
     if (!runs_.empty() && target.key() < runs_.back().end()) continue;
     Run& run = runs_.emplace_back(target, request.mode, request.allow_torn);
     if (is_inside || (request.within != nullptr && *request.within)) {
-      enter_enclosing(run, request, context, shares_reads);
+      enter_enclosing(run, request, context, shared_for_reads);
       if (run.entered != nullptr && run.entered->mode < run.mode) {
         fail_invalid("this code holds ", target.label(),
                      " for reading and cannot upgrade; take the write lock first");

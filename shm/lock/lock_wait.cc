@@ -120,11 +120,11 @@ void LockWait::look_for_deadlock() {
   }
 }
 
-// A dead writer may have had any number of our locks, and an attempt for each would be quadratic.
+// A dead holder may have had any number of our locks, and an attempt for each would be quadratic.
 void LockWait::reap_dead() const noexcept {
   if (!blocker_->target->storage_lock().reap_dead(blocker_->mode)) return;
   for (const LockRequest& request : requests_)
-    request.target->storage_lock().reap_dead(Mode::kRead);
+    request.target->storage_lock().reap_dead(request.mode);
 }
 
 // Returns whether an attempt may get past the blocker now.

@@ -69,12 +69,13 @@ void StorageLock::notify_writers() const noexcept {
 
 bool StorageLock::is_held_against(Mode mode) const noexcept {
   return cell_.word().owner() != 0 ||
-         (mode == Mode::kWrite && has_readers(cell_.reader_groups.load(), false));
+         (mode == Mode::kWrite && has_readers(cell_.reader_groups.load()));
 }
 
 bool StorageLock::reap_dead(Mode mode) const noexcept {
-  if (mode == Mode::kWrite) has_readers(cell_.reader_groups.load(), true);
-  return reap_dead_writer();
+  bool reaped = false;
+  if (mode == Mode::kWrite) has_readers(cell_.reader_groups.load(), &reaped);
+  return reap_dead_writer() || reaped;
 }
 
 bool StorageLock::is_torn() const noexcept {
@@ -101,14 +102,14 @@ bool StorageLock::wait(std::uint64_t newer_than, const Deadline& deadline) const
 [[gnu::noinline]] bool StorageLock::outlast_readers() const noexcept {
   for (int spin = 0; spin < kLockSpins; ++spin, cpu_relax()) {
     const std::uint64_t groups = cell_.reader_groups.load();
-    if (has_readers(groups, false)) continue;
+    if (has_readers(groups)) continue;
     cell_.reader_groups.fetch_and(~groups);
     return true;
   }
   return false;
 }
 
-bool StorageLock::has_readers(std::uint64_t groups, bool reaps) const noexcept {
+bool StorageLock::has_readers(std::uint64_t groups, bool* reaped) const noexcept {
   for (; groups != 0; groups &= groups - 1) {
     const RecordIndex first = std::countr_zero(groups) * kRecordsPerGroup;
     for (RecordIndex record = first; record < first + kRecordsPerGroup; ++record) {
@@ -116,7 +117,8 @@ bool StorageLock::has_readers(std::uint64_t groups, bool reaps) const noexcept {
       if (owner == 0) continue;
       const std::uint64_t range = segment_.readers()[record].range.load();
       if (range != 0 && !covers(ReadRange::unpack(range), record, cell_, index_)) continue;
-      if (!reaps || !reap_record(segment_, record, owner)) return true;
+      if (reaped == nullptr || !reap_record(segment_, record, owner)) return true;
+      *reaped = true;
     }
   }
   return false;

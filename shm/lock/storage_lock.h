@@ -55,7 +55,7 @@ class StorageLock {
   // Whether a holder, alive or not, keeps out a request for that mode just now.
   bool is_held_against(Mode mode) const noexcept;
 
-  // Frees the dead among those holders. Returns whether there was a dead writer.
+  // Frees the dead among those holders. Returns whether there were any.
   bool reap_dead(Mode mode) const noexcept;
 
   // The flag alone, which is the whole truth for someone who holds the lock.
@@ -69,7 +69,8 @@ class StorageLock {
 
  private:
   bool outlast_readers() const noexcept;
-  bool has_readers(std::uint64_t groups, bool reaps) const noexcept;
+  // With `reaped`, it frees the dead among them, and sets that if there were any.
+  bool has_readers(std::uint64_t groups, bool* reaped = nullptr) const noexcept;
   bool reap_dead_writer() const noexcept;
 
   const Segment& segment_;
