@@ -15,6 +15,13 @@ void futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected,
 
 void futex_wake_all(std::atomic<std::uint32_t>& word) noexcept;
 
+// The same sleep, in some of 32 groups, which are the bits of a mask. futex_wake_all() ends it too.
+void futex_wait_in(std::uint32_t groups, std::atomic<std::uint32_t>& word, std::uint32_t expected,
+                   std::chrono::nanoseconds longest) noexcept;
+
+// Wakes all who sleep in any of the groups, and returns how many they were.
+long futex_wake_groups(std::uint32_t groups, std::atomic<std::uint32_t>& word) noexcept;
+
 // A signal is a futex that is odd while someone may be asleep on it, so that notifying costs no
 // system call otherwise. To wait: arm(), check the condition again, then futex_wait() on what
 // arm() returned.

@@ -45,7 +45,12 @@ void set_nested_lock_timeout(Timeout timeout) noexcept { nested_lock_timeout.sto
   }
   LockWait wait(sorted, timeout);
   wait.is_blocking_ = true;
-  while (!wait.poll(locks)) wait.places_.at(wait.blocker_->target->key()).sleep(wait.deadline_);
+  while (!wait.poll(locks)) {
+    // Nobody can call us to the other lines, and a seat there needs its heartbeat.
+    const auto longest = wait.places_.size() > 1 ? WaitLine::kLookInterval : kInterruptInterval;
+    wait.places_.at(wait.blocker_->target->key())
+        .sleep(wait.deadline_.remaining(wait.suspect_at_.remaining(longest)));
+  }
 }
 
 bool LockWait::poll(LockSet& locks) {

@@ -1,13 +1,20 @@
 // Fairness among those who wait for one lock.
 //
 // A queue in shared memory would need repair after every waiter's death. Instead each waiter draws
-// a number, and the oldest puts it on the cell's *seat*. Newcomers may overtake it, which keeps a
-// busy lock fast, until it has waited for a millisecond and marks the seat urgent.
+// a number, and the oldest puts it on the cell's *seat*. Newcomers may overtake it until it has sat
+// there for a millisecond and marks the seat urgent. So a crowded lock changes hands about once a
+// millisecond, not at every turn, which would leave it idle while each next holder wakes up.
+//
+// Only the seated waiter watches the lock. The others sleep until whoever leaves the seat *calls*
+// them by number, so a turn wakes about two, however many there are.
 //
 // The seat is only advice: it grants nothing. Its waiter shows a heartbeat, and anyone may take a
 // seat that has none. So a waiter that is dead, stopped or inside a signal handler is passed, and
-// one that was only slow sits down again.
+// one that was only slow sits down again. A call can be lost likewise, so every sleep ends by
+// itself: the sooner, the nearer to the seat.
 #pragma once
+
+#include <optional>
 
 #include "shm/lock/storage_lock.h"
 
@@ -16,6 +23,9 @@ namespace tensord::shm {
 // One waiter's place in line.
 class WaitLine {
  public:
+  // Calling advance() this often keeps a seat.
+  static constexpr std::chrono::milliseconds kLookInterval{5};
+
   // Whether a newcomer may try the lock without joining the line.
   static bool is_open(const LockCell& cell) noexcept {
     return (cell.seat.load(std::memory_order_relaxed) & kUrgent) == 0;
@@ -29,12 +39,11 @@ class WaitLine {
   WaitLine& operator=(const WaitLine&) = delete;
   ~WaitLine();
 
-  // Takes the seat unless an older waiter has it. Returns whether we may try the lock now. Call it
-  // every few milliseconds.
+  // Takes the seat unless an older waiter has it. Returns whether we may try the lock now.
   bool advance() noexcept;
 
-  // Sleeps until the holders leave (if seated) or the seat changes hands (if not), or briefly.
-  void sleep(const Deadline& deadline) noexcept;
+  // After advance(): sleeps until that is worth calling again, and for at most `longest`.
+  void sleep(std::chrono::nanoseconds longest) noexcept;
 
  private:
   static constexpr std::uint32_t kUrgent = 1;
@@ -42,11 +51,15 @@ class WaitLine {
   static constexpr std::uint32_t kNumberStep = 4;
 
   bool is_ours(std::uint32_t seat) const noexcept { return (seat & ~kUrgent) == number_; }
+  bool is_older(std::uint32_t seat) const noexcept;
+  void await_call(std::chrono::nanoseconds longest) const noexcept;
+  void call_next() const noexcept;
 
   StorageLock lock_;
   Mode mode_;
   std::uint32_t number_;
-  Deadline urgent_at_;
+  std::optional<Deadline> urgent_at_;  // Nothing while an older waiter has the seat.
+  int sleeps_on_seat_ = 0;
   std::uint32_t seen_ = 0;  // The seat as advance() left it.
 };
 

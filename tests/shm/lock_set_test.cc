@@ -154,6 +154,63 @@ TEST_F(LockSets, ALargeSetIsNotStarvedByHoldersOfItsParts) {
   }
 }
 
+// Behind a million numbers that have left, a waiter sleeps for over an hour unless it is called.
+TEST_F(LockSets, TheSeatGoesToTheOldestPastThoseWhoLeftDiedOrFroze) {
+  constexpr std::uint64_t kWaiters = 40;
+  const StorageLock lock = mappings[0][0]->storage_lock();
+  LockCell& cell = lock.cell();
+  std::atomic<std::uint64_t>& dismissed = mappings[0][1]->storage_lock().cell().version;
+  const GuardPtr guard = take({request(0, Mode::kWrite)});
+  cell.arrivals = -40U;  // The numbers wrap around on the way.
+  std::vector<test::Child> waiters;
+  std::vector<std::uint32_t> numbers;
+  for (std::uint64_t i = 0; i < kWaiters; ++i) {
+    if (i >= 30) cell.arrivals += 4'000'004;
+    numbers.push_back(cell.arrivals);
+    waiters.emplace_back([&] {
+      for (WaitLine line(lock, Mode::kWrite); dismissed <= i; line.sleep(std::chrono::hours(1)))
+        line.advance();
+    });
+    ASSERT_TRUE(eventually([&] { return cell.arrivals != numbers.back(); }));
+  }
+  const auto is_missing = [](std::uint64_t i) { return i % 7 == 0 || i == 20; };
+  for (std::uint64_t i = 0; i < kWaiters; ++i) {
+    if (!is_missing(i)) continue;
+    if (i % 2 == 0) {
+      waiters[i].kill();
+    } else {
+      waiters[i].stop();
+    }
+  }
+  for (std::uint64_t i = 0; i < kWaiters; ++i) {
+    if (is_missing(i)) continue;
+    ASSERT_TRUE(eventually([&] { return cell.seat / 4 == numbers[i] / 4; })) << i;
+    ASSERT_TRUE(eventually([&] { return !WaitLine::is_open(cell); }));
+    dismissed = i + 1;
+    ASSERT_EQ(waiters[i].wait(), 0);
+  }
+  EXPECT_EQ(cell.seat, 0);
+  release(guard);
+}
+
+TEST_F(LockSets, OneProbeFreesAllThatADeadReaderHeld) {
+  const auto hold_apart = [&] {
+    const GuardPtr held = take({request(0, Mode::kRead), request(2, Mode::kRead)});
+    _exit(0);
+  };
+  ASSERT_EQ(test::Child(hold_apart).wait(), 0);
+  const GuardPtr living = take({request(1, Mode::kWrite)});
+  const std::vector<LockRequest> all = {request(0, Mode::kWrite), request(1, Mode::kWrite),
+                                        request(2, Mode::kWrite)};
+  const auto wait_once = [&] {
+    LockSet locks;
+    return LockWait(all, kForever).poll(locks);
+  };
+  EXPECT_FALSE(std::async(std::launch::async, wait_once).get());
+  EXPECT_EQ(access(3), "w-w");
+  release(living);
+}
+
 TEST_F(LockSets, AMendCountsAtTheOutermostReleaseAndTheLastWordWins) {
   const StorageLock lock = mappings[0][0]->storage_lock();
   const LockRequest repair{mappings[0][0].get(), Mode::kWrite, true};
