@@ -73,7 +73,8 @@ void GuardedWork::close(std::unique_ptr<GuardedWork> work, std::shared_ptr<shm::
   guard->bar_entry();
   const auto close_later = [work = std::shared_ptr(std::move(work)), guard, ending] {
     while (!work->try_wait()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    shm::close_guard(guard, work->has_failed_ ? shm::Ending::kInterrupted : ending);
+    shm::close_guard(std::shared_ptr(guard),
+                     work->has_failed_ ? shm::Ending::kInterrupted : ending);
   };
   if (!cuda::run_in_background(close_later))
     shm::close_guard(std::move(guard), shm::Ending::kInterrupted);

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "client/tensor/lock_again.h"
 #include "client/tensor/tensor_impl.h"
 #include "shm/lock/guard_state.h"
 #include "shm/lock/lock_wait.h"
@@ -23,11 +24,18 @@ constexpr std::string_view kIsPickledCopy =
     " is a read-only copy that pickle made; pickle x.reference() to share the tensor, or clone() "
     "this one";
 
-[[gnu::always_inline]] inline Guard lock_one(shm::LockRequest&& request, Timeout timeout) {
-  if (!request.allow_torn && !*request.within && request.target->segment->external() == nullptr) {
-    if (std::shared_ptr<shm::GuardState> state = shm::try_reopen_guard(request)) [[likely]]
-      return Access::guard({}, std::move(state), nullptr);
-  }
+template <shm::Mode kMode>
+bool try_shortcut(const Tensor& tensor, std::shared_ptr<shm::GuardState>& state) {
+  const internal::TensorImpl& impl = impl_of(tensor);
+  return !Access::within(tensor) && impl.segment().external() == nullptr &&
+         (kMode == shm::Mode::kRead || !impl.readonly()) &&
+         shm::try_reopen_guard<kMode>(*impl.lock, state);
+}
+
+[[gnu::noinline]] Guard lock_one(const Tensor& tensor, shm::Mode mode, bool allow_torn,
+                                 Timeout timeout) {
+  shm::LockRequest request = mode == shm::Mode::kWrite ? write_request(tensor, allow_torn)
+                                                       : read_request(tensor, allow_torn);
   return Access::guard(std::span(&request, 1), timeout);
 }
 
@@ -157,18 +165,40 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
 }
 
 [[gnu::flatten]] Guard Tensor::read(Timeout timeout) const {
-  return lock_one(read_request(*this), timeout);
+  Guard guard;
+  guard.interruptions_ = interruptions_in_flight();
+  if (!try_shortcut<shm::Mode::kRead>(*this, guard.state_)) [[unlikely]]
+    guard = lock_one(*this, shm::Mode::kRead, false, timeout);
+  return guard;
 }
+
 [[gnu::flatten]] Guard Tensor::write(Timeout timeout) const {
-  return lock_one(write_request(*this), timeout);
+  Guard guard;
+  guard.interruptions_ = interruptions_in_flight();
+  if (!try_shortcut<shm::Mode::kWrite>(*this, guard.state_)) [[unlikely]]
+    guard = lock_one(*this, shm::Mode::kWrite, false, timeout);
+  return guard;
 }
 
 Guard Tensor::read(const ReadOptions& options) const {
-  return lock_one(read_request(*this, options.allow_torn), options.timeout);
+  return options.allow_torn ? lock_one(*this, shm::Mode::kRead, true, options.timeout)
+                            : read(options.timeout);
 }
 
 Guard Tensor::write(const WriteOptions& options) const {
-  return lock_one(write_request(*this, options.repair), options.timeout);
+  return options.repair ? lock_one(*this, shm::Mode::kWrite, true, options.timeout)
+                        : write(options.timeout);
+}
+
+[[gnu::flatten]] bool internal::try_lock_again(LockContext& context, const Tensor& tensor,
+                                               bool writes, Guard& empty) {
+  const LockContextScope scope(context);
+  std::shared_ptr<shm::GuardState> state;
+  if (!(writes ? try_shortcut<shm::Mode::kWrite>(tensor, state)
+               : try_shortcut<shm::Mode::kRead>(tensor, state)))
+    return false;
+  empty = Access::guard({}, std::move(state), nullptr);
+  return true;
 }
 
 Tensor Tensor::under(const Guard& guard) const {

@@ -11,6 +11,8 @@ namespace {
 
 bool is_closed(const std::shared_ptr<GuardState>& guard) noexcept { return !guard->is_open(); }
 
+[[gnu::noinline]] void drop(std::shared_ptr<GuardState>& guard) noexcept { guard.reset(); }
+
 [[gnu::tls_model("initial-exec")]] thread_local constinit ThreadGuards* of_this_thread = nullptr;
 
 }  // namespace
@@ -38,13 +40,12 @@ struct ThreadGuards {
     return nullptr;
   }
 
-  // The context's only guard, if just the context and `of_tasks` still refer to it.
-  [[gnu::noinline]] std::shared_ptr<GuardState> try_reopen_in_scope(const LockRequest& request) {
-    const Guards& guards = context();
-    if (guards.size() != 1 || of_tasks.empty() || guards[0] != of_tasks.back() ||
-        guards[0].use_count() > 2 || !guards[0]->try_reopen(request))
-      return nullptr;
-    return guards[0];
+  // The context's only guard, if just the context and `of_tasks` still refer to it. Otherwise null.
+  const std::shared_ptr<GuardState>* unused_in_scope() const noexcept {
+    const Guards& guards = scope->context_.guards_;
+    const bool is_unused = guards.size() == 1 && !of_tasks.empty() &&
+                           guards[0] == of_tasks.back() && guards[0].use_count() <= 2;
+    return is_unused ? guards.data() : nullptr;
   }
 
   void add(const std::shared_ptr<GuardState>& guard) {
@@ -86,9 +87,11 @@ void GuardState::open() {
   open_in_.store(fork_generation(), std::memory_order_release);
 }
 
-bool GuardState::try_reopen(const LockRequest& request) {
-  if (!hazard || !locks.try_take_again(request, *hazard)) return false;
-  write_.begin();
+bool GuardState::try_reopen(const Lockable& target, Mode mode) {
+  const StorageLock lock = target.storage_lock();
+  if (!hazard || !locks.try_take_again(target, lock, mode, *hazard)) [[unlikely]]
+    return false;
+  if (mode == Mode::kWrite) write_.begin(lock);
   open_in_.store(fork_generation(), std::memory_order_release);
   return true;
 }
@@ -114,27 +117,39 @@ void GuardState::close(Ending ending, bool is_shared) noexcept {
   return guard;
 }
 
-[[gnu::flatten]] std::shared_ptr<GuardState> try_reopen_guard(const LockRequest& request) {
+template <Mode kMode>
+[[gnu::flatten]] bool try_reopen_guard(const Lockable& target, std::shared_ptr<GuardState>& empty) {
   ThreadGuards* const thread = of_this_thread;
-  if (thread == nullptr) return nullptr;
-  if (thread->scope != nullptr) return thread->try_reopen_in_scope(request);
+  if (thread == nullptr) [[unlikely]]
+    return false;
+  if (thread->scope != nullptr) {
+    const std::shared_ptr<GuardState>* const unused = thread->unused_in_scope();
+    if (unused == nullptr || !(*unused)->try_reopen(target, kMode)) return false;
+    std::shared_ptr(*unused).swap(empty);
+    return true;
+  }
   if (thread->own.size() != 1 || thread->own[0] != thread->spare ||
-      !thread->spare->try_reopen(request))
-    return nullptr;
-  return std::move(thread->spare);
+      !thread->spare->try_reopen(target, kMode)) [[unlikely]]
+    return false;
+  empty.swap(thread->spare);
+  return true;
 }
+
+template bool try_reopen_guard<Mode::kRead>(const Lockable&, std::shared_ptr<GuardState>&);
+template bool try_reopen_guard<Mode::kWrite>(const Lockable&, std::shared_ptr<GuardState>&);
 
 void open_guard(const std::shared_ptr<GuardState>& guard) {
   ThreadGuards::get().add(guard);
   guard->open();
 }
 
-[[gnu::flatten]] void close_guard(std::shared_ptr<GuardState> guard, Ending ending) noexcept {
+[[gnu::flatten]] void close_guard(std::shared_ptr<GuardState>&& guard, Ending ending) noexcept {
   ThreadGuards* const thread = of_this_thread;
   const bool is_private = !guard->is_shared() && thread != nullptr && !thread->own.empty() &&
                           thread->own.back() == guard;
   guard->close(ending, !is_private);
-  if (is_private) thread->spare = std::move(guard);
+  if (is_private) thread->spare.swap(guard);
+  if (guard) drop(guard);
 }
 
 std::span<const std::shared_ptr<GuardState>> guards_of_context() {

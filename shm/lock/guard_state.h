@@ -19,7 +19,7 @@ struct GuardState {
   void open();
 
   // Takes one lock and opens, if LockSet::try_take_again() can.
-  bool try_reopen(const LockRequest& request);
+  bool try_reopen(const Lockable& target, Mode mode);
 
   // Lets no more code enter, ahead of close(). The locks stay held.
   void bar_entry() noexcept { open_in_.store(0, std::memory_order_relaxed); }
@@ -49,14 +49,16 @@ using Guards = std::vector<std::shared_ptr<GuardState>>;
 // Takes the locks as an open guard, which the calling code is inside from now on.
 std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests, Timeout timeout);
 
-// The same for one lock that is free, if the thread's last guard can serve again. Otherwise null.
-std::shared_ptr<GuardState> try_reopen_guard(const LockRequest& request);
+// The same for one lock that is free and whole, if the thread's last guard can serve again. It
+// puts that in `empty`, and returns whether it could.
+template <Mode kMode>
+bool try_reopen_guard(const Lockable& target, std::shared_ptr<GuardState>& empty);
 
 // The same for a guard whose locks have been taken.
 void open_guard(const std::shared_ptr<GuardState>& guard);
 
-// For any thread.
-void close_guard(std::shared_ptr<GuardState> guard, Ending ending) noexcept;
+// For any thread. It leaves `guard` null.
+void close_guard(std::shared_ptr<GuardState>&& guard, Ending ending) noexcept;
 
 // The calling code's guards, outermost first. Some may be closed. Valid until the next is opened.
 std::span<const std::shared_ptr<GuardState>> guards_of_context();

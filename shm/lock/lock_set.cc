@@ -28,7 +28,7 @@ const LockRequest& request_for(std::span<const LockRequest> sorted, const Run& r
 }
 
 // Gives up the first `count` locks of a hold, and its record.
-void unlock(Run& hold, std::uint32_t count) noexcept {
+[[gnu::noinline]] void unlock(Run& hold, std::uint32_t count) noexcept {
   if (hold.mode == Mode::kWrite) {
     while (count > 0) hold.lock(--count).unlock_write();
     return;
@@ -160,6 +160,7 @@ void LockSet::take(std::span<LockRequest> requests, Timeout timeout) {
 const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWait* wait) {
   runs_.clear();
   taken_ = 0;
+  is_one_lock_ = false;
   generation_ = fork_generation();
   is_held_ = true;
   try {
@@ -182,37 +183,40 @@ const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWa
     release();
     throw;
   }
+  is_one_lock_ = runs_.size() == 1 && runs_[0].count == 1 && runs_[0].entered == nullptr;
   return nullptr;
 }
 
-bool LockSet::try_take_again(const LockRequest& request, Hazard& hazard) {
-  const Lockable& target = *request.target;
-  const Segment& segment = *target.segment;
-  const StorageLock lock(segment, target.index);
-  if (runs_.size() != 1 || runs_[0].entered != nullptr || !WaitLine::is_open(lock.cell()))
+bool LockSet::try_take_again(const Lockable& target, StorageLock lock, Mode mode, Hazard& hazard) {
+  if (!is_one_lock_ || !WaitLine::is_open(lock.cell())) [[unlikely]]
     return false;
-  Run& run = runs_[0];
+  const Segment& segment = *target.segment;
   const SessionId self = segment.liveness().self();
-  run.first = target.key();
-  run.count = 1;
-  run.mode = request.mode;
-  run.allow_torn = request.allow_torn;
+  Run& run = runs_[0];
+  const LockKey key = target.key();
+  RecordIndex record = 0;
+  if (mode == Mode::kRead) {
+    record = claim_record(segment, self, key.second, 1);
+  } else if (!lock.try_write(self)) [[unlikely]] {
+    return false;
+  }
+  const bool is_usable =
+      (mode == Mode::kRead ? lock.confirm_read(record) : !target.is_replaced()) &&
+      !lock.is_marked_torn();
+  // Only now, since an atomic operation waits for all earlier stores.
+  run.first = key;
+  run.mode = mode;
+  run.allow_torn = false;
   run.segment = &segment;
   run.target = &target;
   run.users = 1;
-  if (request.mode == Mode::kWrite) {
-    if (!lock.try_write(self)) return false;
-  } else {
-    run.record = claim_record(segment, self, target.index, 1);
-  }
-  if ((request.mode == Mode::kRead ? !lock.confirm_read(run.record) : target.is_replaced()) ||
-      lock.is_marked_torn()) [[unlikely]] {
+  run.record = record;
+  if (!is_usable) [[unlikely]] {
     unlock(run, 1);
     return false;
   }
   run.hazard = &hazard;
   hazard.protect(target);
-  taken_ = 1;
   generation_ = fork_generation();
   is_held_ = true;
   return true;
@@ -298,12 +302,25 @@ void LockSet::keep_mapped(Hazard* hazard) {
 
 void LockSet::release(bool is_shared) noexcept {
   if (!std::exchange(is_held_, false)) return;
+  if (!is_one_lock_ || is_inherited()) [[unlikely]]
+    return release_runs(is_shared);
+  Run& hold = runs_[0];
+  if (!is_last_to_leave(hold, is_shared)) return;
+  const StorageLock lock = hold.lock(0);
+  if (hold.mode == Mode::kWrite) {
+    lock.unlock_write();
+  } else {
+    release_record(*hold.segment, hold.record);
+    lock.notify_writers();
+  }
+  let_unmap(hold);
+}
+
+[[gnu::noinline]] void LockSet::release_runs(bool is_shared) noexcept {
   if (is_inherited()) [[unlikely]] {
     for (Run& run : runs_) let_unmap(run);
     return;
   }
-  if (runs_.size() == 1 && taken_ == 1 && runs_[0].entered == nullptr) [[likely]]
-    return leave(runs_[0], is_shared);
   if (has_turns_) set_in_op(false);
   for (std::size_t i = runs_.size(); i-- > 0;) {
     Run& run = runs_[i];

@@ -76,7 +76,8 @@ class LockSet {
 
   // A shortcut for the usual case, in which the set had one hold of its own last time, and the
   // caller is inside no guard. If the lock is free and whole it takes it, and calls keep_mapped().
-  bool try_take_again(const LockRequest& request, Hazard& hazard);
+  // `lock` is the target's.
+  bool try_take_again(const Lockable& target, StorageLock lock, Mode mode, Hazard& hazard);
 
   // Lets the set outlive the caller's references to its targets. The hazard, if there is one, must
   // be clear and outlive the set's holds.
@@ -98,11 +99,13 @@ class LockSet {
   void plan(std::span<const LockRequest> sorted, bool shares_reads);
   void scatter_reads();
   void set_in_op(bool value) noexcept;
+  void release_runs(bool is_shared) noexcept;
 
   std::vector<Run> runs_;
   std::size_t taken_ = 0;  // The holds among this many runs have their locks.
   std::uint32_t generation_ = 0;
   bool is_held_ = false;
+  bool is_one_lock_ = false;  // Its last attempt took one lock, and entered none.
   bool is_for_op_ = false;
   bool has_turns_ = false;  // See Run::is_in_op.
 };

@@ -9,20 +9,31 @@
 namespace tensord::shm {
 namespace {
 
-bool try_claim_record(const Segment& segment, RecordIndex index, SessionId self, ReadRange range,
-                      bool reaps) noexcept {
+bool try_claim_record(const Segment& segment, RecordIndex index, SessionId self,
+                      std::uint64_t range, bool reaps) noexcept {
   ReaderRecord& record = segment.readers()[index];
   SessionId owner = record.owner.load(std::memory_order_relaxed);
   if (owner != 0 && !(reaps && reap_record(segment, index, owner))) return false;
   owner = 0;
   if (!record.owner.compare_exchange_strong(owner, self)) return false;
   if (record.range.load(std::memory_order_relaxed) == 0) [[likely]] {
-    record.range.store(range.pack(), std::memory_order_relaxed);
+    record.range.store(range, std::memory_order_relaxed);
   } else {
-    record.range.store(
-        range.pack());  // A dead owner left its range, so the claim announced nothing.
+    record.range.store(range);  // A dead owner left its range, so the claim announced nothing.
   }
   return true;
+}
+
+[[gnu::noinline]] RecordIndex claim_any_record(const Segment& segment, RecordIndex start,
+                                               SessionId self, std::uint64_t range) {
+  for (const bool reaps : {false, true}) {
+    for (std::uint32_t i = 0; i < kReaderRecords; ++i) {
+      const RecordIndex index = (start + i) % kReaderRecords;
+      if (try_claim_record(segment, index, self, range, reaps)) return index;
+    }
+  }
+  fail(ErrorCode::kOutOfMemory, "all ", kReaderRecords,
+       " read locks of its segment are held; release some, or spread the readers over copies");
 }
 
 }  // namespace
@@ -40,22 +51,18 @@ RecordIndex claim_record(const Segment& segment, SessionId self, std::uint32_t f
                          std::uint32_t count) {
   const ReadRange range{first, count, now_seconds()};
   // Threads start at different records, so that readers seldom share a cache line.
-  const std::uint64_t start =
-      (self ^ reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer())) * 0x9E3779B97F4A7C15 >>
-      32;
-  for (const bool reaps : {false, true}) {
-    for (std::uint32_t i = 0; i < kReaderRecords; ++i) {
-      const auto index = static_cast<RecordIndex>((start + i) % kReaderRecords);
-      if (try_claim_record(segment, index, self, range, reaps)) return index;
-    }
-  }
-  fail(ErrorCode::kOutOfMemory, "all ", kReaderRecords,
-       " read locks of its segment are held; release some, or spread the readers over copies");
+  const std::uint64_t hash =
+      (self ^ reinterpret_cast<std::uintptr_t>(__builtin_thread_pointer())) * 0x9E3779B97F4A7C15;
+  const auto start = static_cast<RecordIndex>((hash >> 32) % kReaderRecords);
+  if (try_claim_record(segment, start, self, range.pack(), false)) [[likely]]
+    return start;
+  return claim_any_record(segment, start, self, range.pack());
 }
 
 void release_record(const Segment& segment, RecordIndex record) noexcept {
-  segment.readers()[record].range.store(0, std::memory_order_release);
-  segment.readers()[record].owner.store(0, std::memory_order_release);
+  ReaderRecord& ours = segment.readers()[record];
+  ours.range.store(0, std::memory_order_release);
+  ours.owner.store(0, std::memory_order_release);
 }
 
 bool reap_record(const Segment& segment, RecordIndex record, SessionId owner) noexcept {
@@ -72,7 +79,7 @@ std::shared_ptr<ScatteredRecord> ScatteredRecord::try_claim(std::shared_ptr<cons
   const Segment& mapped = *record->segment_;
   const ReadRange range{first, ReadRange::kScattered, now_seconds()};
   for (; record->index_ < kReaderRecords; record->index_ += kRecordsPerGroup) {
-    if (!try_claim_record(mapped, record->index_, self, range, true)) continue;
+    if (!try_claim_record(mapped, record->index_, self, range.pack(), true)) continue;
     record->generation_ = fork_generation();
     for (std::uint32_t lock = first; lock < mapped.lock_count(); lock = mapped.next_cell(lock)) {
       // What a dead owner of the record has left would hold up writers for nothing.

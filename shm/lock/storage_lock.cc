@@ -15,7 +15,8 @@ bool StorageLock::try_write(SessionId self) const noexcept {
   if (word.owner() != 0 || !cell_.writer.compare_exchange_strong(word.bits, word.taken_by(self)))
     return false;
   cell_.since.store(now_seconds(), std::memory_order_relaxed);
-  if (cell_.reader_groups.load() == 0 || outlast_readers()) [[likely]]
+  // Through a copy, so that this object can stay in registers.
+  if (cell_.reader_groups.load() == 0 || StorageLock(*this).outlast_readers()) [[likely]]
     return true;
   unlock_write();
   return false;

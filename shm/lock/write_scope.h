@@ -20,22 +20,26 @@ class WriteScope {
   // Call before the first byte changes. Until then, a death tears nothing and the release is not a
   // new version.
   void begin() noexcept {
-    for_each_lock([](const LockSet::Run&, const StorageLock& lock) { lock.begin_writing(); });
+    is_repair_ = false;
+    for_each_lock([this](const LockSet::Run& run, const StorageLock& lock) {
+      lock.begin_writing();
+      is_repair_ = is_repair_ || run.allow_torn;
+    });
+    has_begun_ = true;
+  }
+
+  // The same, but quicker, for a set that has only that lock and is no repair.
+  void begin(const StorageLock& only) noexcept {
+    only.begin_writing();
+    is_repair_ = false;
     has_begun_ = true;
   }
 
   // Call before the release.
   void end(Ending ending) noexcept {
-    if (!std::exchange(has_begun_, false) || locks_.is_inherited()) return;
-    for_each_lock([ending](const LockSet::Run& run, const StorageLock& lock) {
-      if (ending == Ending::kInterrupted) {
-        lock.tear();
-      } else if (run.allow_torn && ending == Ending::kComplete) {
-        lock.mend();
-      } else if (run.allow_torn) {
-        lock.cancel_mend();
-      }
-    });
+    if (std::exchange(has_begun_, false) && (is_repair_ || ending == Ending::kInterrupted))
+        [[unlikely]]
+      tear_or_mend(ending);
   }
 
   // Runs an op. `body` gets begin() as a function, to call once its checks have passed. So one that
@@ -52,6 +56,19 @@ class WriteScope {
   }
 
  private:
+  [[gnu::noinline]] void tear_or_mend(Ending ending) const noexcept {
+    if (locks_.is_inherited()) return;
+    for_each_lock([ending](const LockSet::Run& run, const StorageLock& lock) {
+      if (ending == Ending::kInterrupted) {
+        lock.tear();
+      } else if (run.allow_torn && ending == Ending::kComplete) {
+        lock.mend();
+      } else if (run.allow_torn) {
+        lock.cancel_mend();
+      }
+    });
+  }
+
   template <typename Visit>
   void for_each_lock(const Visit& visit) const noexcept {
     for (const LockSet::Run& run : locks_.runs()) {
@@ -62,6 +79,7 @@ class WriteScope {
 
   LockSet& locks_;
   bool has_begun_ = false;
+  bool is_repair_ = false;  // Of any of the locks.
 };
 
 }  // namespace tensord::shm

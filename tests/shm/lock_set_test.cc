@@ -216,10 +216,10 @@ TEST_F(LockSets, AMendCountsAtTheOutermostReleaseAndTheLastWordWins) {
   const LockRequest repair{mappings[0][0].get(), Mode::kWrite, true};
   const auto is_torn_after = [&](Ending inner, Ending outer) {
     close_guard(take({repair}), Ending::kInterrupted);
-    const GuardPtr guard = take({repair});
+    GuardPtr guard = take({repair});
     close_guard(take({repair}), inner);
     EXPECT_TRUE(lock.is_torn());
-    close_guard(guard, outer);
+    close_guard(std::move(guard), outer);
     return lock.is_torn();
   };
   for (const Ending inner : {Ending::kComplete, Ending::kAbandoned, Ending::kInterrupted}) {
