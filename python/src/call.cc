@@ -34,17 +34,18 @@ LockContext* context_in(PyObject* capsule) noexcept {
 
 // Whether `holder` leads to `value` within that many steps, through objects that nothing else
 // refers to. If so, there is no other way to `value`.
-bool holds_alone(PyObject* holder, PyObject* value, int steps) noexcept {
-  struct Search {
-    PyObject* value;
-    int steps;
-  } search{value, steps - 1};
-  const visitproc visit = [](PyObject* held, void* argument) -> int {
-    const auto [sought, left] = *static_cast<const Search*>(argument);
-    return Py_REFCNT(held) == 1 && (held == sought || holds_alone(held, sought, left)) ? 1 : 0;
+template <int kSteps>
+bool holds_alone(PyObject* holder, void* value) noexcept {
+  const visitproc visit = [](PyObject* held, void* sought) -> int {
+    if (Py_REFCNT(held) != 1) return 0;
+    if constexpr (kSteps > 1) {
+      if (held != sought) return holds_alone<kSteps - 1>(held, sought) ? 1 : 0;
+    }
+    return held == sought ? 1 : 0;
   };
-  return steps > 0 && holder != nullptr && PyObject_IS_GC(holder) != 0 &&
-         Py_TYPE(holder)->tp_traverse(holder, visit, &search) != 0;
+  const PyTypeObject* const type = Py_TYPE(holder);
+  return (type->tp_flags & Py_TPFLAGS_HAVE_GC) != 0 && type->tp_is_gc == nullptr &&
+         type->tp_traverse(holder, visit, value) != 0;
 }
 
 // Borrowed from the running code's context. Null until that has had a guard.
@@ -76,14 +77,21 @@ LockContext context_to_extend() {
   return std::move(present);
 }
 
+// The steps are context, mapping, node.
+LockContext* unshared_context() {
+  PyObject* const capsule = current_capsule();
+  return capsule != nullptr && holds_alone<3>(PyThreadState_Get()->context, capsule)
+             ? context_in(capsule)
+             : nullptr;
+}
+
 // Nothing resets it, since a guard may be left in another context. A closed guard counts for
 // nothing.
 void set_current_context(LockContext context) {
   // Setting the variable costs as much as all the rest of a lock. If no copy of the context shares
-  // its value, changing that in place comes to the same. The steps are context, mapping, node.
-  if (PyObject* const present = current_capsule();
-      present != nullptr && holds_alone(PyThreadState_Get()->context, present, 3)) {
-    *context_in(present) = std::move(context);
+  // its value, changing that in place comes to the same.
+  if (LockContext* const present = unshared_context()) {
+    *present = std::move(context);
     return;
   }
   auto owned = std::make_unique<LockContext>(std::move(context));

@@ -16,6 +16,7 @@ namespace nb = nanobind;
 LockContext current_context();
 LockContext context_to_extend();  // The same, for a guard to join before it is set again.
 void set_current_context(LockContext context);
+LockContext* unshared_context();  // To change in place. Null if another task may see it.
 void create_context_variable();
 
 // Whether an exception of that class stops the program from outside, as Ctrl-C, SystemExit and

@@ -5,6 +5,7 @@
 #include <array>
 #include <limits>
 
+#include "client/tensor/lock_again.h"
 #include "python/src/bridge.h"
 
 namespace tensord::python {
@@ -64,13 +65,8 @@ class LentHandle {
 // Locks when it is entered. It can be entered again, nested and by several threads or tasks.
 class Lock {
  public:
-  Lock(One one, const LockOptions& options)
-      : target_(std::move(one)), options_(options), is_on_gpu_(tensor().device().is_cuda()) {}
-
-  Lock(Several several, const LockOptions& options)
-      : options_(options), is_on_gpu_(any_on_gpu(several.read) || any_on_gpu(several.write)) {
-    target_ = std::move(several);
-  }
+  template <typename Target>
+  Lock(Target target, const LockOptions& options) : target_(std::move(target)), options_(options) {}
 
   Lock(const Lock&) = delete;
   Lock& operator=(const Lock&) = delete;
@@ -90,6 +86,7 @@ class Lock {
   }
 
   nb::object enter() {
+    if (nb::object held = try_shortcut()) return held;
     LockContext context = context_to_extend();
     Guard taken = call(context, Work::kShort, [this] { return take(); });
     return adopt(std::move(taken), std::move(context));
@@ -98,6 +95,7 @@ class Lock {
   // Begins a block with a guard that has joined `context`, and returns what it yields.
   nb::object adopt(Guard taken, LockContext context) {
     try {
+      is_on_gpu_ = is_on_gpu();
       set_current_context(std::move(context));
       nb::object held = target_.index() == 0 ? lent.lend(tensor().under(taken)) : nb::none();
       // A signal from the time of the wait must not interrupt the block, and tear for nothing.
@@ -113,11 +111,16 @@ class Lock {
   }
 
   void exit(PyObject* exception_type) {
-    Guard left = remove_guard();
-    lent.take_back();
     const auto end = exception_type == Py_None         ? &Guard::release
                      : is_interruption(exception_type) ? &Guard::tear
                                                        : &Guard::abandon;
+    if (count_ == 1 && !is_on_gpu_) [[likely]] {
+      count_ = 0;
+      (first_.*end)();
+      return lent.take_back();
+    }
+    Guard left = remove_guard();
+    lent.take_back();
     if (is_on_gpu_) [[unlikely]]
       return call(Work::kLong, [&] { (left.*end)(); });  // It waits for the GPU.
     (left.*end)();
@@ -126,6 +129,31 @@ class Lock {
  private:
   const Tensor& tensor() const { return *nb::inst_ptr<Tensor>(std::get<One>(target_).tensor); }
   Guard& guard(std::size_t index) { return index == 0 ? first_ : more_[index - 1]; }
+
+  bool is_on_gpu() const {
+    const Several* const all = std::get_if<Several>(&target_);
+    return all != nullptr ? any_on_gpu(all->read) || any_on_gpu(all->write)
+                          : tensor().device().is_cuda();
+  }
+
+  // For one free lock in host memory, outside any guard. Returns what the block gets, or null if
+  // it took nothing.
+  nb::object try_shortcut() {
+    const One* const one = std::get_if<One>(&target_);
+    if (one == nullptr || count_ > 0 || options_.allow_torn) return {};
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();  // As in adopt().
+    LockContext* const context = unshared_context();
+    const Tensor& own = tensor();
+    if (context == nullptr || !internal::try_lock_again(*context, own, one->writes, first_))
+      return {};
+    count_ = 1;
+    try {
+      return lent.lend(own.under(first_));
+    } catch (...) {
+      remove_guard().abandon();
+      throw;
+    }
+  }
 
   // It begins with the GIL.
   Guard take() const {
@@ -158,7 +186,7 @@ class Lock {
 
   std::variant<One, Several> target_;
   LockOptions options_;
-  bool is_on_gpu_;
+  bool is_on_gpu_ = false;  // Known once it has been entered.
   std::size_t count_ = 0;
   Guard first_;  // Apart, so that the usual case allocates nothing.
   std::vector<Guard> more_;
@@ -245,10 +273,11 @@ PyObject* tensors_of_lock(PyObject* self, PyObject* /*unused*/) noexcept {
   });
 }
 
+PyCFunction as_method(auto* function) {
+  return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
+}
+
 nb::object make_lock_type() {
-  const auto as_method = [](auto function) {
-    return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function));
-  };
   static std::array<PyMethodDef, 7> methods = {
       {{"__enter__", enter_lock, METH_NOARGS, nullptr},
        {"__exit__", as_method(exit_lock), METH_FASTCALL, nullptr},
@@ -278,11 +307,54 @@ struct OpenScope {
   std::optional<StreamScope> scope;
 };
 
+// Tensor.write() or read(). They too bypass nanobind, which took a tenth of a `with` block.
 template <bool kWrites>
-nb::object lock_one(nb::pointer_and_handle<Tensor> self, nb::handle timeout,
-                    nb::handle accepts_torn) {
-  if (kWrites && self.p->readonly()) self.p->write().release();  // Raises here, not at the `with`.
-  return new_lock(One{nb::borrow(self.h), kWrites}, {to_timeout(timeout), to_flag(accepts_torn)});
+PyObject* lock_tensor(PyObject* self, PyObject* const* arguments, Py_ssize_t count,
+                      PyObject* keywords) noexcept {
+  return from_cpython([&] {
+    constexpr const char* kFlag = kWrites ? "repair" : "allow_torn";
+    LockOptions options;
+    bool is_known = count <= 1;
+    if (count == 1) options.timeout = to_timeout(arguments[0]);
+    for (Py_ssize_t i = 0; keywords != nullptr && i < PyTuple_GET_SIZE(keywords); ++i) {
+      PyObject* const keyword = PyTuple_GET_ITEM(keywords, i);
+      if (count == 0 && PyUnicode_CompareWithASCIIString(keyword, "timeout") == 0) {
+        options.timeout = to_timeout(arguments[i]);
+      } else if (PyUnicode_CompareWithASCIIString(keyword, kFlag) == 0) {
+        options.allow_torn = to_flag(arguments[count + i]);
+      } else {
+        is_known = false;
+      }
+    }
+    if (!is_known) {
+      PyErr_Format(PyExc_TypeError, "%s() takes only one timeout, and the keyword %s",
+                   kWrites ? "write" : "read", kFlag);
+      throw nb::python_error();
+    }
+    const Tensor& tensor =
+        nb::inst_ready(self) ? *nb::inst_ptr<Tensor>(self) : to_tensor(self, "self");
+    if (kWrites && tensor.readonly()) tensor.write().release();  // Raises here, not at the `with`.
+    return new_lock(One{nb::borrow(self), kWrites}, options);
+  });
+}
+
+void bind_lock_methods(TensorClass& tensor) {
+  static std::array<PyMethodDef, 2> methods = {
+      {{"write", as_method(lock_tensor<true>), METH_FASTCALL | METH_KEYWORDS,
+        "write($self, /, timeout=None, *, repair=False)\n--\n\n"
+        "The exclusive lock, for `with` or `async with`. Leaving makes a new version, and an\n"
+        "interruption such as Ctrl-C or cancellation leaves the tensor torn.\n\n"
+        "It yields a handle whose ops are inside the lock from any thread or task. With\n"
+        "`repair` it also locks a torn tensor, which leaving without an exception mends."},
+       {"read", as_method(lock_tensor<false>), METH_FASTCALL | METH_KEYWORDS,
+        "read($self, /, timeout=None, *, allow_torn=False)\n--\n\n"
+        "The shared lock, for `with` or `async with`. It yields a handle, as write() does."}}};
+  for (PyMethodDef& method : methods) {
+    const nb::object bound =
+        nb::steal(PyDescr_NewMethod(reinterpret_cast<PyTypeObject*>(tensor.ptr()), &method));
+    if (!bound.is_valid()) throw nb::python_error();
+    tensor.attr(method.ml_name) = bound;
+  }
 }
 
 std::uint64_t to_version(const Tensor& tensor, nb::handle newer_than) {
@@ -306,15 +378,9 @@ void bind_locks(nb::module_& module, TensorClass& tensor) {
   nb::class_<OpenScope>(module, "StreamScope")
       .def(nb::init<std::uintptr_t>())
       .def("close", [](OpenScope& self) { self.scope.reset(); });
+  bind_lock_methods(tensor);
   const auto timeout = any("timeout") = nb::none();
   tensor
-      .def("write", lock_one<true>, timeout, nb::kw_only(), any("repair") = false,
-           "The exclusive lock, for `with` or `async with`. Leaving makes a new version, and an\n"
-           "interruption such as Ctrl-C or cancellation leaves the tensor torn.\n\n"
-           "It yields a handle whose ops are inside the lock from any thread or task. With\n"
-           "`repair` it also locks a torn tensor, which leaving without an exception mends.")
-      .def("read", lock_one<false>, timeout, nb::kw_only(), any("allow_torn") = false,
-           "The shared lock, for `with` or `async with`. It yields a handle, as write() does.")
       .def_prop_ro(
           "stale", &Tensor::stale,
           "Whether its name has been deleted, or given to another tensor.\n\n"

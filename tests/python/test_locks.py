@@ -1,6 +1,7 @@
 """What Python adds to the locks: `with`, the GIL, Ctrl-C and the interpreter's exit."""
 
 import contextlib
+import contextvars
 import signal
 import threading
 import weakref
@@ -37,6 +38,43 @@ def test_a_finished_block_keeps_no_memory(store):
     with store.create(None, 2**20).write():
         assert store.status().used_bytes > before
     eventually(lambda: store.status().used_bytes == before)
+
+
+def test_a_lock_that_is_taken_again_and_again_is_like_a_first_one(store):
+    tensor = store.create("x", 1)
+    lock = tensor.write()
+    for _ in range(3):
+        with lock:
+            earlier = contextvars.copy_context()
+    for _ in range(3):
+        with lock, lock, pytest.raises(tensord.Timeout):
+            earlier.run(tensor.read(timeout=0).__enter__)
+    assert tensor.version == 6
+    for error, torn in (KeyError, False), (KeyboardInterrupt, True):
+        with tensor.read():
+            pass
+        with pytest.raises(error), tensor.write():
+            raise error
+        assert tensor.torn == torn
+    with pytest.raises(tensord.Torn):
+        tensor.read().__enter__()
+
+
+def test_a_lock_refuses_wrong_arguments(store):
+    tensor = store.create("x", 1)
+    for wrong in (
+        lambda: tensor.write(1, True),
+        lambda: tensor.write(1, timeout=1),
+        lambda: tensor.write(allow_torn=True),
+        lambda: tensor.read(repair=True),
+        lambda: tensor.read("1"),
+        lambda: tensord.Tensor.write(None),
+        tensord.Tensor.__new__(tensord.Tensor).write,
+    ):
+        with pytest.raises(TypeError):
+            wrong()
+    with tensor.write(0, repair=True), tensor.read(allow_torn=True, timeout=0):
+        pass
 
 
 def test_one_lock_object_serves_many_threads(store):
