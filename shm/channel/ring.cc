@@ -21,8 +21,8 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 // A waiter spins, then offers its core to whoever else wants it, then sleeps. A long spin outlasts
 // the other side's turn in Python, but is wasted if that side needs this core. So after one that
 // was in vain, the next few are short.
-constexpr int kLongSpin = 256;
-constexpr int kShortSpin = 64;
+constexpr int kLongSpin = 144;
+constexpr int kShortSpin = 36;
 constexpr int kShortSpinsAfterWaste = 31;
 constexpr auto kYieldTime = 50us;
 
@@ -245,6 +245,8 @@ template <auto kAttempt>
     if (short_spins > 0) short_spins_.store(short_spins - 1, kRelaxed);
     for (int left = short_spins > 0 ? kShortSpin : kLongSpin; left > 0; --left) {
       if (const Claim claim = attempt()) return claim;
+      // Twice, since a look between a sender's claim and its commit takes the cache line from it.
+      cpu_relax();
       cpu_relax();
     }
     if (short_spins == 0) short_spins_.store(kShortSpinsAfterWaste, kRelaxed);
