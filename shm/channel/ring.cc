@@ -21,8 +21,8 @@ constexpr auto kRelaxed = std::memory_order_relaxed;
 // A waiter spins, then offers its core to whoever else wants it, then sleeps. A long spin outlasts
 // the other side's turn in Python, but is wasted if that side needs this core. So after one that
 // was in vain, the next few are short.
-constexpr int kLongSpin = 256;
-constexpr int kShortSpin = 64;
+constexpr int kLongSpin = 144;
+constexpr int kShortSpin = 36;
 constexpr int kShortSpinsAfterWaste = 31;
 constexpr auto kYieldTime = 50us;
 
@@ -38,15 +38,6 @@ std::uint64_t value_of(std::uint64_t word) noexcept { return word >> kOwnerShift
 
 std::uint64_t make_word(SlotState state, std::uint64_t value) noexcept {
   return value << kOwnerShift | static_cast<std::uint64_t>(state);
-}
-
-// Reading a word and then changing it would fetch its cache line from the other core twice.
-void prefetch_for_writing(const void* address) noexcept {
-#if defined(__x86_64__)
-  asm("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
-#else
-  __builtin_prefetch(address, 1);
-#endif
 }
 
 // A few times cheaper than the exact clock.
@@ -76,7 +67,6 @@ Ring::Ring(const Segment& segment, const Contents& channel) noexcept
       rows_(array_in(segment, queue_, 2)) {}
 
 [[gnu::flatten]] Ring::Claim Ring::claim_empty(Timeout timeout) {
-  prefetch_for_writing(words_);
   const SessionId self = liveness_.self();
   const Claim claim = try_empty(self);
   return claim ? claim : wait<&Ring::try_empty>(header_.for_senders, self, timeout);
@@ -255,6 +245,8 @@ template <auto kAttempt>
     if (short_spins > 0) short_spins_.store(short_spins - 1, kRelaxed);
     for (int left = short_spins > 0 ? kShortSpin : kLongSpin; left > 0; --left) {
       if (const Claim claim = attempt()) return claim;
+      // Twice, since a look between a sender's claim and its commit takes the cache line from it.
+      cpu_relax();
       cpu_relax();
     }
     if (short_spins == 0) short_spins_.store(kShortSpinsAfterWaste, kRelaxed);
