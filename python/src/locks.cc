@@ -139,9 +139,10 @@ class Lock {
   // For one free lock in host memory, outside any guard. Returns what the block gets, or null if
   // it took nothing.
   nb::object try_shortcut() {
+    // As in adopt(), but first, since a handler may enter this very object.
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
     const One* const one = std::get_if<One>(&target_);
     if (one == nullptr || count_ > 0 || options_.allow_torn) return {};
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();  // As in adopt().
     LockContext* const context = unshared_context();
     const Tensor& own = tensor();
     if (context == nullptr || !internal::try_lock_again(*context, own, one->writes, first_))
