@@ -12,7 +12,6 @@ import numpy as np
 import tensord
 import torch
 import torch.multiprocessing as multiprocessing
-from lock_cases import lock_cases
 from timing import Case, Timer, seconds_of
 
 BATCH = (64, 3, 224, 224)
@@ -198,7 +197,6 @@ def fill_alone() -> Timer:
 
 
 def channel_cases(store: tensord.Store) -> Iterator[Case]:
-    yield from lock_cases(store)
     trip = functools.cache(lambda: channel_round_trip(store))
     batches = functools.cache(lambda: channel_batches(store))
     queue = "`torch.multiprocessing.Queue`"

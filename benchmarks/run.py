@@ -11,6 +11,7 @@ import tensord
 from bundle_cases import bundle_cases, report_attaching, report_growth
 from call_cases import call_cases
 from channel_cases import channel_cases
+from lock_cases import lock_cases
 from memory_cases import large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
 from op_cases import op_cases, report_ops
@@ -39,6 +40,7 @@ def main() -> None:
             *large_put_cases(store),
             *model_cases(store),
             *bundle_cases(store),
+            *lock_cases(store),
             *channel_cases(store),
         )
         ours = (measure(case) for case in cases if options.words in case.title)
