@@ -173,11 +173,10 @@ TEST_F(CrashPoints, ManyNamesChangeAllOrNoneAndOnce) {
     const std::vector large(kMiB, value);
     return store.put_many({{"a", value}, {"b", large}, {"c", value}}, {.overwrite = true});
   };
-  const auto version_of_last = [&] { return store.list("c").at(0).version; };
   bool crashed = true;
   for (int point = 1; crashed; ++point) {
     const std::vector<Tensor> old = put_all(0);
-    const std::uint64_t before = version_of_last();
+    const std::uint64_t before = store.publish("clock", {});
     start_hooked(daemon, {{"TENSORD_TEST_CRASH_AT", std::to_string(point)}});
     Child client([&] { put_all(1); });
     ASSERT_TRUE(eventually([&] { return daemon.process().has_ended() || client.has_ended(); }));
@@ -186,7 +185,7 @@ TEST_F(CrashPoints, ManyNamesChangeAllOrNoneAndOnce) {
     SCOPED_TRACE(point_in(daemon.log()));
     daemon.start();
     ASSERT_EQ(client.wait(), 0);
-    EXPECT_EQ(version_of_last(), before + 3);
+    EXPECT_EQ(store.publish("clock", {}), before + 4);
     for (const Tensor& tensor : store.open_many({"a", "b", "c"}))
       EXPECT_EQ(tensor.view({-1}).tolist<int>().back(), 1);
     for (const Tensor& tensor : old) EXPECT_ERROR(kConflict, "has been replaced", tensor.add_(1));
