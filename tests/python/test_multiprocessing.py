@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import signal
 import time
 
@@ -56,8 +57,9 @@ def test_pools_pass_and_return_references(store, method):
 
 def proportional_kib(pid, address):
     with open(f"/proc/{pid}/smaps") as smaps:
-        mapping = smaps.read().split(f"\n{address:x}-")[1]
-    return int(mapping.split("\nPss:")[1].split()[0])
+        mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^Pss: +(\d+)", smaps.read())
+    (kib,) = (kib for start, end, kib in mappings if int(start, 16) <= address < int(end, 16))
+    return int(kib)
 
 
 class Probe(torch.utils.data.Dataset):
