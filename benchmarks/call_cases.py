@@ -33,10 +33,11 @@ def peer_puts() -> float:
 
 
 def peer_opens(size: int) -> float:
-    def read(name: str) -> None:
+    def read(name: str) -> object:
         block = SharedMemory(name)
-        np.ndarray(size, np.uint8, block.buf)[0]
+        first = np.ndarray(size, np.uint8, block.buf)[0]
         block.close()
+        return first
 
     with contextlib.ExitStack() as blocks:
         names = []
@@ -103,9 +104,13 @@ def unnamed_cases(store: tensord.Store) -> Iterator[Case]:
 
         return lambda: for_each(run)() / 10
 
+    def peer() -> object:
+        share: Callable[[], object] = torch.empty(1024).share_memory_
+        return share()
+
     def case(what: str, make: Callable[[], object]) -> Case:
         title = f"unnamed 4 KiB, {what} / PyTorch's `share_memory_()`"
-        return Case(title, 5, lambda: (loop(make), loop(lambda: torch.empty(1024).share_memory_())))
+        return Case(title, 5, lambda: (loop(make), loop(peer)))
 
     source = torch.ones(1024)
     for what, make in {

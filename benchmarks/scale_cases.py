@@ -47,7 +47,7 @@ class Daemon:
             return (time.perf_counter() - start) / CALLS
 
         store = self.store
-        return [*map(time_of, (store.open, store.delete, lambda name: store.put(name, VALUE)))]
+        return [time_of(store.open), time_of(store.delete), time_of(lambda n: store.put(n, VALUE))]
 
     def restart(self) -> float:
         self.process.kill()
