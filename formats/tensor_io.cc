@@ -53,10 +53,6 @@ Fd open_regular_file(const std::string& path) {
   return file;
 }
 
-std::size_t bytes_in(const ops::View& view) {
-  return static_cast<std::size_t>(numel(view.shape)) * element_size(view.dtype);
-}
-
 ByteReader reader_at(int fd, std::uint64_t offset) {
   return [fd, offset](std::span<std::byte> into) mutable {
     // Reading it again on this thread tells why it failed.

@@ -35,6 +35,4 @@ void pass_row_major(const ops::View& view, const ByteWriter& write);
 
 void write_row_major(int fd, std::uint64_t offset, const ops::View& view);
 
-std::size_t bytes_in(const ops::View& view);
-
 }  // namespace tensord::formats

@@ -25,10 +25,6 @@ std::shared_ptr<std::byte> host_scratch(std::uint64_t bytes) {
   return {data, [](std::byte* unused) { ::operator delete(unused); }};
 }
 
-std::uint64_t bytes_in(const View& view) {
-  return static_cast<std::uint64_t>(numel(view.shape)) * element_size(view.dtype);
-}
-
 // Whether it is one of a run of bytes in host memory, to another.
 bool is_plain_copy(const View& to, const View& from) {
   return to.accelerator == nullptr && from.accelerator == nullptr && to.dtype == from.dtype &&
@@ -96,6 +92,10 @@ PrivateCopy::PrivateCopy(const View& source, DType dtype, const Accelerator* acc
 HostBytes::HostBytes(const View& view) {
   const bool will_do = view.accelerator == nullptr && is_contiguous(view.shape, view.strides);
   bytes_ = {will_do ? view.data : copy_.emplace(view, view.dtype).view().data, bytes_in(view)};
+}
+
+std::size_t bytes_in(const View& view) {
+  return static_cast<std::size_t>(numel(view.shape)) * element_size(view.dtype);
 }
 
 Scalar read_scalar(const View& view) {

@@ -59,6 +59,9 @@ void write_from_host(const View& chunk, const std::function<void(const View&)>& 
 // From host memory to the accelerator's, or else the host's. It has finished on return.
 void copy_bytes(std::byte* to, const Accelerator* accelerator, std::span<const std::byte> from);
 
+// Of its elements, without any gaps between them.
+std::size_t bytes_in(const View& view);
+
 // copy() past the cache, if it is a plain one in host memory, of at least that many bytes.
 bool try_bulk_copy(const Destination& out, const View& source, std::uint64_t least_bytes);
 

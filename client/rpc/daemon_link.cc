@@ -29,11 +29,11 @@ Fd dial(const std::string& path, int type, const Deadline& deadline) {
   return fd;
 }
 
+}  // namespace
+
 Timeout sum(Timeout a, Timeout b) {
   return a.is_forever() || b.is_forever() ? kForever : Timeout(a.duration() + b.duration());
 }
-
-}  // namespace
 
 std::string method_path(std::string_view method) {
   return str_cat("/tensord.v1.TensorService/", method);

@@ -16,6 +16,8 @@ namespace tensord::client {
 
 struct GrpcStatus;
 
+Timeout sum(Timeout a, Timeout b);
+
 // For a method of tensord.v1.TensorService.
 std::string method_path(std::string_view method);
 

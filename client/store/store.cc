@@ -55,11 +55,10 @@ class Copy {
   std::uint64_t bytes() const { return nbytes(layout_); }
 
   Outline outline() const {
-    return {EntryKind::kTensor,
-            {bytes()},
-            {{"", 0,
-              options_.placement ? *options_.placement
-                                 : Placement{layout_.dtype, layout_.shape, layout_.strides}}}};
+    Outline outline{EntryKind::kTensor};
+    outline.add("", layout_.shape, layout_.dtype);
+    if (options_.placement) outline.members[0].placement = *options_.placement;
+    return outline;
   }
 
   internal::Place place() const {

@@ -297,10 +297,7 @@ std::vector<Attached> StoreImpl::open_many(std::span<const std::string> addresse
     }
     return !request.keep();
   };
-  const Timeout allowance =
-      timeout.is_forever()
-          ? kForever
-          : Timeout(timeout.duration() + time_to_describe(addresses.size()).duration());
+  const Timeout allowance = client::sum(timeout, time_to_describe(addresses.size()));
   for (; all.size() < addresses.size(); request.set_keep(true)) {
     link_.call("OpenMany", request, response,
                {.allowance = allowance,

@@ -22,16 +22,11 @@ ServingStatus status_of(const ServiceName& service, const StopGate& stop) {
   return status;
 }
 
-ServiceName receive_service(MessageStream& stream) {
-  ServiceName service;
-  if (!stream.receive(service)) fail_invalid("the stream has no request");
-  return service;
-}
-
 }  // namespace
 
 void check_health(const CallContext& call, MessageStream& stream) {
-  const ServiceName service = receive_service(stream);
+  ServiceName service;
+  stream.receive_first(service);
   const ServingStatus status = status_of(service, call.stop);
   if (status.value() == kServiceUnknown)
     fail(ErrorCode::kNotFound, "there is no service ", quote(service.value()));
@@ -39,7 +34,8 @@ void check_health(const CallContext& call, MessageStream& stream) {
 }
 
 void watch_health(const CallContext& call, MessageStream& stream) {
-  const ServiceName service = receive_service(stream);
+  ServiceName service;
+  stream.receive_first(service);
   for (std::uint32_t sent = 0;; std::this_thread::sleep_for(kInterruptInterval / 2)) {
     const bool is_over = call.cancelled();  // First, so that the client hears of a stop.
     const ServingStatus status = status_of(service, call.stop);

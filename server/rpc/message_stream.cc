@@ -106,6 +106,10 @@ bool MessageStream::receive(google::protobuf::Message& request) {
   return true;
 }
 
+void MessageStream::receive_first(google::protobuf::Message& request) {
+  if (!receive(request)) fail_invalid("the stream has no request");
+}
+
 void MessageStream::reply(const grpc::ByteBuffer& response) {
   call_.hold_memory(response.Length());
   if (response.Length() > kSmallMessageBytes) return send(response);

@@ -26,6 +26,9 @@ class MessageStream {
   // describes from then on, and that of a request's data until it asks for the next.
   bool receive(google::protobuf::Message& request);
 
+  // The same, but it refuses a stream that has none.
+  void receive_first(google::protobuf::Message& request);
+
   void send(const google::protobuf::Message& response) { send(serialize(response)); }
 
   // The only response. The call then holds no memory but that of these bytes.

@@ -92,7 +92,7 @@ class GrpcClient final : public Client {
 
 template <typename Request>
 void receive_first(const CallContext& call, MessageStream& stream, Request& request) {
-  if (!stream.receive(request)) fail_invalid("the stream has no request");
+  stream.receive_first(request);
   if constexpr (requires { request.name(); }) call.running.set_name(request.name());
 }
 
