@@ -9,9 +9,9 @@ endif()
 add_test(NAME Chaos COMMAND chaos --kills 1000000 --seconds 50 --python "$<$<BOOL:${TENSORD_BUILD_PYTHON}>:${Python_EXECUTABLE}>")
 set_tests_properties(Chaos PROPERTIES ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;PYTHONDONTWRITEBYTECODE=1")
 
-# Each passes if the chaos test makes one of these complaints. It takes a second or two.
+# Each passes if the chaos test makes one of these complaints. It takes a few seconds.
 function(tensord_plant name complaints)
-  add_test(NAME Chaos.Finds.${name} COMMAND chaos --kills 1000000 --seconds 50)
+  add_test(NAME Chaos.Finds.${name} COMMAND chaos --kills 1000000 --seconds 50 ${ARGN})
   set_tests_properties(Chaos.Finds.${name} PROPERTIES PASS_REGULAR_EXPRESSION "${complaints}"
     ENVIRONMENT "LD_PRELOAD=$<TARGET_FILE:planted_faults>;TENSORD_TEST_PLANT=${name}")
 endfunction()
@@ -21,3 +21,6 @@ add_dependencies(chaos planted_faults)
 tensord_plant(TheLivingLookDead "got in|lost its lock|not reported|message (changed|came|was)")
 tensord_plant(MappedMemoryLooksUnused "changed|not whole|not zeros|freed|before its data")
 tensord_plant(AStopLooksOrdinary "a torn tensor was not reported")
+tensord_plant(ABatchGoesOneByOne "only some names of a batch")
+tensord_plant(TwoAddressesShowOnePage "bytes changed hands")
+tensord_plant(AHoleFreesNothing "small tensors are leaked" --seconds 0 --hang-seconds 10)

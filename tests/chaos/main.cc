@@ -1,17 +1,19 @@
 // The chaos test: workers of every kind run against a model, while they and the daemon are killed,
 // told to stop, frozen and resumed. The seed fixes every choice, though not the timing.
 //
-//   chaos [--seed N] [--kills N] [--seconds N] [--python PROGRAM]
+//   chaos [--seed N] [--kills N] [--seconds N] [--hang-seconds N] [--python PROGRAM]
 //
 // It ends at whichever limit comes first. With a Python that can import tensord, workers.py joins
 // in.
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstddef>
+#include <fstream>
 #include <iostream>
 #include <map>
 #include <numeric>
@@ -19,6 +21,7 @@
 #include <sstream>
 #include <thread>
 
+#include "shm/format.h"
 #include "tests/chaos/workers.h"
 #include "tests/support/daemon.h"
 
@@ -30,7 +33,8 @@ using Clock = std::chrono::steady_clock;
 using test::Child;
 using test::require;
 
-constexpr auto kHangTime = 60s;  // Only a hang takes this long.
+// More than all the small tensors that have names need.
+constexpr std::int64_t kMostBytesInSlabs = 512 << 10;
 
 // The descriptor is inherited, for the Python workers.
 int new_model_file() {
@@ -45,11 +49,23 @@ Model& map_model(int file) {
   return *static_cast<Model*>(memory);
 }
 
+// The least memory that the file has under tensors, if it is a sparse slab.
+std::int64_t bytes_in_slab(const std::string& path) {
+  shm::Header header{};
+  struct stat file {};
+  if (!std::ifstream(path).read(reinterpret_cast<char*>(&header), sizeof header) ||
+      header.is_sparse == 0 || stat(path.c_str(), &file) != 0)
+    return 0;
+  const std::int64_t tables = file.st_size - static_cast<std::int64_t>(header.data_bytes);
+  return std::max<std::int64_t>(0, file.st_blocks * 512 - tables);
+}
+
 // It keeps no tensor or connection itself, since the workers would inherit them.
 class Supervisor {
  public:
-  Supervisor(std::uint64_t seed, std::string python)
+  Supervisor(std::uint64_t seed, std::chrono::seconds hang_time, std::string python)
       : random_(seed),
+        hang_time_(hang_time),
         python_(std::move(python)),
         places_(python_.empty() ? kFirstPython : kRoles.size()) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);  // For the children of killed workers.
@@ -92,6 +108,7 @@ class Supervisor {
     for (std::optional<Child>& worker : workers_) worker.reset();
     await("a forked client hangs", [this] { return reap_orphans() == 0; });
     run_to_end([this](const Store& store) { check_outcome(store, model_); });
+    check_slabs();
     run_to_end([](const Store& store) {
       for (const Entry& entry : store.list()) store.remove(entry.name);
     });
@@ -104,7 +121,8 @@ class Supervisor {
               << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
               << " steps, " << model_.repairs << " torn tensors repaired, " << model_.redeliveries
-              << " messages redelivered. Nothing was broken or leaked.\n";
+              << " messages redelivered, " << model_.batches
+              << " batches. Nothing was broken or leaked.\n";
   }
 
  private:
@@ -218,7 +236,7 @@ class Supervisor {
   }
 
   void await(const std::string& complaint, const std::function<bool()>& condition) {
-    for (const auto limit = Clock::now() + kHangTime; !condition();
+    for (const auto limit = Clock::now() + hang_time_; !condition();
          std::this_thread::sleep_for(200us)) {
       for (const std::optional<Child>& worker : workers_)
         require(!worker || !worker->has_ended(), "a worker failed");
@@ -230,6 +248,23 @@ class Supervisor {
     Child child([&] { body(connect()); });
     await("a check hangs", [&] { return child.has_ended(); });
     require(child.wait() == 0, "a check failed");
+  }
+
+  // A slab goes whole with its last tensor, which would hide what has leaked inside it. So this
+  // looks while the names are there, and while a client keeps one unnamed tensor of many.
+  void check_slabs() {
+    const test::Signal is_hoarded;
+    const Child keeper([&] {
+      const Tensor last = last_of_a_hoard(connect(), model_);
+      is_hoarded.post();
+      pause();
+    });
+    is_hoarded.await();
+    await("small tensors are leaked", [this] {
+      std::int64_t bytes = 0;
+      for (const std::string& path : daemon_.segment_files()) bytes += bytes_in_slab(path);
+      return bytes <= kMostBytesInSlabs;
+    });
   }
 
   // Returns how many still run.
@@ -250,6 +285,7 @@ class Supervisor {
   }
 
   std::mt19937_64 random_;
+  std::chrono::seconds hang_time_;  // Only a hang takes this long.
   std::string python_;
   std::size_t places_;
   int model_file_ = new_model_file();
@@ -273,17 +309,21 @@ int main(int argc, char** argv) {
   std::map<std::string, std::string> flags = {{"--seed", std::to_string(std::random_device()())},
                                               {"--kills", "10000"},
                                               {"--seconds", "3600"},
+                                              {"--hang-seconds", "60"},
                                               {"--python", ""}};
   for (int i = 1; i < argc; i += 2) {
     if (i + 1 == argc || !flags.contains(argv[i])) {
-      std::cerr << "usage: chaos [--seed N] [--kills N] [--seconds N] [--python PROGRAM]\n";
+      std::cerr << "usage: chaos [--seed N] [--kills N] [--seconds N] [--hang-seconds N] "
+                   "[--python PROGRAM]\n";
       return 2;
     }
     flags[argv[i]] = argv[i + 1];
   }
   std::cout << "seed " << flags["--seed"] << std::endl;
   try {
-    Supervisor supervisor(std::stoull(flags["--seed"]), flags["--python"]);
+    Supervisor supervisor(std::stoull(flags["--seed"]),
+                          std::chrono::seconds(std::stoull(flags["--hang-seconds"])),
+                          flags["--python"]);
     const std::uint64_t kills = std::stoull(flags["--kills"]);
     const auto end = Clock::now() + std::chrono::seconds(std::stoull(flags["--seconds"]));
     while (supervisor.kills() < kills && Clock::now() < end) supervisor.round(false);

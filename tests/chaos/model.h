@@ -18,15 +18,17 @@ enum class Role {
   kOwner,
   kSender,
   kReceiver,
+  kBatcher,
+  kHoarder,
   kPython,  // workers.py has a role for each such place.
 };
 
 inline constexpr std::array kRoles = {
-    Role::kWriter,   Role::kWriter,    Role::kReader,    Role::kReader,
-    Role::kForker,   Role::kPublisher, Role::kPublisher, Role::kSubscriber,
-    Role::kOwner,    Role::kSender,    Role::kSender,    Role::kReceiver,
-    Role::kReceiver, Role::kPython,    Role::kPython,    Role::kPython};
-inline constexpr std::size_t kFirstPython = 13;
+    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader,  Role::kForker,
+    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,   Role::kSender,
+    Role::kSender,    Role::kReceiver,  Role::kReceiver,   Role::kBatcher, Role::kBatcher,
+    Role::kHoarder,   Role::kPython,    Role::kPython,     Role::kPython};
+inline constexpr std::size_t kFirstPython = 16;
 
 // Each has one value all over, which every write raises.
 inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
@@ -58,6 +60,12 @@ struct Model {
   };
   std::array<Owned, 1 << 24> owned;
   std::atomic<Life> last_owner;
+
+  // Each put_many draws a number as it begins, and puts that under all the names. Once it is
+  // acknowledged, it notes the last number that has been drawn by then.
+  std::atomic<std::int64_t> batches;
+  std::atomic<std::int64_t> acknowledged_batch;  // The highest.
+  std::array<std::atomic<std::int64_t>, 1 << 26> batch_ended_at;
 
   std::array<std::atomic<std::uint64_t>, kRoles.size()> steps;
   std::atomic<std::uint64_t> repairs;

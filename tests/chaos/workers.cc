@@ -1,5 +1,6 @@
 #include "tests/chaos/workers.h"
 
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -22,12 +23,23 @@ constexpr std::int64_t kLarge = 300'000;  // A segment of its own, that can be r
 // Enough members that reading every second one takes a scattered record.
 constexpr int kFillers = 80;
 
+constexpr int kBatchNames = 6;
+
+// Some share pages with their neighbours, and some do not.
+constexpr std::array<std::int64_t, 4> kSmallSizes = {1, 100, 512, 3000};
+
 volatile std::sig_atomic_t is_told_to_stop = 0;
 
 // How a C++ program stops gently: its handler sets a flag, and its next wait throws.
 struct OnSignal : Interrupter {
   bool should_stop() noexcept override { return is_told_to_stop != 0; }
 };
+
+// For the faults that planted_faults.cc cannot make.
+bool is_planted(std::string_view fault) {
+  const char* const planted = secure_getenv("TENSORD_TEST_PLANT");
+  return planted != nullptr && planted == fault;
+}
 
 template <typename T>
 void raise_to(std::atomic<T>& cell, T value) {
@@ -66,6 +78,8 @@ class Worker {
       case Role::kOwner: return change_own_name();
       case Role::kSender: return send();
       case Role::kReceiver: return consume(channel().receive());
+      case Role::kBatcher: return pick(2) == 0 ? put_batch() : open_batch();
+      case Role::kHoarder: return pick(16) == 0 ? hoard_beside_a_child() : hoard();
       case Role::kPython: break;
     }
   }
@@ -177,6 +191,64 @@ class Worker {
     owned.value = next;
   }
 
+  void put_batch() {
+    const std::int64_t number = ++model_.batches;
+    std::array<std::vector<std::int64_t>, kBatchNames> values;
+    std::vector<std::pair<std::string, Operand>> sources;
+    for (const std::string& name : batch_names()) {
+      std::vector<std::int64_t>& each = values.at(sources.size());
+      each.assign(pick(32) == 0 ? kLarge : small_size(), number);
+      sources.emplace_back(name, each);
+    }
+    if (number > 1 && pick(8) == 0) {
+      sources[0].first = "refused";  // The other names are taken.
+      require(!unless(ErrorCode::kAlreadyExists, [&] { return store_.put_many(sources); }) &&
+                  store_.list("refused").empty(),
+              "a batch was refused only in part");
+      return;
+    }
+    if (is_planted("ABatchGoesOneByOne")) {
+      for (const auto& [name, source] : sources) store_.put(name, source, {.overwrite = true});
+    } else {
+      store_.put_many(sources, {.overwrite = true});
+    }
+    model_.batch_ended_at.at(number) = model_.batches.load();
+    raise_to(model_.acknowledged_batch, number);
+  }
+
+  void open_batch() {
+    const std::int64_t acknowledged = model_.acknowledged_batch;
+    const std::vector<Tensor> tensors = store_.open_many(batch_names(), {.readonly = pick(2) == 0});
+    linger();
+    std::vector<std::int64_t> numbers;
+    numbers.reserve(tensors.size());
+    for (const Tensor& tensor : tensors)
+      numbers.push_back(uniform_value(tensor.span<const std::int64_t>(), "a tensor is not whole"));
+    const std::int64_t number = uniform_value(numbers, "only some names of a batch have changed");
+    require(number != 0, "a batch appeared before its data");
+    // A call that was never acknowledged may be applied at any time.
+    const std::int64_t ended_at = model_.batch_ended_at.at(number);
+    require(ended_at == 0 || ended_at >= acknowledged, "an acknowledged batch was lost");
+  }
+
+  // A burst of small unnamed tensors of one size, so that most are extras. Each has a value of its
+  // own, which it must keep while its neighbours come and go.
+  void hoard() {
+    const std::int64_t size = small_size();
+    for (std::size_t left = pick(40); left > 0; --left) {
+      const auto value = static_cast<std::int64_t>(random_() >> 1 | 1);
+      if (pick(2) == 0) {
+        hoard_.emplace_back(store_.put(kUnnamed, std::vector(size, value)), value);
+        continue;
+      }
+      hoard_.emplace_back(store_.create(kUnnamed, {size}, DType::kInt64), value);
+      replace_all(hoard_.back().first, 0, value);
+    }
+    linger();
+    for (const auto& [tensor, value] : hoard_) replace_all(tensor, value, value);
+    std::erase_if(hoard_, [this](const auto& /*each*/) { return pick(3) == 0; });
+  }
+
   void consume(const Message& message) {
     const std::int64_t id =
         uniform_value(message.span<const std::int64_t>(), "a message was half-written");
@@ -199,14 +271,13 @@ class Worker {
   void linger() {
     if (pick(4) == 0) std::this_thread::sleep_for(pick(300) * 1us);
     if (is_told_to_stop == 0) return;
-    const char* const planted = secure_getenv("TENSORD_TEST_PLANT");
-    if (planted != nullptr && planted == "AStopLooksOrdinary"sv)
-      throw Error(ErrorCode::kTimeout, "");
+    if (is_planted("AStopLooksOrdinary")) throw Error(ErrorCode::kTimeout, "");
     store_.open("never", {.timeout = kForever});
   }
 
  private:
   std::size_t pick(std::size_t count) { return random_() % count; }
+  std::int64_t small_size() { return kSmallSizes.at(pick(kSmallSizes.size())); }
   bool is_gone(Life life) const { return life == 0 || model_.doomed.at(life); }
 
   const Tensor& open(std::size_t index) {
@@ -225,6 +296,17 @@ class Worker {
   const Bundle& state() { return state_ ? *state_ : state_.emplace(store_.bundle("state")); }
 
   static std::string name_of(Life owner) { return "own/" + std::to_string(owner); }
+
+  static std::vector<std::string> batch_names() {
+    std::vector<std::string> names(kBatchNames);
+    for (int i = 0; i < kBatchNames; ++i) names[i] = "batch/" + std::to_string(i);
+    return names;
+  }
+
+  static void replace_all(const Tensor& unnamed, std::int64_t expected, std::int64_t value) {
+    for (std::int64_t& each : unnamed.span<std::int64_t>())
+      require(std::exchange(each, value) == expected, "an unnamed tensor's bytes changed hands");
+  }
 
   std::int64_t owned_value(Life owner) {
     const auto found = unless(ErrorCode::kNotFound, [&] { return store_.open(name_of(owner)); });
@@ -264,20 +346,41 @@ class Worker {
         store_.create(kUnnamed, {pick(2) == 0 ? kLarge : 10}, DType::kInt64, {.fill = 5});
     pid_t child = 0;
     write(index, [&] {
-      if ((child = fork()) != 0) return;
-      try {
-        is_told_to_stop = 0;
+      child = fork_to([&] {
         life_ = ++model_.lives;
         write(index);
         require(uniform_value(unnamed.span<const std::int64_t>(), "an unnamed tensor changed") == 5,
                 "an unnamed tensor changed");
         require(unnamed.add_(1).clone()[0].item<int>() == 6);
-      } catch (const std::exception& error) {
-        std::cerr << "in a forked client: " << error.what() << '\n';
-        _exit(1);
-      }
-      _exit(0);
+      });
     });
+    await_child(child);
+  }
+
+  // Neither may get an extra that the other gets, or free what the other still has.
+  void hoard_beside_a_child() {
+    const std::uint64_t seed = random_();
+    const pid_t child = fork_to([&] {
+      random_.seed(seed);
+      hoard();
+    });
+    hoard();
+    await_child(child);
+  }
+
+  static pid_t fork_to(const std::function<void()>& body) {
+    if (const pid_t child = fork(); child != 0) return child;
+    try {
+      is_told_to_stop = 0;
+      body();
+    } catch (const std::exception& error) {
+      std::cerr << "in a forked client: " << error.what() << '\n';
+      _exit(1);
+    }
+    _exit(0);
+  }
+
+  void await_child(pid_t child) {
     int status = 0;
     for (; waitpid(child, &status, WNOHANG) == 0; linger()) std::this_thread::sleep_for(200us);
     require(status == 0, "a forked client failed");
@@ -293,6 +396,7 @@ class Worker {
   std::optional<Bundle> state_;
   std::optional<Bundle> last_bundle_;
   std::optional<Channel> channel_;
+  std::vector<std::pair<Tensor, std::int64_t>> hoard_;
 };
 
 }  // namespace
@@ -305,11 +409,14 @@ void set_up(const Store& store, Model& model) {
     members.push_back({std::to_string(filler), {1}});
   store.stage("state", members).commit();
   store.channel("feed", {512}, DType::kInt64, {.slots = 4});
-  Worker(store, model, 0, 0, 0).publish();
+  Worker worker(store, model, 0, 0, 0);
+  worker.publish();
+  worker.put_batch();
 }
 
 void work(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed) {
   set_nested_lock_timeout(kForever);
+  if (kRoles[place] == Role::kHoarder) prctl(PR_SET_NAME, "hoarder");  // For planted_faults.cc.
   const OnSignal interrupter;
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { is_told_to_stop = 1; });
   try {
@@ -327,11 +434,18 @@ void check_outcome(const Store& store, Model& model) {
   for (std::size_t index = 0; index < kCounters.size(); ++index) worker.write(index);
   worker.subscribe();
   worker.change_own_name();
+  worker.open_batch();
   worker.channel().close_send();
   while (const std::optional<Message> message = worker.channel().next()) worker.consume(*message);
   for (std::int64_t id = 0; id < model.messages; ++id)
     require((model.history[id] & (Model::kCommitted | Model::kConsumed)) != Model::kCommitted,
             "a committed message was lost");
+}
+
+Tensor last_of_a_hoard(const Store& store, Model& model) {
+  Worker worker(store, model, 0, ++model.lives, 0);
+  for (int burst = 0; burst < 50; ++burst) worker.hoard();
+  return store.create(kUnnamed, {1});
 }
 
 }  // namespace tensord::chaos

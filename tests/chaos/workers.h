@@ -15,4 +15,7 @@ void work(const Store& store, Model& model, std::size_t place, Life life, std::u
 // Once every worker is dead: all that was acknowledged must be there.
 void check_outcome(const Store& store, Model& model);
 
+// Makes megabytes of small unnamed tensors, as a worker does, and drops all but this one.
+Tensor last_of_a_hoard(const Store& store, Model& model);
+
 }  // namespace tensord::chaos
