@@ -53,7 +53,7 @@ void draw_parts(const Destination& out, const Draw& draw) {
   shape.push_back(2);
   strides.push_back(1);
   const DType part = view.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
-  draw(Destination{{view.data, part, shape, strides, view.accelerator}, out.before_writing});
+  draw(out.seen_as({view.data, part, shape, strides, view.accelerator}));
 }
 
 // Otherwise a source on another device is first copied to the destination's.
@@ -84,9 +84,11 @@ void copy(const Destination& out, const Operand& source) {
     refuse_opaque(is_opaque(view->dtype) ? view->dtype : out.view.dtype);
   }
   check_floats_fit(*view, out.view.dtype);
-  if (can_transfer(out.view, *view)) return transfer(out, *view);
-  constexpr std::uint64_t kBeyondCaches = 32 << 20;
-  if (try_bulk_copy(out, *view, kBeyondCaches)) return;
+  if (out.journal == nullptr) {  // These two know of none, and a transfer can fail halfway.
+    if (can_transfer(out.view, *view)) return transfer(out, *view);
+    constexpr std::uint64_t kBeyondCaches = 32 << 20;
+    if (try_bulk_copy(out, *view, kBeyondCaches)) return;
+  }
   // The conversion is the output's, so that it writes straight into the destination.
   Call(out, view->dtype).without_widening().input(source).run(Formula::kCopy);
 }

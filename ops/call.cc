@@ -165,8 +165,11 @@ void Call::run_on_cpu() {
   const std::optional<Block> block = as_single_block(work_);
   std::optional<StridedLoop> loop;
   if (!block) loop.emplace(work_);
+  if (out_.journal != nullptr) out_.journal->save_gradually(out_.view);
   if (out_.before_writing) out_.before_writing();
-  block ? work_.kernel(*block) : loop->run();
+  if (!block) return loop->run(out_.journal);
+  if (out_.journal != nullptr) out_.journal->reach({out_.view.data, bytes_in(out_.view)});
+  work_.kernel(*block);
 }
 
 }  // namespace tensord::ops

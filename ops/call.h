@@ -24,9 +24,7 @@ inline View as_bytes(View view) {
   view.dtype = DType::kUInt8;
   return view;
 }
-inline Destination as_bytes(const Destination& out) {
-  return {as_bytes(out.view), out.before_writing};
-}
+inline Destination as_bytes(const Destination& out) { return out.seen_as(as_bytes(out.view)); }
 
 // Refuses a destination such as expand() makes.
 void check_no_repeats(const View& out);

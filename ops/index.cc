@@ -110,6 +110,7 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   if (accelerator != nullptr) return run_in_rounds(out, work, positions, to, from);
   specialize_kernel(work);
   const IndexedLoop loop(work, positions, to.byte_stride, from.byte_stride);
+  if (out.journal != nullptr) out.journal->save({to[0], positions, to.byte_stride});
   if (out.before_writing) out.before_writing();
   loop.run();
 }

@@ -16,9 +16,16 @@
 
 namespace tensord::ops {
 
+class Journal;
+
 struct Destination {
+  Destination seen_as(const View& same_bytes) const {
+    return {same_bytes, before_writing, journal};
+  }
+
   View view;
   std::function<void()> before_writing{};  // If set, called once the op can no longer fail.
+  Journal* journal = nullptr;  // Only for host memory, and strides that are not negative.
 };
 
 using Operand = std::variant<Scalar, View>;

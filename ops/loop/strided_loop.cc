@@ -11,8 +11,9 @@ namespace {
 // One thread's buffers, and its walk through tiles.
 class Worker {
  public:
-  Worker(const TilePlan& plan, const StridedLoop::Addresses& addresses, std::byte* staging)
-      : plan_(plan), addresses_(addresses), staging_(staging) {
+  Worker(const TilePlan& plan, const StridedLoop::Addresses& addresses, std::byte* staging,
+         Journal* journal)
+      : plan_(plan), addresses_(addresses), staging_(staging), journal_(journal) {
     for (std::size_t s = 1; s < plan.stream_count; ++s) {
       const Stream& stream = plan.streams[s];
       if (!stream.constant) continue;
@@ -53,6 +54,10 @@ class Worker {
 
     const std::int64_t first = (sheet * down.size + row) * across.size + column;
     const Stream& out = plan_.streams[0];
+    if (journal_ != nullptr) {
+      journal_->reach(
+          {planes_[0].data, planes_[0].at(rows - 1, columns - 1).data + out.element_bytes});
+    }
     if (plan_.staged_count == 0 && columns * out.element_bytes >= shortest_row_) {
       if (plan_.work.kernel != nullptr && !buffered) return run_in_place(rows, columns, first);
       if (plan_.work.formula == Formula::kFill) {
@@ -192,6 +197,7 @@ class Worker {
   const TilePlan& plan_;
   const StridedLoop::Addresses& addresses_;
   std::byte* staging_;
+  Journal* journal_;
   const std::int64_t shortest_row_ = vector_bytes();
   std::array<Plane, kMaxStreams> planes_{};
   std::array<const std::byte*, kMaxStreams> constants_{};
@@ -231,18 +237,18 @@ StridedLoop::StridedLoop(const Elementwise& work)
   staging_.reset(new std::byte[staging_bytes_ * static_cast<std::size_t>(threads_) + kCacheLine]);
 }
 
-void StridedLoop::run() const noexcept {
+void StridedLoop::run(Journal* journal) const noexcept {
   Addresses addresses{plan_.work.out.data};
   for (std::size_t i = 0; i < kMaxInputs; ++i) addresses[1 + i] = plan_.work.inputs[i].view.data;
-  run(addresses);
+  run(addresses, journal);
 }
 
-void StridedLoop::run(const Addresses& addresses) const noexcept {
+void StridedLoop::run(const Addresses& addresses, Journal* journal) const noexcept {
   if (plan_.tile_count == 0) return;
   const auto misalignment = reinterpret_cast<std::uintptr_t>(staging_.get());
   std::byte* const staging = staging_.get() + (0 - misalignment) % kCacheLine;
   if (threads_ == 1) {
-    Worker worker(plan_, addresses, staging);
+    Worker worker(plan_, addresses, staging, journal);
     for (std::int64_t tile = 0; tile < plan_.tile_count; ++tile) worker.run_tile(tile);
     return;
   }
@@ -250,7 +256,7 @@ void StridedLoop::run(const Addresses& addresses) const noexcept {
   const std::int64_t batch =
       ceil_div(kTileBytes / plan_.widest / plan_.cost, plan_.tile_rows * plan_.tile_columns);
   const auto work = [&](Tasks& tasks) {
-    Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread());
+    Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread(), journal);
     while (const std::optional<std::int64_t> task = tasks.next()) {
       const std::int64_t end = std::min((*task + 1) * batch, plan_.tile_count);
       for (std::int64_t tile = *task * batch; tile < end; ++tile) worker.run_tile(tile);

@@ -9,6 +9,7 @@
 #include <memory>
 #include <optional>
 
+#include "ops/journal.h"
 #include "ops/loop/tile_plan.h"
 
 namespace tensord::ops {
@@ -25,10 +26,11 @@ class StridedLoop {
   // Does all that can fail. `work` must outlive the loop.
   explicit StridedLoop(const Elementwise& work);
 
-  void run() const noexcept;
+  // The journal, if there is one, reaches each tile of the output just before it is written.
+  void run(Journal* journal) const noexcept;
 
   // The same work on other memory of the same layout.
-  void run(const Addresses& addresses) const noexcept;
+  void run(const Addresses& addresses, Journal* journal = nullptr) const noexcept;
 
  private:
   TilePlan plan_;
