@@ -25,3 +25,10 @@ foreach(bug ONE_LOOK NO_SECOND_CLOSE_CHECK NUMBER_READ_EARLY)
 endforeach()
 tensord_add_model(Ring.Finds.NO_SECOND_PIN_CHECK
   ring SENDERS=2 EACH=1 RECEIVERS=1 DEATHS=0 DROPS=0 PROBES=0 PINS BUG_NO_SECOND_PIN_CHECK)
+
+tensord_add_model(Undo.ADyingRecoverer undo A=1 B=1 C=1 DEATHS=2)
+tensord_add_model(Undo.EachTwice undo A=2 B=2 C=0 DEATHS=1)
+foreach(bug BEGIN_WHILE_WRITING LATE_END NO_COMMIT_CHECK NO_MARKS ROLL_BACK_UNLOCKED SEAL_BEFORE_COPY
+    TAKE_OVER_BY_STORE VERSION_BEFORE_SEAL WRITE_BEFORE_SEAL)
+  tensord_add_model(Undo.Finds.${bug} undo A=1 B=1 C=1 DEATHS=1 BUG_${bug})
+endforeach()
