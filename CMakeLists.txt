@@ -15,7 +15,7 @@ include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 include(cmake/Cuda.cmake)
 
-foreach(folder core os shm ops cuda proto formats server client cli)
+foreach(folder core os ops shm cuda proto formats server client cli)
   add_subdirectory(${folder})
 endforeach()
 if(TENSORD_BUILD_PYTHON)

@@ -1,9 +1,10 @@
 // The layout of a segment. Processes of different releases map the same bytes, so any change that
-// an older one would misread needs a new kSegmentFormat. A test pins every offset.
+// an older one would misread needs a new format. A test pins every offset.
 //
-//   Header | ReaderRecord[kReaderRecords] | LockCell[lock_count] | padding | data
+//   Header | ReaderRecord[kReaderRecords] | LockCell[lock_count] | padding | data | undo log
 //
-// Apart from the header, all zeros is the initial state.
+// Apart from the header, all zeros is the initial state. Only an *atomic* segment has an undo log
+// (shm/undo/log_format.h). All its storages are under its first lock.
 #pragma once
 
 #include <array>
@@ -18,7 +19,10 @@ using SegmentId = std::uint64_t;  // Random, not 0, and never used again.
 using SessionId = std::uint64_t;  // 60 random bits, not 0.
 
 inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
-inline constexpr std::uint32_t kSegmentFormat = 1;
+// Only an atomic segment has the second, so that a release which would not log refuses it.
+inline constexpr std::uint32_t kPlainFormat = 1;
+inline constexpr std::uint32_t kAtomicFormat = 2;
+inline constexpr std::uint32_t kNewestFormat = kAtomicFormat;
 
 // How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for the first two.
 // Only a header has kPurged, and a slab's then speaks for all its names.
@@ -27,7 +31,7 @@ enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2, kPurged = 3 };
 // Written by the daemon before anyone maps the segment. Only `retired` and `epoch` change later.
 struct Header {
   std::array<char, 8> magic = kMagic;
-  std::uint32_t format_version = kSegmentFormat;
+  std::uint32_t format_version = kPlainFormat;
   std::uint32_t lock_count = 0;
   SegmentId id = 0;
   std::uint64_t data_offset = 0;  // A multiple of the page size.
@@ -35,7 +39,8 @@ struct Header {
   std::uint32_t retired = 0;      // A Retirement, once its one name has gone.
   std::uint32_t is_sparse = 0;    // 1 for the slabs that shm/holds.h describes.
   std::uint32_t epoch = 0;        // Of those too.
-  std::array<std::uint32_t, 3> reserved{};
+  std::uint32_t reserved = 0;
+  std::uint64_t undo_bytes = 0;  // How much of the data its log can hold. 0 unless it is atomic.
 };
 
 // One session's read lock on a run of consecutive locks, or on some of those from its start on.
@@ -93,6 +98,7 @@ inline constexpr int kOwnerShift = 4;
 inline constexpr std::uint64_t kWriting = 1;
 inline constexpr std::uint64_t kTorn = 2;
 inline constexpr std::uint64_t kMended = 4;  // The owner's release will clear kTorn.
+inline constexpr std::uint64_t kFailed = 8;  // In an atomic segment: the release will roll back.
 
 // Who has a storage's write lock, and whether the data is whole: `session << kOwnerShift | flags`.
 // An owner without kWriting is *pending*: it keeps everyone else out but has not touched the data.
@@ -101,11 +107,15 @@ struct WriterWord {
 
   constexpr SessionId owner() const noexcept { return bits >> kOwnerShift; }
   constexpr bool is_writing() const noexcept { return (bits & kWriting) != 0; }
+  constexpr bool has_failed() const noexcept { return (bits & kFailed) != 0; }
   constexpr bool is_torn() const noexcept { return (bits & kTorn) != 0; }
 
   // The word that follows this one.
   constexpr std::uint64_t taken_by(SessionId session) const noexcept {
     return session << kOwnerShift | (bits & kTorn);
+  }
+  constexpr std::uint64_t taken_over_by(SessionId session) const noexcept {
+    return session << kOwnerShift | (bits & ((1 << kOwnerShift) - 1));
   }
   constexpr std::uint64_t released() const noexcept {
     return (bits & kMended) != 0 ? 0 : bits & kTorn;

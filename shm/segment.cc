@@ -8,6 +8,7 @@
 #include "core/layout.h"
 #include "os/file_lock.h"
 #include "shm/holds.h"
+#include "shm/undo/log_format.h"
 
 namespace tensord::shm {
 
@@ -19,13 +20,20 @@ std::vector<std::uint32_t> locked_numbers(int fd, std::uint64_t first) {
   return numbers;
 }
 
-Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes) {
+Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes,
+                   std::uint64_t undo_bytes) {
   Header header;
   header.id = id;
   header.lock_count = lock_count;
   header.data_offset = round_up(kLocksOffset + lock_count * sizeof(LockCell), page_bytes());
   header.data_bytes = round_up(std::max<std::uint64_t>(data_bytes, 1), page_bytes());
+  header.undo_bytes = round_up(std::min(undo_bytes, header.data_bytes), kBlockBytes);
+  if (undo_bytes != 0) header.format_version = kAtomicFormat;
   return header;
+}
+
+std::uint64_t log_bytes(const Header& header) noexcept {
+  return header.undo_bytes != 0 ? round_up(LogLayout(header).bytes(), page_bytes()) : 0;
 }
 
 Header read_header(int fd, SegmentId id) {
@@ -36,14 +44,15 @@ Header read_header(int fd, SegmentId id) {
   if (read_at(fd, writable_bytes_of(header), 0) != sizeof header || header.magic != kMagic) {
     damaged("its header is gone");
   }
-  if (header.format_version > kSegmentFormat) {
+  if (header.format_version > kNewestFormat) {
     fail(ErrorCode::kUnsupported, "segment ", format_hex(id), " has format ", header.format_version,
-         " but this release reads up to ", kSegmentFormat, "; upgrade tensord");
+         " but this release reads up to ", kNewestFormat, "; upgrade tensord");
   }
-  const Header expected = make_header(id, header.lock_count, header.data_bytes);
-  if (header.format_version == 0 || header.id != id || header.lock_count > kMaxLocks ||
-      header.data_bytes > kMaxBytes || header.data_offset != expected.data_offset ||
-      header.data_bytes != expected.data_bytes ||
+  const Header expected = make_header(id, header.lock_count, header.data_bytes, header.undo_bytes);
+  if (header.format_version != expected.format_version || header.id != id ||
+      header.lock_count > kMaxLocks || header.data_bytes > kMaxBytes ||
+      header.data_offset != expected.data_offset || header.data_bytes != expected.data_bytes ||
+      header.undo_bytes != expected.undo_bytes ||
       (header.is_sparse != 0 && header.lock_count != kSparseLocks)) {
     damaged("its header was overwritten");
   }
@@ -60,9 +69,10 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
       key_(key),
       access_(access),
       liveness_(std::move(liveness)),
-      mapped_control_(fd, 0,
-                      access == MapMode::kReadWrite ? file_bytes(header_) : header_.data_offset,
-                      MapMode::kReadWrite),
+      mapped_control_(
+          fd, 0,
+          access == MapMode::kReadWrite || is_atomic() ? file_bytes(header_) : header_.data_offset,
+          MapMode::kReadWrite),
       external_(std::move(external)),
       control_(mapped_control_.data(), header_.data_offset) {
   if (external_) {
@@ -74,6 +84,8 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
     mapped_data_ = Mapping(fd, header_.data_offset, header_.data_bytes, access);
     data_ = {mapped_data_.data(), mapped_data_.size()};
   }
+  if (is_atomic())
+    log_ = {control_.data() + control_.size() + header_.data_bytes, log_bytes(header_)};
   if (header_.is_sparse != 0) key_.ticket = slab_ticket(key_.ticket);
 }
 

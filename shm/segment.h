@@ -26,11 +26,20 @@ constexpr std::uint64_t numbered_byte(std::uint64_t first, std::uint32_t number)
 // The numbers of the bytes from `first` on that other descriptions lock, in order.
 std::vector<std::uint32_t> locked_numbers(int fd, std::uint64_t first);
 
-// The header of a segment with room for that many locks and bytes.
-Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes);
+// The header of a segment with room for that many locks and bytes. With `undo_bytes` it is atomic,
+// and its log holds so many, or all of the data if that is less.
+Header make_header(SegmentId id, std::uint32_t lock_count, std::uint64_t data_bytes,
+                   std::uint64_t undo_bytes = 0);
+
+std::uint64_t log_bytes(const Header& header) noexcept;
 
 inline std::uint64_t file_bytes(const Header& header) noexcept {
-  return header.data_offset + header.data_bytes;
+  return header.data_offset + header.data_bytes + log_bytes(header);
+}
+
+// The lock that a storage with that index is under.
+inline std::uint32_t lock_of(const Header& header, std::uint32_t lock_index) noexcept {
+  return header.undo_bytes != 0 ? 0 : lock_index;
 }
 
 // Reads the header, and refuses a file that is not the whole segment `id` in a format that we know.
@@ -78,6 +87,10 @@ class Segment {
   std::span<std::byte> control() const noexcept { return control_; }
   const ExternalData* external() const noexcept { return external_.get(); }
 
+  bool is_atomic() const noexcept { return header_.undo_bytes != 0; }
+  // Empty unless it is atomic. The data lies before it, and is writable there whatever the access.
+  std::span<std::byte> log() const noexcept { return log_; }
+
   std::uint32_t lock_count() const noexcept { return header_.lock_count; }
   LockCell& cell(std::uint32_t index) const noexcept {
     return reinterpret_cast<LockCell*>(control_.data() + kLocksOffset)[index];
@@ -100,12 +113,13 @@ class Segment {
   MapMode access_;
   std::shared_ptr<Liveness> liveness_;
   Home home_ = Home::kStore;
-  Mapping mapped_control_;  // With the data, if that is writable.
+  Mapping mapped_control_;  // With the rest, if that is writable or atomic.
   Mapping mapped_data_;
   std::shared_ptr<void> private_memory_;
   std::shared_ptr<const ExternalData> external_;  // Let go of while the daemon still sees us here.
   std::span<std::byte> control_;
   std::span<std::byte> data_;
+  std::span<std::byte> log_;
 };
 
 }  // namespace tensord::shm

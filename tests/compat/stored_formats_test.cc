@@ -7,6 +7,7 @@
 #include "server/memory/slab.h"
 #include "shm/channel/ring_format.h"
 #include "shm/segment.h"
+#include "shm/undo/undo_log.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
 
@@ -18,7 +19,7 @@ using server::Catalog;
 TEST(SegmentFormat, Version1IsPinned) {
   using shm::Header, shm::LockCell, shm::ReaderRecord;
   using Offsets = std::vector<std::size_t>;
-  EXPECT_EQ(shm::kSegmentFormat, 1);
+  EXPECT_EQ(shm::make_header(1, 1, 1).format_version, 1);
   EXPECT_STREQ(shm::kMagic.data(), "tensord");
   EXPECT_EQ((Offsets{offsetof(Header, format_version), offsetof(Header, lock_count),
                      offsetof(Header, id), offsetof(Header, data_offset),
@@ -83,6 +84,32 @@ TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
   EXPECT_EQ(shm::channel_bytes(channel), 512 + 9 * 192);
 }
 
+// The next release must be able to undo what a writer of this one has left.
+TEST(SegmentFormat, AnUndoLogIsPinned) {
+  using shm::LogLayout, shm::make_header;
+  using Numbers = std::vector<std::uint64_t>;
+  const auto parts = [](const shm::Header& header) {
+    const LogLayout layout(header);
+    return Numbers{header.format_version, header.undo_bytes, layout.records_offset(),
+                   layout.blocks_offset(), layout.bytes()};
+  };
+  EXPECT_EQ(parts(make_header(1, 1, 1 << 20, kMaxBytes)),
+            (Numbers{2, 1 << 20, 4160, 22912, 22912 + (1 << 20)}));
+  EXPECT_EQ(parts(make_header(1, 1, 1 << 20, 100)), (Numbers{2, 128, 4160, 4224, 4352}));
+  EXPECT_EQ((Numbers{offsetof(shm::Header, undo_bytes), offsetof(shm::LogHead, commit),
+                     offsetof(shm::LogRecord, seal), shm::LogRecord::kCountBits, shm::kFailed}),
+            (Numbers{56, 8, 8, 11, 8}));
+
+  constexpr std::uint64_t kSplitMix = 0xE220A8397B1DCDAF;  // Its first number from the seed 0.
+  EXPECT_EQ((Numbers{shm::end_seal(0, 0), shm::saved_seal(0, 0), shm::commit_seal(UINT64_MAX, 0)}),
+            Numbers(3, kSplitMix));
+  EXPECT_EQ(shm::reserved_seal(0, 0, 5), shm::hash_pair(kSplitMix, 5));
+  alignas(shm::kBlockBytes) std::array<std::uint64_t, 16> words{};
+  words[6] = 1;
+  words[15] = 3;
+  EXPECT_EQ(ops::sum_of(std::as_bytes(std::span(words))), 0x2'0000'0001 << 7 ^ 0x3'0000'0003);
+}
+
 TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
   const test::TemporaryFolder folder;
   const Fd file = open_file(folder / "segment", O_RDWR | O_CREAT);
@@ -94,8 +121,10 @@ TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
     return shm::read_header(file.get(), 7);
   };
   EXPECT_EQ(read_back([](shm::Header&) {}).lock_count, 1);
-  EXPECT_ERROR(kUnsupported, "has format 2",
-               read_back([](shm::Header& h) { h.format_version = 2; }));
+  EXPECT_ERROR(kUnsupported, "has format 3",
+               read_back([](shm::Header& h) { h.format_version = 3; }));
+  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.format_version = 2; }));
+  EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.undo_bytes = 64; }));
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.magic[0] = 0; }));
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.lock_count = 100'000; }));
   EXPECT_ERROR(kUnavailable, "damaged",

@@ -1,0 +1,187 @@
+#include "shm/undo/undo_log.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <ranges>
+
+#include "core/fail.h"
+#include "os/crash_point.h"
+
+// The lock orders one owner's accesses before the next one's, so the atomics here are relaxed.
+// Death stops a thread between two instructions, and all its earlier stores land. So the order that
+// recovery needs is only the compiler's.
+
+namespace tensord::shm {
+namespace {
+
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
+static_assert(kBlockBytes == ops::kSummedBytes);
+
+void store_in_order(std::atomic<std::uint64_t>& word, std::uint64_t value) noexcept {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  word.store(value, kRelaxed);
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+}
+
+std::uint64_t packed(const UndoLog::Piece& piece) noexcept {
+  return piece.first << LogRecord::kCountBits | piece.count;
+}
+
+// Visits each page that has some of those blocks, with a bit for each of them.
+template <typename Visit>
+void for_each_page(std::uint64_t first, std::uint64_t end, const Visit& visit) {
+  while (first < end) {
+    const std::uint64_t lead = first % kBlocksPerPage;
+    const std::uint64_t count = std::min(kBlocksPerPage - lead, end - first);
+    visit(first / kBlocksPerPage, UINT64_MAX >> (kBlocksPerPage - count) << lead);
+    first += count;
+  }
+}
+
+}  // namespace
+
+UndoLog::UndoLog(const Segment& segment) noexcept
+    : layout_(segment.header()),
+      data_(segment.log().data() - segment.data().size()),
+      head_(*reinterpret_cast<LogHead*>(segment.log().data())),
+      marks_(reinterpret_cast<PageMarks*>(segment.log().data() + sizeof(LogHead))),
+      records_(reinterpret_cast<LogRecord*>(segment.log().data() + layout_.records_offset())),
+      saved_(segment.log().data() + layout_.blocks_offset()) {}
+
+void UndoLog::begin(SessionId self) const noexcept {
+  static constinit std::atomic<std::uint64_t> transactions{0};
+  const std::uint64_t stamp = hash_pair(self, transactions.fetch_add(1, kRelaxed));
+  head_.stamp.store(stamp, kRelaxed);
+  head_.record_count.store(0, kRelaxed);
+  head_.block_count.store(0, kRelaxed);
+  store_in_order(records_[0].seal, end_seal(stamp, 0));
+}
+
+std::vector<UndoLog::Piece> UndoLog::reserve(std::span<const ops::Footprint> footprints) const {
+  std::vector<Piece> pieces;
+  const auto mark_run = [&](std::span<std::byte> run) {
+    const auto offset = static_cast<std::uint64_t>(run.data() - data_);
+    mark(offset / kBlockBytes, (offset + run.size() - 1) / kBlockBytes + 1, pieces);
+  };
+  try {
+    for (const ops::Footprint& footprint : footprints) {
+      if (footprint.positions.size() > pieces.capacity())
+        pieces.reserve(std::min(footprint.positions.size(), layout_.most_records()));
+      ops::for_each_run(footprint, kBlockBytes - 1, std::cref(mark_run));
+    }
+    if (layout_.has_room_for_all() && !pieces.empty() &&
+        head_.record_count.load(kRelaxed) + pieces.size() > layout_.most_separate_records()) {
+      unmark(std::exchange(pieces, {}));
+      mark(0, layout_.data_blocks, pieces);
+    }
+    publish(pieces);
+  } catch (...) {
+    unmark(pieces);
+    throw;
+  }
+  return pieces;
+}
+
+// Appends those of the blocks that had no mark.
+void UndoLog::mark(std::uint64_t first, std::uint64_t end, std::vector<Piece>& pieces) const {
+  const std::uint64_t stamp = head_.stamp.load(kRelaxed);
+  for_each_page(first, end, [&](std::uint64_t page, std::uint64_t wanted) {
+    PageMarks& marks = marks_[page];
+    if (marks.stamp != stamp) marks = {stamp, 0};
+    for (std::uint64_t missing = wanted & ~marks.bits; missing != 0;) {
+      const int lead = std::countr_zero(missing);
+      const auto count = static_cast<std::uint64_t>(std::countr_one(missing >> lead));
+      const std::uint64_t block = page * kBlocksPerPage + static_cast<std::uint64_t>(lead);
+      if (!pieces.empty() && pieces.back().first + pieces.back().count == block &&
+          block % kBlocksPerRecord != 0) {
+        pieces.back().count += count;
+      } else {
+        pieces.push_back({block, count, 0, 0});
+      }
+      const std::uint64_t run = UINT64_MAX >> (kBlocksPerPage - count) << lead;
+      marks.bits |= run;
+      missing &= ~run;
+    }
+  });
+}
+
+void UndoLog::unmark(std::span<const Piece> pieces) const noexcept {
+  for (const Piece& piece : pieces) {
+    for_each_page(piece.first, piece.first + piece.count,
+                  [this](std::uint64_t page, std::uint64_t bits) { marks_[page].bits &= ~bits; });
+  }
+}
+
+// Gives the pieces their places, and appends their records with the one store that replaces the
+// list's end.
+void UndoLog::publish(std::span<Piece> pieces) const {
+  if (pieces.empty()) return;
+  const std::uint64_t first_record = head_.record_count.load(kRelaxed);
+  const std::uint64_t used = head_.block_count.load(kRelaxed);
+  std::uint64_t record = first_record;
+  std::uint64_t position = used;
+  for (Piece& piece : pieces) {
+    piece.record = record++;
+    piece.position = std::exchange(position, position + piece.count);
+  }
+  if (used <= layout_.room && position > layout_.room && !layout_.has_room_for_all()) {
+    fail(ErrorCode::kOutOfMemory, "the write needs ", format_bytes((position - used) * kBlockBytes),
+         " of undo log but ", format_bytes((layout_.room - used) * kBlockBytes), " of ",
+         format_bytes(layout_.room * kBlockBytes),
+         " is free; write less at a time, or create it with more undo_bytes");
+  }
+  const std::uint64_t stamp = head_.stamp.load(kRelaxed);
+  if (std::max(used, position) > layout_.room ||
+      std::max(first_record, record) > layout_.most_records() ||
+      records_[first_record].seal.load(kRelaxed) != end_seal(stamp, first_record))
+    fail(ErrorCode::kUnavailable, "the undo log is damaged: something has overwritten it");
+
+  records_[record].seal.store(end_seal(stamp, record), kRelaxed);
+  for (const Piece& piece : pieces | std::views::reverse) {
+    records_[piece.record].blocks.store(packed(piece), kRelaxed);
+    store_in_order(records_[piece.record].seal, reserved_seal(stamp, piece.record, packed(piece)));
+  }
+  head_.record_count.store(record, kRelaxed);
+  head_.block_count.store(position, kRelaxed);
+}
+
+void UndoLog::fill(const Piece& piece, ops::Stores stores) const noexcept {
+  std::atomic<std::uint64_t>& seal = records_[piece.record].seal;
+  const std::uint64_t checksum =
+      ops::copy_and_sum(saved_ + piece.position * kBlockBytes, data_of(piece), stores);
+  store_in_order(seal, saved_seal(seal.load(kRelaxed), checksum));
+}
+
+void UndoLog::prepare_commit(std::uint64_t version) const noexcept {
+  store_in_order(head_.commit, commit_seal(head_.stamp.load(kRelaxed), version));
+}
+
+bool UndoLog::is_committed(std::uint64_t version) const noexcept {
+  return head_.commit.load(kRelaxed) == commit_seal(head_.stamp.load(kRelaxed), version);
+}
+
+// No block has two records, so their order does not matter.
+bool UndoLog::roll_back() const noexcept {
+  const std::uint64_t stamp = head_.stamp.load(kRelaxed);
+  std::uint64_t position = 0;
+  for (std::uint64_t record = 0; record <= layout_.most_records(); ++record) {
+    const std::uint64_t seal = records_[record].seal.load(kRelaxed);
+    if (seal == end_seal(stamp, record)) return true;
+    const std::uint64_t blocks = records_[record].blocks.load(kRelaxed);
+    const Piece piece{blocks >> LogRecord::kCountBits, blocks % (1U << LogRecord::kCountBits),
+                      position, record};
+    position += piece.count;
+    if (piece.first + piece.count > layout_.data_blocks || position > layout_.room) return false;
+    const std::uint64_t reserved = reserved_seal(stamp, record, blocks);
+    if (seal == reserved) continue;
+    const std::span saved(saved_ + piece.position * kBlockBytes, piece.count * kBlockBytes);
+    if (seal != saved_seal(reserved, ops::sum_of(saved))) return false;
+    std::memcpy(data_of(piece).data(), saved.data(), saved.size());
+    crash_point("a record is undone");
+  }
+  return false;
+}
+
+}  // namespace tensord::shm
