@@ -28,7 +28,7 @@ template <shm::Mode kMode>
 bool try_shortcut(const Tensor& tensor, std::shared_ptr<shm::GuardState>& state) {
   const internal::TensorImpl& impl = impl_of(tensor);
   return !Access::within(tensor) && impl.segment().external() == nullptr &&
-         (kMode == shm::Mode::kRead || !impl.readonly()) &&
+         (kMode == shm::Mode::kRead || (!impl.readonly() && !impl.segment().is_atomic())) &&
          shm::try_reopen_guard<kMode>(*impl.lock, state);
 }
 
@@ -56,8 +56,10 @@ std::unique_ptr<GuardedWork> begin_gpu_work(std::span<const shm::LockRequest> re
   return std::make_unique<GuardedWork>(requests, timeout);
 }
 
-bool is_repair(const shm::LockRequest& request) noexcept {
-  return request.allow_torn && request.mode == shm::Mode::kWrite;
+// Whether it matters that an exception is what releases it.
+bool can_be_abandoned(const shm::LockRequest& request) noexcept {
+  return request.mode == shm::Mode::kWrite &&
+         (request.allow_torn || request.target->segment->is_atomic());
 }
 
 }  // namespace
@@ -102,7 +104,7 @@ Guard Access::guard(std::span<const shm::LockRequest> requests,
   guard.state_ = std::move(state);
   guard.gpu_work_ = std::move(gpu_work);
   guard.interruptions_ = interruptions_in_flight();
-  if (std::any_of(requests.begin(), requests.end(), is_repair)) [[unlikely]]
+  if (std::any_of(requests.begin(), requests.end(), can_be_abandoned)) [[unlikely]]
     guard.exceptions_ = std::uncaught_exceptions();
   return guard;
 }
@@ -150,7 +152,7 @@ std::optional<Guard> PendingLock::poll() {
                             : locks.try_take(impl_->requests, nullptr) == nullptr;
   if (!is_taken) return std::nullopt;
   const std::unique_ptr<Impl> ended = std::move(impl_);
-  shm::open_guard(ended->state);
+  shm::open_guard(ended->state, ended->requests);
   return Access::guard(ended->requests, ended->state, std::move(ended->gpu_work));
 }
 
@@ -161,7 +163,8 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
          impl.store->is_private() ? kIsPickledCopy
                                   : " was opened read-only; open it with readonly set to false");
   }
-  return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor)};
+  return {impl.lock.get(),         shm::Mode::kWrite, allow_torn,
+          &Access::within(tensor), &impl.layout,      impl.storage.byte_offset};
 }
 
 [[gnu::flatten]] Guard Tensor::read(Timeout timeout) const {
@@ -227,6 +230,7 @@ bool Tensor::torn() const { return impl_of(*this).lock->storage_lock().is_torn()
 
 void Tensor::clear_torn() const {
   shm::LockRequest request = write_request(*this, true);
+  request.layout = nullptr;
   if (torn()) Access::guard(std::span(&request, 1), kForever).release();
 }
 

@@ -71,6 +71,7 @@ std::int64_t Tensor::storage_offset() const { return impl_of(*this).layout.offse
 bool Tensor::is_contiguous() const { return tensord::is_contiguous(shape(), stride()); }
 bool Tensor::is_shared() const { return impl_of(*this).segment().home() != shm::Home::kMessage; }
 bool Tensor::readonly() const { return impl_of(*this).readonly(); }
+bool Tensor::atomic() const { return impl_of(*this).segment().is_atomic(); }
 
 void* Tensor::data_ptr() const {
   const TensorImpl& impl = impl_of(*this);
@@ -86,7 +87,7 @@ Device Tensor::device() const {
 }
 
 bool Tensor::shares_storage(const Tensor& other) const {
-  return impl_of(*this).lock->key() == impl_of(other).lock->key();
+  return impl_of(*this).storage_id() == impl_of(other).storage_id();
 }
 
 void* Tensor::checked_data(DType dtype, bool for_writing) const {

@@ -31,6 +31,11 @@ struct TensorImpl {
   const shm::Segment& segment() const noexcept { return *lock->segment; }
   bool readonly() const noexcept { return segment().access() == MapMode::kReadOnly; }
 
+  // Equal for tensors that share a storage, however each of them maps it.
+  std::pair<shm::SegmentId, std::uint32_t> storage_id() const noexcept {
+    return {segment().id(), storage.lock_index};
+  }
+
   const cuda::Gpu* gpu() const noexcept { return client::gpu_of(segment()); }
   ops::View view() const { return view_in(segment(), storage, layout); }
 };

@@ -49,12 +49,13 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
               const Arguments&... arguments) {
   const TensorImpl& impl = internal::impl_of(tensor);
   internal::operation(verb, impl, [&] {
-    const bool repairs = kEffect == Effect::kOverwrite && covers(impl.layout, impl.storage);
+    const bool repairs =
+        kEffect == Effect::kOverwrite && impl.lock->is_covered_by(impl.layout, impl.storage);
     Operands operands(tensor, repairs);
     [&](const auto&... prepared) {
       shm::LockSet locks = operands.lock();
-      shm::WriteScope(locks).run([&](const auto& begin) {
-        kernel({impl.view(), begin}, prepared...);
+      shm::WriteScope(locks).run(*impl.lock, [&](const auto& begin, ops::Journal* journal) {
+        kernel({impl.view(), begin, journal}, prepared...);
       });
     }(prepare(operands, arguments)...);
   });
@@ -83,7 +84,7 @@ void internal::apply_op(const Tensor& tensor, const OpCall& call) {
 }
 
 internal::StorageId internal::storage_id(const Tensor& tensor) {
-  return impl_of(tensor).lock->key();
+  return impl_of(tensor).storage_id();
 }
 
 Tensor Tensor::fill_(const Operand& value) const {

@@ -34,6 +34,9 @@ struct WriteOptions {
 // new version. If that would be wrong, catch it and call tear(). The guard does so by itself when
 // the thread's Interrupter has caused the exception.
 //
+// An atomic tensor is different. Its write guard begins by saving the view that it was taken on,
+// and the exception, abandon() and tear() all undo that and the ops inside the guard.
+//
 // The thread that took a guard is inside it, and may take its locks again: ops work there. On
 // another thread they wait for it, except through Tensor::under() or a LockContext. The guard keeps
 // its tensors' memory alive, and may be destroyed on any thread. In a forked child it holds
@@ -61,7 +64,7 @@ class TENSORD_API Guard {
 
   std::shared_ptr<shm::GuardState> state_;
   std::unique_ptr<internal::GuardedWork> gpu_work_;
-  int exceptions_ = -1;    // For a repair, how many were in flight when it began.
+  int exceptions_ = -1;  // For a repair or an atomic write, how many were in flight when it began.
   int interruptions_ = 0;  // How many were already unwinding the thread then.
 };
 

@@ -43,6 +43,7 @@ class TENSORD_API Tensor {
   bool is_contiguous() const;
   bool is_shared() const;  // True, except for a field of a received message.
   bool readonly() const;
+  bool atomic() const;  // See CreateOptions.
   bool shares_storage(const Tensor& other) const;
   Store store() const;
 

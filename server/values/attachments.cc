@@ -24,12 +24,13 @@ class Attachments::Mapped : public shm::Segment {
   using Segment::Segment;
 
   bool has_faulted() const noexcept {
-    return control_guard_.has_faulted() || data_guard_.has_faulted();
+    return control_guard_.has_faulted() || data_guard_.has_faulted() || log_guard_.has_faulted();
   }
 
  private:
   FaultGuard control_guard_{control()};
   FaultGuard data_guard_{external() != nullptr ? std::span<std::byte>() : data()};
+  FaultGuard log_guard_{log()};
 };
 
 Attachments::Attachments(ServerState& store, MemberIndex& members,
@@ -52,7 +53,8 @@ Target Attachments::attach(const SegmentTable::Lease& lease, const Member& membe
                                        MapMode::kReadWrite, liveness_, external);
     // The file's header is consistent, but only the catalog's says what the members may reach.
     if (mapped->lock_count() != record.header.lock_count ||
-        mapped->data().size() != record.data_bytes())
+        mapped->data().size() != record.data_bytes() ||
+        mapped->header().undo_bytes != record.header.undo_bytes)
       fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
            " is damaged: its header was overwritten");
     leases_.push_back(store_.segments().keep(id, nullptr));

@@ -81,13 +81,16 @@ std::uint64_t DataCall::change(const Target& target, std::optional<std::uint64_t
     fail(ErrorCode::kConflict, target.lock->label(), " is at version ", result, " but version ",
          *if_version, " was expected");
   if (is_interrupted()) throw Interrupted();
-  shm::WriteScope(locks_).run([&](const auto& begin) {
+  shm::WriteScope(locks_).run(*target.lock, [&](const auto& begin, ops::Journal* journal) {
     const auto begin_once = [&] {
       begin();
       result = target.storage_lock().version() + 1;
       if (held_) held_->note_change(*target.lock);
     };
-    with_context([&] { return target.lock->label(); }, [&] { body({target.view(), begin_once}); });
+    with_context([&] { return target.lock->label(); },
+                 [&] {
+                   body({target.view(), begin_once, journal});
+                 });
     crash_point("values are written");
     attachments.check_intact();
   });

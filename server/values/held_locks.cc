@@ -33,7 +33,7 @@ HeldLock::HeldLock(const CallContext& call, const Request& request)
   call.running.take_locks(guard_->locks, requests, request.timeout);
   attachments_.check_intact();
   if (is_interrupted()) throw Interrupted();  // Nobody would get the token, so nothing must tear.
-  guard_->open();
+  guard_->open(requests);
 }
 
 HeldLock::Turn HeldLock::take_turn() {

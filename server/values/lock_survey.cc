@@ -22,9 +22,10 @@ shm::Census census_of(ServerState& store, const shm::Header& header) {
 }
 
 std::vector<LockSurvey::Held> locks_on(const std::string& name, std::span<const Member> candidates,
-                                       const shm::Census& census) {
+                                       const shm::Header& header, const shm::Census& census) {
   std::map<std::uint32_t, const Member*> members;  // By lock index.
-  for (const Member& member : candidates) members.try_emplace(member.storage.lock_index, &member);
+  for (const Member& member : candidates)
+    members.try_emplace(shm::lock_of(header, member.storage.lock_index), &member);
   std::vector<LockSurvey::Held> locks;
   for (const shm::Census::Run& run : census.runs) {
     const auto first = members.lower_bound(run.first);
@@ -58,15 +59,17 @@ LockSurvey survey_locks(ServerState& store, std::string_view prefix, std::size_t
       if (record.kind == EntryKind::kChannel || (key && name != prefix)) continue;
       const std::span<const Member> members =
           key ? std::span(&member_of(record, *key), 1) : record.contents.members;
+      const shm::Header& header = binding->lease.record().header;
       const auto [known, is_new] = censuses.try_emplace(record.segment);
-      if (is_new) known->second = census_of(store, binding->lease.record().header);
+      if (is_new) known->second = census_of(store, header);
       const shm::Census& census = known->second;
       if (census.runs.empty() && census.torn.empty()) continue;
-      for (LockSurvey::Held& held : locks_on(name, members, census)) {
+      for (LockSurvey::Held& held : locks_on(name, members, header, census)) {
         if (survey.lock_count++ < most_listed) survey.locks.push_back(std::move(held));
       }
       for (const Member& member : members) {
-        if (std::binary_search(census.torn.begin(), census.torn.end(), member.storage.lock_index) &&
+        if (std::ranges::binary_search(census.torn,
+                                       shm::lock_of(header, member.storage.lock_index)) &&
             survey.torn_count++ < most_listed)
           survey.torn.push_back(record.kind == EntryKind::kBundle ? name + ":" + member.key : name);
       }

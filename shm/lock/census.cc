@@ -58,7 +58,11 @@ Census take_census(int fd, const Header& header, const Liveness& liveness) {
   std::vector<LockCell> cells(header.lock_count);
   read_at(fd, std::as_writable_bytes(std::span(records)), kReadersOffset);
   read_at(fd, std::as_writable_bytes(std::span(cells)), kLocksOffset);
-  return take_census(records, cells, 0, liveness);
+  Census census = take_census(records, cells, 0, liveness);
+  // The next to look at an atomic segment will undo what a dead writer has left.
+  if (header.undo_bytes != 0)
+    std::erase_if(census.torn, [&](std::uint32_t index) { return !cells[index].word().is_torn(); });
+  return census;
 }
 
 }  // namespace tensord::shm

@@ -81,9 +81,14 @@ const pthread_key_t ThreadGuards::key = []() noexcept {
 GuardState::GuardState() noexcept =
     default;  // Not in the class, where it would zero all bytes first.
 
-void GuardState::open() {
+void GuardState::open(std::span<const LockRequest> sorted) {
   locks.keep_mapped(hazard ? &*hazard : nullptr);
-  write_.begin();
+  try {
+    write_.begin(sorted);
+  } catch (...) {
+    locks.release();
+    throw;
+  }
   open_in_.store(fork_generation(), std::memory_order_release);
 }
 
@@ -113,7 +118,7 @@ void GuardState::close(Ending ending, bool is_shared) noexcept {
   }
   guard->locks.take(requests, timeout);
   thread.add(guard);
-  guard->open();
+  guard->open(requests);
   return guard;
 }
 
@@ -138,9 +143,9 @@ template <Mode kMode>
 template bool try_reopen_guard<Mode::kRead>(const Lockable&, std::shared_ptr<GuardState>&);
 template bool try_reopen_guard<Mode::kWrite>(const Lockable&, std::shared_ptr<GuardState>&);
 
-void open_guard(const std::shared_ptr<GuardState>& guard) {
+void open_guard(const std::shared_ptr<GuardState>& guard, std::span<const LockRequest> sorted) {
   ThreadGuards::get().add(guard);
-  guard->open();
+  guard->open(sorted);
 }
 
 [[gnu::flatten]] void close_guard(std::shared_ptr<GuardState>&& guard, Ending ending) noexcept {

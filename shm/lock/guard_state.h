@@ -15,8 +15,9 @@ namespace tensord::shm {
 struct GuardState {
   GuardState() noexcept;
 
-  // With `locks` taken: begins the write, and lets code enter.
-  void open();
+  // With `locks` taken for these requests: begins the write, and lets code enter. If it throws, as
+  // WriteScope::begin() may, it has released them.
+  void open(std::span<const LockRequest> sorted);
 
   // Takes one lock and opens, if LockSet::try_take_again() can.
   bool try_reopen(const Lockable& target, Mode mode);
@@ -49,13 +50,13 @@ using Guards = std::vector<std::shared_ptr<GuardState>>;
 // Takes the locks as an open guard, which the calling code is inside from now on.
 std::shared_ptr<GuardState> open_guard(std::span<LockRequest> requests, Timeout timeout);
 
-// The same for one lock that is free and whole, if the thread's last guard can serve again. It
-// puts that in `empty`, and returns whether it could.
+// The same for one lock that is free and whole, and not an atomic write, if the thread's last guard
+// can serve again. It puts that in `empty`, and returns whether it could.
 template <Mode kMode>
 bool try_reopen_guard(const Lockable& target, std::shared_ptr<GuardState>& empty);
 
 // The same for a guard whose locks have been taken.
-void open_guard(const std::shared_ptr<GuardState>& guard);
+void open_guard(const std::shared_ptr<GuardState>& guard, std::span<const LockRequest> sorted);
 
 // For any thread. It leaves `guard` null.
 void close_guard(std::shared_ptr<GuardState>&& guard, Ending ending) noexcept;

@@ -83,6 +83,7 @@ bool try_enter(Run& run, const std::shared_ptr<GuardState>& guard, bool only_rea
   if (found == nullptr) return false;
   run.entered = &found->hold();
   run.lender = found->entered != nullptr ? found->lender : guard;
+  run.savepoint = found->savepoint;
   run.checks_torn = only_reads;  // Inside a guard, that was its business.
   return true;
 }
@@ -122,7 +123,30 @@ bool continues(const Run& last, const Run& next) noexcept {
          last.allow_torn == next.allow_torn && last.entered == next.entered;
 }
 
+// If it must wait and `tells`, an Interrupter learns that we sleep.
+void take_turn(Run& hold, bool tells) noexcept {
+  const std::atomic_ref is_in_op(hold.is_in_op);
+  while (is_in_op.exchange(1) != 0) {
+    if (tells) is_interrupted();
+    is_in_op.wait(1);
+  }
+}
+
+void end_turn(Run& hold) noexcept {
+  const std::atomic_ref is_in_op(hold.is_in_op);
+  is_in_op.store(0, std::memory_order_release);
+  is_in_op.notify_one();
+}
+
 }  // namespace
+
+LockSet::Turn::Turn(const Run& run) noexcept : hold_(run.entered) {
+  if (hold_ != nullptr) take_turn(*hold_, true);
+}
+
+LockSet::Turn::~Turn() {
+  if (hold_ != nullptr) end_turn(*hold_);
+}
 
 [[gnu::flatten]] LockSet::LockSet(std::span<LockRequest> requests, Timeout timeout)
     : is_for_op_(true) {
@@ -275,14 +299,10 @@ void LockSet::set_in_op(bool value) noexcept {
   for (const Run& run : runs_) {
     if (run.entered == nullptr || run.entered->mode == Mode::kRead || run.entered == previous)
       continue;
-    const std::atomic_ref is_in_op(run.entered->is_in_op);
-    if (!value) {
-      is_in_op.store(0, std::memory_order_release);
-      is_in_op.notify_one();
-    }
-    while (value && is_in_op.exchange(1) != 0) {
-      if (previous == nullptr) is_interrupted();  // An Interrupter learns that we sleep.
-      is_in_op.wait(1);
+    if (value) {
+      take_turn(*run.entered, previous == nullptr);
+    } else {
+      end_turn(*run.entered);
     }
     previous = run.entered;
   }

@@ -13,6 +13,7 @@
 namespace tensord::shm {
 
 class LockWait;
+class Savepoint;
 
 // Locks held together. Write locks start out pending: see write_scope.h. In a forked child an
 // inherited set is inert: it holds nothing, and releasing it unlocks nothing.
@@ -43,6 +44,8 @@ class LockSet {
     const Lockable* target;              // Of the first lock.
     Run* entered = nullptr;              // Null for a hold.
     std::shared_ptr<GuardState> lender;  // Whose memory `entered` is in.
+    // In a transaction: this nested guard's, or else that of the guard which it has entered.
+    std::shared_ptr<Savepoint> savepoint;
 
     // For a hold. Both are atomic once other threads can find it.
     std::uint32_t users = 0;
@@ -53,6 +56,18 @@ class LockSet {
     // After keep_mapped(), one of these keeps `target` alive.
     std::shared_ptr<const Lockable> kept;
     Hazard* hazard = nullptr;
+  };
+
+  // For a guard's run: keeps the ops of other threads off its hold, as an op's own set does.
+  class Turn {
+   public:
+    explicit Turn(const Run& run) noexcept;
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn();
+
+   private:
+    Run* hold_;  // Null if the run is the hold itself, which nobody can have entered yet.
   };
 
   LockSet() = default;

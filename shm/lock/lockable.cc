@@ -29,7 +29,7 @@ std::shared_ptr<const Lockable> Lockable::make(std::shared_ptr<const Segment> se
 
 Lockable::Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
     : segment(std::move(segment)),
-      index(index),
+      index(lock_of(this->segment->header(), index)),
       name(std::move(name)),
       retired_(retired_word(*this->segment, index, this->name)) {}
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/contents.h"
 #include "shm/lock/storage_lock.h"
 
 namespace tensord::shm {
@@ -27,6 +28,11 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
   StorageLock storage_lock() const noexcept { return {*segment, index}; }
   std::string label() const;
 
+  // Whether that view of its storage is all that the lock guards, so that overwriting it mends.
+  bool is_covered_by(const Layout& layout, const Storage& storage) const {
+    return covers(layout, storage) && (!segment->is_atomic() || segment->lock_count() == 1);
+  }
+
   // Throws Conflict if its name has been given to another tensor or bundle. Whoever uses the name
   // would then miss a write here, and would end no wait here.
   void check_not_replaced() const {
@@ -36,8 +42,8 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
   bool is_replaced() const noexcept { return retired_.load() == kReplaced; }
 
   const std::shared_ptr<const Segment> segment;
-  const std::uint32_t index;
-  const std::string name;  // Empty if the storage has none.
+  const std::uint32_t index;  // Of the lock, which in an atomic segment is not the storage's own.
+  const std::string name;     // Empty if the storage has none.
 
  private:
   friend class Hazard;
@@ -92,6 +98,9 @@ struct LockRequest {
   bool allow_torn = false;  // With kWrite, that is a repair.
   // A guard that the caller counts as inside of, beside those of its context. Either may be null.
   const std::shared_ptr<GuardState>* within = nullptr;
+  // What a guard may change by itself, and not through ops. An atomic segment saves that.
+  const Layout* layout = nullptr;
+  std::uint64_t storage_offset = 0;  // In the segment's data.
 };
 
 }  // namespace tensord::shm

@@ -3,7 +3,9 @@
 #include <bit>
 #include <thread>
 
+#include "os/crash_point.h"
 #include "os/futex.h"
+#include "shm/undo/undo_log.h"
 
 // Atomics are sequentially consistent unless marked. Readers and writers each announce themselves
 // and then look for the other, which is sound only under that order.
@@ -41,15 +43,39 @@ void StorageLock::mend() const noexcept {
 
 void StorageLock::cancel_mend() const noexcept { cell_.writer.fetch_and(~kMended); }
 
+void StorageLock::undo_at_release() const noexcept { cell_.writer.fetch_or(kFailed); }
+
 void StorageLock::unlock_write() const noexcept {
   const WriterWord word = cell_.word(std::memory_order_relaxed);
-  // Death after the new version but before the release tears whole data, which errs safely.
   if (word.is_writing()) {
+    if (segment_.is_atomic()) [[unlikely]]
+      return StorageLock(*this).end_transaction();
+    // Death after the new version but before the release tears whole data, which errs safely.
     cell_.version.store(cell_.version.load(std::memory_order_relaxed) + 1,
                         std::memory_order_release);
   }
-  cell_.writer.store(word.released(), std::memory_order_release);
+  release(word.released());
+}
+
+void StorageLock::release(std::uint64_t word) const noexcept {
+  cell_.writer.store(word, std::memory_order_release);
   notify(cell_.signal);
+}
+
+// The new version is the commit, so one that anybody has seen is never undone.
+[[gnu::noinline]] void StorageLock::end_transaction() const noexcept {
+  const WriterWord word = cell_.word(std::memory_order_relaxed);
+  if (word.has_failed()) return roll_back(word);
+  const std::uint64_t next = cell_.version.load(std::memory_order_relaxed) + 1;
+  UndoLog(segment_).prepare_commit(next);
+  crash_point("a commit is prepared");
+  cell_.version.store(next, std::memory_order_release);
+  crash_point("a transaction is committed");
+  release(word.released());
+}
+
+void StorageLock::roll_back(WriterWord word) const noexcept {
+  release(UndoLog(segment_).roll_back() ? word.bits & kTorn : kTorn);
 }
 
 bool StorageLock::confirm_read(RecordIndex record) const noexcept {
@@ -137,10 +163,33 @@ bool StorageLock::reap_dead_writer() const noexcept {
   // One CAS from the word that we probed: a slower recoverer fails here rather than tearing
   // repaired data. If the owner changed phase just before it died, the next round sees that.
   while (word.owner() == owner) {
+    if (word.is_writing() && segment_.is_atomic()) return take_over(word);
     if (!cell_.writer.compare_exchange_strong(word.bits, word.after_death())) continue;
     notify(cell_.signal);
     segment_.liveness().count_recovery();
     break;
+  }
+  return true;
+}
+
+// Ends a dead writer's transaction, unless someone else does. Returns false if we cannot.
+[[gnu::noinline]] bool StorageLock::take_over(WriterWord word) const noexcept {
+  SessionId self = 0;
+  try {
+    self = segment_.liveness().self();
+  } catch (const std::exception&) {
+    return false;  // Nor can this process take a lock, which will say why.
+  }
+  for (const SessionId dead = word.owner();
+       !cell_.writer.compare_exchange_strong(word.bits, word.taken_over_by(self));) {
+    if (word.owner() != dead) return true;
+  }
+  cell_.since.store(now_seconds(), std::memory_order_relaxed);
+  segment_.liveness().count_recovery();
+  if (UndoLog(segment_).is_committed(version())) {
+    release(word.released());
+  } else {
+    roll_back(word);
   }
   return true;
 }

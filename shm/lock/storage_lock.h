@@ -3,6 +3,7 @@
 //
 // A process may die between any two instructions here. Whatever it holds names its session, and is
 // freed by one CAS from the value that a survivor probed, so recovery has no steps to die between.
+// In an atomic segment, that CAS makes the survivor the writer, who then rolls back and releases.
 //
 // tests/shm/models/lock.pml is a model of this file and reader_record.h.
 #pragma once
@@ -34,13 +35,17 @@ class StorageLock {
   // Becomes the pending writer, with no reader left. If it returns false it holds nothing.
   bool try_write(SessionId self) const noexcept;
 
-  // From here on, the writer's death tears the storage and its release is a new version.
+  // From here on, the writer's death tears the storage, or in an atomic segment undoes the write,
+  // and its release is a new version.
   void begin_writing() const noexcept;
 
   // The last of these three counts. A tear shows at once, and a mend at the release.
   void tear() const noexcept;
   void mend() const noexcept;
   void cancel_mend() const noexcept;
+
+  // In an atomic segment. The release then makes no version.
+  void undo_at_release() const noexcept;
 
   void unlock_write() const noexcept;
 
@@ -72,6 +77,10 @@ class StorageLock {
   // With `reaped`, it frees the dead among them, and sets that if there were any.
   bool has_readers(std::uint64_t groups, bool* reaped = nullptr) const noexcept;
   bool reap_dead_writer() const noexcept;
+  void end_transaction() const noexcept;
+  bool take_over(WriterWord word) const noexcept;
+  void roll_back(WriterWord word) const noexcept;
+  void release(std::uint64_t word) const noexcept;
 
   const Segment& segment_;
   LockCell& cell_;

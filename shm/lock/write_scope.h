@@ -1,11 +1,15 @@
-// What a write means for versions and for the torn flag. Ops, guards and the locks of gRPC clients
-// all begin and end their writes here, and nowhere else.
+// What a write means for versions, for the torn flag and for the undo log. Ops, guards and the
+// locks of gRPC clients all begin and end their writes here, and nowhere else.
 #pragma once
 
+#include <optional>
+
 #include "shm/lock/lock_set.h"
+#include "shm/undo/saver.h"
 
 namespace tensord::shm {
 
+// On an atomic segment, any but the first undoes the write.
 enum class Ending : unsigned char {
   kComplete,     // What was locked for repair is whole, from the outermost release on.
   kAbandoned,    // The program chose to leave early. The data is as whole as it was before.
@@ -17,37 +21,42 @@ class WriteScope {
  public:
   explicit WriteScope(LockSet& locks) noexcept : locks_(locks) {}
 
-  // Call before the first byte changes. Until then, a death tears nothing and the release is not a
-  // new version.
-  void begin() noexcept {
-    is_repair_ = false;
-    for_each_lock([this](const LockSet::Run& run, const StorageLock& lock) {
-      lock.begin_writing();
-      is_repair_ = is_repair_ || run.allow_torn;
-    });
-    has_begun_ = true;
+  // For a guard: call before the first byte changes. Until then, a death tears nothing and the
+  // release is not a new version. In atomic segments it first saves the views of the sorted
+  // requests, or throws OutOfMemory and has not begun.
+  void begin(std::span<const LockRequest> sorted) {
+    for (LockSet::Run& run : locks_.runs()) {
+      if (is_transaction(run)) [[unlikely]]
+        save_views(run, sorted);
+    }
+    begin();
   }
 
-  // The same, but quicker, for a set that has only that lock and is no repair.
+  // The same, but quicker, for a set that has only that lock, which is not atomic and no repair.
   void begin(const StorageLock& only) noexcept {
     only.begin_writing();
-    is_repair_ = false;
+    is_plain_ = true;
     has_begun_ = true;
   }
 
   // Call before the release.
   void end(Ending ending) noexcept {
-    if (std::exchange(has_begun_, false) && (is_repair_ || ending == Ending::kInterrupted))
+    if (std::exchange(has_begun_, false) && (!is_plain_ || ending == Ending::kInterrupted))
         [[unlikely]]
-      tear_or_mend(ending);
+      settle(ending);
   }
 
-  // Runs an op. `body` gets begin() as a function, to call once its checks have passed. So one that
-  // fails earlier changes nothing, and one that fails later tears.
+  // Runs an op that writes to `target` alone. `body` gets a function that begins, to call once its
+  // checks have passed, and the op's journal or null. So one that fails earlier changes nothing,
+  // and one that fails later is interrupted.
   template <typename Body>
-  void run(const Body& body) {
+  void run(const Lockable& target, const Body& body) {
+    is_op_ = true;
+    std::optional<Saver> saver;
+    if (target.segment->is_atomic()) [[unlikely]]
+      saver.emplace(*target.segment, join_transaction(*locks_.find(target.key())));
     try {
-      body([this] { begin(); });
+      body([this] { begin(); }, saver ? &*saver : nullptr);
     } catch (...) {
       end(Ending::kInterrupted);
       throw;
@@ -56,30 +65,29 @@ class WriteScope {
   }
 
  private:
-  [[gnu::noinline]] void tear_or_mend(Ending ending) const noexcept {
-    if (locks_.is_inherited()) return;
-    for_each_lock([ending](const LockSet::Run& run, const StorageLock& lock) {
-      if (ending == Ending::kInterrupted) {
-        lock.tear();
-      } else if (run.allow_torn && ending == Ending::kComplete) {
-        lock.mend();
-      } else if (run.allow_torn) {
-        lock.cancel_mend();
-      }
-    });
+  static bool is_transaction(const LockSet::Run& run) noexcept {
+    return run.mode == Mode::kWrite && run.segment->is_atomic();
   }
 
-  template <typename Visit>
-  void for_each_lock(const Visit& visit) const noexcept {
+  void begin() noexcept {
+    is_plain_ = true;
     for (const LockSet::Run& run : locks_.runs()) {
       if (run.mode == Mode::kRead) continue;
-      for (std::uint32_t i = 0; i < run.count; ++i) visit(run, run.lock(i));
+      for (std::uint32_t i = 0; i < run.count; ++i) run.lock(i).begin_writing();
+      is_plain_ = is_plain_ && !run.allow_torn && !run.segment->is_atomic();
     }
+    has_begun_ = true;
   }
 
+  static Savepoint::List join_transaction(const LockSet::Run& run);
+  static void save_views(LockSet::Run& run, std::span<const LockRequest> sorted);
+  void settle(Ending ending) const noexcept;
+  bool settle_transaction(LockSet::Run& run, Ending ending) const noexcept;
+
   LockSet& locks_;
+  bool is_op_ = false;
   bool has_begun_ = false;
-  bool is_repair_ = false;  // Of any of the locks.
+  bool is_plain_ = true;  // None of the locks is atomic, or for a repair.
 };
 
 }  // namespace tensord::shm
