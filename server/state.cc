@@ -91,7 +91,9 @@ BindingPtr ServerState::create_unnamed(const Blueprint& blueprint) {
 }
 
 std::optional<std::string> ServerState::reveal_shm_name(const Binding& binding) {
-  if (binding.lease.record().gpu || binding.record.kind == EntryKind::kChannel) return std::nullopt;
+  const SegmentRecord& segment = binding.lease.record();
+  if (segment.gpu || segment.header.undo_bytes != 0 || binding.record.kind == EntryKind::kChannel)
+    return std::nullopt;
   segments_.expose(binding.lease);
   segments_.bar_from_pool(binding.lease);
   // Anyone could make a file under the name of one that was removed.

@@ -80,6 +80,7 @@ const Metadata& Bundle::metadata() const {
 }
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
 bool Bundle::stale() const noexcept { return impl_->segment->retired() != 0; }
+bool Bundle::atomic() const noexcept { return impl_->segment->is_atomic(); }
 std::vector<Bundle::Item>::const_iterator Bundle::begin() const { return items_of(*impl_).begin(); }
 std::vector<Bundle::Item>::const_iterator Bundle::end() const { return items_of(*impl_).end(); }
 Store Bundle::store() const { return internal::Access::store(impl_->store); }
@@ -142,7 +143,7 @@ StagedBundle Store::stage_placed(std::string_view name,
   return internal::operation("stage", name, [&] {
     internal::Draft draft(impl_, name,
                           {EntryKind::kBundle, storage_sizes, members, options.metadata},
-                          {options.device, options.cuda_sharing}, internal::Initial::kZeros);
+                          internal::place_for(options.device, options), internal::Initial::kZeros);
     const Bundle bundle = draft.bundle();
     return internal::Access::staged(std::make_unique<internal::Staging>(
         internal::Staging{std::move(draft), bundle, options.if_version}));

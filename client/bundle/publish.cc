@@ -205,7 +205,7 @@ std::uint64_t Store::publish(std::string_view name,
     for (std::size_t i = 0; i < tensors.size(); ++i) plan.members[i].key = tensors[i].first;
     internal::Draft draft(impl_, name,
                           {EntryKind::kBundle, plan.sizes, plan.members, options.metadata},
-                          {device, options.cuda_sharing}, internal::Initial::kAnything);
+                          internal::place_for(device, options), internal::Initial::kAnything);
     {
       const shm::LockSet locks = internal::lock_for_op(requests);
       plan.fill(draft);

@@ -45,7 +45,9 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
                          listed_dtype(listing),
                          {listing.shape().begin(), listing.shape().end()},
                          listing.device(),
-                         listing.lost()});
+                         listing.lost(),
+                         listing.atomic(),
+                         listing.undo_bytes()});
     }
     request.set_page_token(response.next_page_token());
   } while (limit == 0 && !request.page_token().empty());

@@ -63,8 +63,9 @@ class Copy {
 
   internal::Place place() const {
     const auto* const view = std::get_if<ops::View>(&from_);
-    return {options_.device.value_or(view != nullptr ? internal::device_of(*view) : Device()),
-            options_.cuda_sharing};
+    return internal::place_for(
+        options_.device.value_or(view != nullptr ? internal::device_of(*view) : Device()),
+        options_);
   }
 
   Tensor fill(const Draft& draft) {
@@ -123,7 +124,7 @@ Tensor Store::create(Name name, const Shape& shape, DType dtype,
 
     check_fits(options.fill, dtype);
     const bool zeros = to_element(options.fill, dtype).bytes == Element{}.bytes;
-    Tensor tensor = make_unnamed(impl_, layout, {options.device, options.cuda_sharing},
+    Tensor tensor = make_unnamed(impl_, layout, internal::place_for(options.device, options),
                                  zeros ? Initial::kZeros : Initial::kAnything);
     if (!zeros) ops::fill({internal::impl_of(tensor).view()}, options.fill);
     return tensor;

@@ -61,6 +61,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
                           const LoadOptions& options) const {
   return internal::operation("load", name, [&] {
     check_name(name);
+    const internal::Place place = internal::place_for(options.device, options);
     return with_context(quote(path), [&] {
       const formats::Located located = formats::locate(path);
       if (located.format == formats::Format::kPyTorch && options.load_pytorch)
@@ -79,8 +80,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
       while (true) {
         auto [sizes, members, has_gaps] = loader.arrange();
         internal::Draft draft(impl_, name,
-                              {kind, std::move(sizes), std::move(members), source->metadata},
-                              {options.device, options.cuda_sharing},
+                              {kind, std::move(sizes), std::move(members), source->metadata}, place,
                               has_gaps ? internal::Initial::kZeros : internal::Initial::kAnything);
         if (loader.fill([&](std::size_t member) { return draft.member_view(member); }, on_progress))
           return draft.commit();

@@ -34,6 +34,14 @@ void set_place(Request& request, const Place& place) {
   if (gpu != nullptr) gpu->collect();
   request.set_device(gpu != nullptr ? gpu->properties().uuid : "cpu");
   request.set_cuda_sharing(static_cast<v1::CudaSharing>(place.sharing));
+  request.set_atomic(place.atomic);
+  request.set_undo_bytes(place.undo_bytes.value_or(0));
+}
+
+// An older daemon passes over the fields that it does not know.
+void check_atomic(const shm::Segment& segment, bool is_wanted) {
+  if (is_wanted && !segment.is_atomic())
+    fail(ErrorCode::kUnsupported, "the daemon is too old for atomic tensors; restart it");
 }
 
 void read_contents(const v1::Entry& entry, Attached& attached) {
@@ -102,7 +110,7 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   request.set_name(std::string(name));
   request.set_dtype(static_cast<v1::DType>(layout.dtype));
   request.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
-  set_place(request, {options.device, options.cuda_sharing});
+  set_place(request, place_for(options.device, options));
   proto::encode(options.fill, *request.mutable_fill());
   request.set_exist_ok(options.exist_ok);
   request.set_omit_shm_name(true);
@@ -111,13 +119,16 @@ Attached StoreImpl::create(std::string_view name, const Layout& layout,
   v1::CreateResponse response;
   link_.call("Create", request, response, {time_to_allocate(static_cast<double>(nbytes(layout)))});
   try {
-    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite))
+    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite)) {
+      check_atomic(*attached->segment, options.atomic);
       return std::move(*attached);
+    }
   } catch (const Error& error) {
-    // We are out of descriptors or mappings, or cannot import from the GPU, and a create that fails
+    // We are out of descriptors or mappings, or cannot use what was made, and a create that fails
     // must leave no name behind. With exist_ok, others may be using it already.
-    if ((error.code() == ErrorCode::kOutOfMemory || options.device.is_cuda()) && !options.exist_ok)
-      remove(name, response.entry().revision());
+    const bool is_of_no_use = error.code() == ErrorCode::kOutOfMemory ||
+                              error.code() == ErrorCode::kUnsupported || options.device.is_cuda();
+    if (is_of_no_use && !options.exist_ok) remove(name, response.entry().revision());
     throw;
   }
   fail(ErrorCode::kNotFound, "it was created, but deleted or replaced before it could be attached");
@@ -144,7 +155,7 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
                               const Place& place, Initial initial) {
   // The daemon refuses a way of sharing for the host.
-  if (kind == EntryKind::kBundle || place.device.is_cuda() ||
+  if (kind == EntryKind::kBundle || place.device.is_cuda() || place.atomic ||
       place.sharing != CudaSharing::kDefault || sizes[0] > client::Extras::kLargestBytes)
     return request_memory(kind, sizes, place, initial, {}).allocated;
   const client::Extras::Class size_class(kind.has_value(), sizes[0]);
@@ -213,6 +224,7 @@ StoreImpl::Granted StoreImpl::request_memory(std::optional<EntryKind> kind,
   }
 
   crash_point("a client has attached");
+  check_atomic(*mapped, place.atomic);
   for (const v1::Storage& storage : response.storages())
     allocated.storages.push_back(proto::decode(storage));
   for (const v1::Storage& storage : response.extras()) extras.push_back(proto::decode(storage));

@@ -45,9 +45,22 @@ struct NewTensor {
 struct Place {
   Device device{};
   CudaSharing sharing = CudaSharing::kDefault;
+  bool atomic = false;
+  std::optional<std::uint64_t> undo_bytes{};
 
   friend bool operator==(const Place&, const Place&) = default;
 };
+
+// From the options of any call that makes a tensor or a bundle.
+template <typename Options>
+Place place_for(const Device& device, const Options& options) {
+  if (options.undo_bytes && !options.atomic)
+    fail_invalid("undo_bytes is only for an atomic tensor");
+  if (options.undo_bytes == 0U) fail_invalid("undo_bytes must be positive, or left out");
+  if (options.atomic && device.is_cuda())
+    fail(ErrorCode::kUnsupported, "only a tensor in host memory can be atomic");
+  return {device, options.cuda_sharing, options.atomic, options.undo_bytes};
+}
 
 enum class Initial { kZeros, kAnything };
 

@@ -33,6 +33,8 @@ class TENSORD_API Bundle {
   // Whether the name has since been rebound or deleted. Makes no call to the daemon.
   bool stale() const noexcept;
 
+  bool atomic() const noexcept;  // See StageOptions.
+
   // The members, in their order. A handle is made for each, which operator[] alone does not do.
   std::vector<Item>::const_iterator begin() const;
   std::vector<Item>::const_iterator end() const;

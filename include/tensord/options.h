@@ -29,6 +29,11 @@ struct CreateOptions {
   Scalar fill{};
   bool exist_ok = false;  // Open a tensor of that name, dtype, shape and device if there is one.
   CudaSharing cuda_sharing = CudaSharing::kDefault;
+  // Every op and every write guard happens whole or not at all: a death, an interruption or an
+  // exception undoes it. Only for host memory, of which an undo log takes as much again.
+  bool atomic = false;
+  // Makes that log smaller. A write that would change more is OutOfMemory, and changes nothing.
+  std::optional<std::uint64_t> undo_bytes{};
 };
 
 // Where a tensor's elements are in a storage. Strides and the offset count elements.
@@ -46,6 +51,8 @@ struct PutOptions {
   std::optional<Placement> placement{};
   bool overwrite = false;  // Rebind the name. Holders of the old tensor can only read it.
   CudaSharing cuda_sharing = CudaSharing::kDefault;
+  bool atomic = false;  // These two are as in CreateOptions.
+  std::optional<std::uint64_t> undo_bytes{};
 };
 
 struct OpenOptions {
@@ -79,6 +86,10 @@ struct StageOptions {
   // commit() throws Conflict unless this is the current version. 0 stands for no bundle.
   std::optional<std::uint64_t> if_version{};
   CudaSharing cuda_sharing = CudaSharing::kDefault;
+  // These two are as in CreateOptions. The members have one lock and one version, and the outermost
+  // write guard on any of them is a transaction over them all.
+  bool atomic = false;
+  std::optional<std::uint64_t> undo_bytes{};
 };
 
 struct PublishOptions {
@@ -87,6 +98,8 @@ struct PublishOptions {
   std::optional<std::uint64_t> if_version{};  // As in StageOptions.
   std::optional<DType> dtype{};               // As in LoadOptions.
   CudaSharing cuda_sharing = CudaSharing::kDefault;
+  bool atomic = false;  // These two are as in StageOptions.
+  std::optional<std::uint64_t> undo_bytes{};
 };
 
 struct LoadOptions {
@@ -105,6 +118,8 @@ struct LoadOptions {
   // Keys to leave out, each with all that is under it. Without that, an entry that tensord cannot
   // keep is Unsupported.
   std::vector<std::string> skip{};
+  bool atomic = false;  // These two are as in StageOptions.
+  std::optional<std::uint64_t> undo_bytes{};
 };
 
 struct SaveOptions {

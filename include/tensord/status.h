@@ -30,6 +30,8 @@ struct Entry {
   Shape shape;
   std::string device;  // "cpu", or a GPU's UUID.
   bool lost = false;   // Its memory on a GPU went with an earlier daemon.
+  bool atomic = false;
+  std::uint64_t undo_bytes = 0;  // If so, the most that one write may change.
 };
 
 struct GpuStatus {

@@ -29,7 +29,7 @@ constexpr const char* kSchema = R"(
 )";
 
 // Format 1 may lack these tables, and a daemon that does not know them passes them by.
-// `sent_pins` has the pins that have a sender.
+// `sent_pins` has the pins that have a sender, and `undo_logs` a row for each atomic segment.
 constexpr const char* kAdditions = R"(
   CREATE TABLE IF NOT EXISTS unbindings (
     name_hash INTEGER PRIMARY KEY, first_version INTEGER NOT NULL, revision INTEGER NOT NULL,
@@ -38,6 +38,7 @@ constexpr const char* kAdditions = R"(
     id INTEGER PRIMARY KEY, segment INTEGER NOT NULL, expiry_unix_micros INTEGER NOT NULL,
     session INTEGER NOT NULL, carrier INTEGER NOT NULL, is_needed_to_claim INTEGER NOT NULL,
     name BLOB, since_unix_micros INTEGER NOT NULL);
+  CREATE TABLE IF NOT EXISTS undo_logs (segment INTEGER PRIMARY KEY, undo_bytes INTEGER NOT NULL);
 )";
 
 std::uint64_t unix_micros(WallClock::time_point time) {
@@ -57,6 +58,8 @@ void insert_segment(Database& database, const SegmentRecord& segment) {
   database.run("INSERT INTO segments VALUES (?, ?, ?, ?, ?, ?)", segment.header.id,
                static_cast<std::uint64_t>(segment.kind), proto::encode_ticket(segment.ticket),
                segment.header.lock_count, segment.header.data_bytes, gpu.SerializeAsString());
+  if (segment.header.undo_bytes == 0) return;
+  database.run("INSERT INTO undo_logs VALUES (?, ?)", segment.header.id, segment.header.undo_bytes);
 }
 
 void insert_entry(Database& database, std::string_view name, std::uint64_t revision,
@@ -131,7 +134,10 @@ void Catalog::add_segment(const SegmentRecord& segment) {
 }
 
 void Catalog::remove_segment(shm::SegmentId id) {
-  file_->remove([&](Database& database) { database.run("DELETE FROM segments WHERE id = ?", id); });
+  file_->remove([&](Database& database) {
+    database.run("DELETE FROM segments WHERE id = ?", id);
+    database.run("DELETE FROM undo_logs WHERE segment = ?", id);
+  });
 }
 
 void Catalog::add_pin(const PinRecord& pin) {

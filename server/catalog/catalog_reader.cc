@@ -75,6 +75,13 @@ class Reader {
           with_context("segment " + format_hex(row.integer(0)), [&] { return to_segment(row); }));
       positions.emplace(row.integer(0), snapshot.segments.size() - 1);
     });
+    if (has_table("undo_logs")) {
+      scan("SELECT segment, undo_bytes FROM undo_logs", [&](const Row& row) {
+        if (!positions.contains(row.integer(0))) return;
+        shm::Header& header = snapshot.segments[positions[row.integer(0)]].header;
+        header = shm::make_header(header.id, header.lock_count, header.data_bytes, row.integer(1));
+      });
+    }
     std::unordered_set<std::string> names;
     v1::Contents contents;
     scan("SELECT revision, name, kind, segment, contents FROM entries", [&](const Row& row) {

@@ -35,7 +35,7 @@ Allocation Allocator::allocate(std::optional<EntryKind> kind, const MemorySpace&
     return dedicated(space, SegmentKind::kBundle, sizes, filling);
   }
   if (sizes.size() != 1) fail_invalid("a tensor has one storage, not ", sizes.size());
-  if (sizes[0] > packing_in(space).largest_packed)
+  if (sizes[0] > packing_in(space).largest_packed || space.undo_bytes != 0)
     return dedicated(space, SegmentKind::kTensor, sizes, filling);
   const bool is_sparse = tracks_holds && space.gpu == nullptr;
   SegmentTable::Carved carved =
@@ -140,10 +140,10 @@ Allocator::NamedSlab& Allocator::named_slab(const SlabClass& slab_class) {
 SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentKind kind,
                                               std::uint32_t lock_count, std::uint64_t data_bytes,
                                               const Filling& filling) {
-  SegmentRecord record{
-      kind,
-      {random_u64(), random_u64()},
-      shm::make_header(random_u64() | 1, lock_count, space.gpu != nullptr ? 0 : data_bytes)};
+  SegmentRecord record{kind,
+                       {random_u64(), random_u64()},
+                       shm::make_header(random_u64() | 1, lock_count,
+                                        space.gpu != nullptr ? 0 : data_bytes, space.undo_bytes)};
   std::uint64_t bytes = shm::file_bytes(record.header);
   if (is_sparse(record)) {
     record.header.is_sparse = 1;

@@ -1,5 +1,5 @@
-// Where storages go: a bundle's share a segment, a large tensor has its own, and small tensors are
-// packed into slabs.
+// Where storages go: a bundle's share a segment, a large or atomic tensor has its own, and small
+// tensors are packed into slabs.
 #pragma once
 
 #include <map>

@@ -23,6 +23,7 @@ struct GpuOptions {
 struct MemorySpace {
   const cuda::Gpu* gpu = nullptr;  // Null for host memory.
   CudaSharing sharing = CudaSharing::kDefault;
+  std::uint64_t undo_bytes = 0;  // As for shm::make_header().
 
   bool is_where(const SegmentRecord& segment) const {
     return gpu == nullptr ? !segment.gpu

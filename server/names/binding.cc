@@ -71,6 +71,12 @@ Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const Memor
                  str_cat(", not a contiguous ", layout.dtype, " tensor of shape ", layout.shape));
     if (!space.is_where(existing.lease.record()))
       fail_taken(existing, " on another device, or shared in another way");
+    const shm::Header& header = existing.lease.record().header;
+    if (header.undo_bytes < std::min(space.undo_bytes, header.data_bytes)) {
+      fail_taken(existing, header.undo_bytes == 0
+                               ? " that is not atomic"
+                               : " whose undo log holds only " + format_bytes(header.undo_bytes));
+    }
   };
   return {EntryKind::kTensor,
           {{{"", {}, layout}}, {}},

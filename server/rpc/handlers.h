@@ -1,6 +1,9 @@
 // The calls of tensord.v1.TensorService, from message to message. They throw Error or Interrupted.
 #pragma once
 
+#include "core/fail.h"
+#include "proto/convert.h"
+#include "server/state.h"
 #include "server/values/call.h"
 #include "tensord/v1/tensord.pb.h"
 
@@ -55,6 +58,18 @@ void handle(const CallContext& call, const v1::ListLocksRequest& request,
 template <typename Request>
 std::optional<std::uint64_t> if_version(const Request& request) {
   return request.has_if_version() ? std::optional(request.if_version()) : std::nullopt;
+}
+
+template <typename Request>
+MemorySpace space_for(const ServerState& store, const Request& request) {
+  if (request.undo_bytes() != 0 && !request.atomic())
+    fail_invalid("undo_bytes is only for an atomic tensor");
+  if (request.atomic() && !request.device().empty() && request.device() != "cpu")
+    fail(ErrorCode::kUnsupported, "only a tensor in host memory can be atomic");
+  MemorySpace space = store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
+  if (request.atomic())
+    space.undo_bytes = request.undo_bytes() != 0 ? request.undo_bytes() : kMaxBytes;
+  return space;
 }
 
 }  // namespace tensord::server

@@ -20,11 +20,6 @@ constexpr std::uint64_t kEntryBytes = 1 << 10;  // About, for a tensor's message
 
 constexpr std::size_t kLongestLabel = 2048;  // More than any NAME:KEY.
 
-template <typename Request>
-MemorySpace space_for(const ServerState& store, const Request& request) {
-  return store.gpus().resolve(request.device(), proto::decode(request.cuda_sharing()));
-}
-
 EntryKind decode(v1::Kind kind) {
   if (kind != v1::KIND_TENSOR && kind != v1::KIND_BUNDLE)
     fail_invalid("the kind must be a tensor or a bundle, not number ", static_cast<int>(kind));
@@ -44,6 +39,7 @@ void encode(const ServerState& store, const SegmentTable::Lease& lease, v1::Segm
 void complete(const CallContext& call, const Binding& binding, bool omit_shm_name, v1::Entry& out) {
   out.set_kind(static_cast<v1::Kind>(binding.record.kind));
   out.set_revision(binding.record.revision);
+  out.set_atomic(binding.lease.record().header.undo_bytes != 0);
   if (call.is_remote) return;
   encode(call.store, binding.lease, *out.mutable_segment());
   const std::optional<std::string> shm_name =
@@ -233,6 +229,8 @@ void handle(const CallContext& call, const v1::ListRequest& request, v1::ListRes
     const SegmentRecord& segment = binding->lease.record();
     listing.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
     listing.set_lost(call.store.gpus().is_lost(segment));
+    listing.set_atomic(segment.header.undo_bytes != 0);
+    listing.set_undo_bytes(segment.header.undo_bytes);
     if (record.kind != EntryKind::kTensor) continue;
     const Layout& layout = record.contents.members[0].layout;
     listing.set_dtype(static_cast<v1::DType>(layout.dtype));

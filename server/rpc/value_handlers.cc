@@ -117,9 +117,7 @@ void handle(const CallContext& call, v1::PublishRequest& first,
       contents.members.push_back(proto::decode_spec(member));
     return contents;
   };
-  const MemorySpace space =
-      call.store.gpus().resolve(first.device(), proto::decode(first.cuda_sharing()));
-  response.set_version(publish_values(call, first.name(), describe, space,
+  response.set_version(publish_values(call, first.name(), describe, space_for(call.store, first),
                                       {true, if_version(first), first.request_id()},
                                       data_of(first, receive)));
 }
