@@ -50,6 +50,11 @@ std::optional<DType> dtype_of(const Invocation& call) {
   return as_usage([&] { return parse_dtype(call.dtype); });
 }
 
+std::optional<std::uint64_t> undo_bytes_of(const Invocation& call) {
+  if (call.undo_bytes.empty()) return std::nullopt;
+  return as_usage([&] { return parse_bytes(call.undo_bytes); });
+}
+
 // One line that is redrawn, if a load or a pull is large or slow enough to need it, and erased at
 // the end.
 class ProgressLine {
@@ -120,8 +125,10 @@ void run_ls(const Invocation& call) {
   for (const Entry& entry : connect(call.socket).list(call.name))
     entries.push_back(describe(entry));
   // A person is spared the columns that say nothing.
-  for (const auto& [key, usual] :
-       {std::pair<const char*, Json>("device", "cpu"), {"lost", false}}) {
+  for (const auto& [key, usual] : {std::pair<const char*, Json>("device", "cpu"),
+                                   {"lost", false},
+                                   {"atomic", false},
+                                   {"undo_bytes", nullptr}}) {
     const auto is_usual = [key = key, &usual = usual](const Json& entry) {
       return entry[key] == usual;
     };
@@ -159,8 +166,9 @@ void run_cat(const Invocation& call) {
 void run_create(const Invocation& call) {
   const Shape shape = parse_shape(call.shape);
   const DType dtype = dtype_of(call).value_or(DType::kFloat32);
-  const CreateOptions options{device_of(call), parse_scalar(call.fill), call.exist_ok,
-                              sharing_of(call)};
+  const CreateOptions options{device_of(call), parse_scalar(call.fill),
+                              call.exist_ok,   sharing_of(call),
+                              call.atomic,     undo_bytes_of(call)};
   acknowledge(call, describe(connect(call.socket).create(call.name, shape, dtype, options)));
 }
 
@@ -177,11 +185,15 @@ void run_op(const Invocation& call) {
 
 void run_load(const Invocation& call) {
   LoadOptions options{device_of(call), dtype_of(call), warn, nullptr, sharing_of(call)};
-  const Store store = connect(call.socket);
   options.skip = call.skip;
+  options.atomic = call.atomic;
+  options.undo_bytes = undo_bytes_of(call);
+  const Store store = connect(call.socket);
   options.load_pytorch = [&](const std::vector<Shard>& /*files*/) {
-    std::vector<std::string> words = {"load",      store.socket(), call.name,        call.file,
-                                      call.device, call.dtype,     call.cuda_sharing};
+    std::vector<std::string> words = {
+        "load",         store.socket(), call.name,         call.file,
+        call.device,    call.dtype,     call.cuda_sharing, call.atomic ? "atomic" : "",
+        call.undo_bytes};
     words.insert(words.end(), call.skip.begin(), call.skip.end());
     return std::stoull(run_python_helper(words));
   };

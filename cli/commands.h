@@ -23,9 +23,11 @@ struct Invocation {
   std::string device = "cpu";
   std::string cuda_sharing;
   std::string fill = "0";
+  std::string undo_bytes;
   std::string from;
   std::string token_file;
   std::string tls_ca;
+  bool atomic = false;
   bool follow = false;
   bool once = false;
   bool exist_ok = false;

@@ -76,6 +76,16 @@ class CommandLine {
         ->type_name("vmm|ipc");
   }
 
+  void add_atomic_options(CLI::App* command) {
+    CLI::Option* const atomic =
+        command->add_flag("--atomic", call_.atomic, "Undo every write that fails or is killed");
+    command
+        ->add_option("--undo-bytes", call_.undo_bytes,
+                     "The most that one write may change, such as 64MiB. Default: everything")
+        ->type_name("SIZE")
+        ->needs(atomic);
+  }
+
   void add_reading_commands() {
     command("ls", "List tensors, bundles and channels", run_ls)
         ->add_option("PREFIX", call_.name, "Only the names that start with this")
@@ -129,6 +139,7 @@ class CommandLine {
     create->add_option("--dtype", call_.dtype, "A PyTorch dtype. Default: float32")
         ->type_name("DTYPE");
     add_device_options(create);
+    add_atomic_options(create);
     create->add_option("--fill", call_.fill, "The initial value. Default: 0")->type_name("NUMBER");
     create->add_flag("--exist-ok", call_.exist_ok,
                      "Succeed if it exists with this shape and dtype");
@@ -158,6 +169,7 @@ class CommandLine {
         ->type_name("KEY")
         ->allow_extra_args(false);
     add_device_options(load);
+    add_atomic_options(load);
 
     CLI::App* const pull =
         command("pull", "Copy a tensor or a bundle from another daemon", run_pull,

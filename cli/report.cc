@@ -70,6 +70,7 @@ Json describe(const Tensor& tensor) {
           {"device", to_string(tensor.device())},
           {"nbytes", tensor.nbytes()},
           {"version", tensor.version()},
+          {"atomic", tensor.atomic()},
           {"torn", tensor.torn()}};
 }
 
@@ -90,6 +91,7 @@ Json describe(const Bundle& bundle) {
           {"version", bundle.version()},
           {"device", bundle.size() > 0 ? Json(to_string(bundle.begin()->second.device())) : Json()},
           {"nbytes", bytes},
+          {"atomic", bundle.atomic()},
           {"metadata", bundle.metadata()},
           {"members", std::move(members)}};
 }
@@ -124,7 +126,9 @@ Json describe(const Entry& entry) {
           {"shape", is_tensor ? Json(entry.shape) : Json()},
           {"member_count", is_tensor ? Json() : Json(entry.member_count)},
           {"device", entry.device},
-          {"lost", entry.lost}};
+          {"lost", entry.lost},
+          {"atomic", entry.atomic},
+          {"undo_bytes", entry.atomic ? Json(entry.undo_bytes) : Json()}};
 }
 
 Json describe(const Status& status) {

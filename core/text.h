@@ -35,7 +35,7 @@ std::string format_duration(Duration duration) {
 
 // "8GiB", "1.5 G", "500MB" or a plain number. KB, MB, GB and TB are powers of 1000; the others
 // are powers of 1024.
-std::uint64_t parse_bytes(std::string_view text);
+TENSORD_API std::uint64_t parse_bytes(std::string_view text);
 
 bool is_utf8(std::string_view text) noexcept;
 

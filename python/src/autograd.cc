@@ -3,6 +3,7 @@
 #include <nanobind/stl/string.h>
 
 #include <map>
+#include <set>
 
 #include "client/tensor/tensor_ops.h"
 
@@ -100,17 +101,30 @@ nb::object counted_view(nb::handle torch_storage, const Tensor& tensor) {
   return view;
 }
 
-}  // namespace
-
-void tell_autograd(const Tensor& written) {
-  if (by_storage.empty()) return;
+void count_writes(const internal::StorageId& first, const internal::StorageId& last) {
   std::vector<nb::object> holders;  // Calling Python may change the index.
-  for (auto [at, end] = by_storage.equal_range(internal::storage_id(written)); at != end; ++at) {
+  for (auto at = by_storage.lower_bound(first); at != by_storage.end() && at->first <= last; ++at) {
     if (at->second->of_views.is_valid()) holders.push_back(at->second->of_views);
     for (const auto& [key, holder] : at->second->of_moved) holders.push_back(holder);
   }
   for (const nb::object& holder : holders)
     package_attribute("torch.autograd.graph", "increment_version")(holder);
+}
+
+}  // namespace
+
+void tell_autograd(const Tensor& written) {
+  if (by_storage.empty()) return;
+  const internal::StorageId id = internal::storage_id(written);
+  count_writes(id, id);
+}
+
+void tell_autograd_of_undo(std::span<const Tensor> locked) {
+  std::set<std::uint64_t> segments;
+  for (const Tensor& tensor : locked) {
+    if (tensor.atomic()) segments.insert(internal::storage_id(tensor).first);
+  }
+  for (const std::uint64_t segment : segments) count_writes({segment, 0}, {segment, UINT32_MAX});
 }
 
 void bind_autograd(nb::module_& module) {

@@ -14,6 +14,9 @@ namespace tensord::python {
 // Counts a write on every torch tensor over that storage. Call it with the GIL, after an op.
 void tell_autograd(const Tensor& written);
 
+// The same after a guard on these has been undone: for every storage under an atomic one's lock.
+void tell_autograd_of_undo(std::span<const Tensor> locked);
+
 void bind_autograd(nb::module_& module);
 
 }  // namespace tensord::python

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "core/text.h"
+
 namespace tensord::python {
 namespace {
 
@@ -100,6 +102,12 @@ std::string to_text(nb::handle value, const char* what) {
   if (text != nullptr) return {text, static_cast<std::size_t>(size)};
   clear_conversion_error();
   raise("InvalidArgument", std::string(what) + " is not valid UTF-8");
+}
+
+std::optional<std::uint64_t> to_undo_bytes(nb::handle size) {
+  if (size.is_none()) return std::nullopt;
+  if (nb::isinstance<nb::str>(size)) return parse_bytes(to_text(size, "undo_bytes"));
+  return std::max<std::int64_t>(to_integer(size, "undo_bytes"), 0);  // The library refuses 0.
 }
 
 Timeout to_timeout(nb::handle seconds) {

@@ -75,6 +75,9 @@ inline CudaSharing to_sharing(nb::handle name) {
   return name.is_none() ? CudaSharing::kDefault : parse_cuda_sharing(to_text(name, "cuda_sharing"));
 }
 
+// None, a number of bytes, or text such as "64MiB".
+std::optional<std::uint64_t> to_undo_bytes(nb::handle size);
+
 inline std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes from_bytes(const std::string& bytes) {
   return nb::bytes(bytes.data(), bytes.size());

@@ -31,10 +31,11 @@ StageOptions to_options(const nb::dict& metadata, Handle if_version) {
 // `tensors` maps keys to descriptions.
 std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
                       const nb::dict& metadata, Handle if_version, Handle dtype, Handle device,
-                      Handle sharing) {
+                      Handle sharing, Handle atomic, Handle undo_bytes) {
   const StageOptions staging = to_options(metadata, if_version);
-  PublishOptions options{to_optional_device(device), staging.metadata, staging.if_version,
-                         std::nullopt, to_sharing(sharing)};
+  PublishOptions options{
+      to_optional_device(device), staging.metadata, staging.if_version,       std::nullopt,
+      to_sharing(sharing),        to_flag(atomic),  to_undo_bytes(undo_bytes)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   std::vector<Argument> sources;
   std::vector<std::pair<std::string, Operand>> members;
@@ -46,10 +47,13 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
 }
 
 StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
-                   const nb::dict& metadata, Handle if_version, Handle device, Handle sharing) {
+                   const nb::dict& metadata, Handle if_version, Handle device, Handle sharing,
+                   Handle atomic, Handle undo_bytes) {
   StageOptions options = to_options(metadata, if_version);
   options.device = to_text(device, "the device");
   options.cuda_sharing = to_sharing(sharing);
+  options.atomic = to_flag(atomic);
+  options.undo_bytes = to_undo_bytes(undo_bytes);
   const std::vector<MemberSpec> members = to_specs(layout);
   return call(Work::kLong, [&, text = to_text(name, "the name")] {
     return store.stage(text, members, options);
@@ -94,12 +98,14 @@ Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publi
 // Returns the version and the warnings. A PyTorch checkpoint is left to the caller, who gets a list
 // of its files, each as (path, keys).
 nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
-                Handle sharing, const nb::list& skip) {
+                Handle sharing, const nb::list& skip, Handle atomic, Handle undo_bytes) {
   std::vector<std::string> warnings;
   std::optional<std::vector<Shard>> pickles;
   LoadOptions options{.device = to_text(device, "the device"),
                       .on_warning = [&](const std::string& text) { warnings.push_back(text); },
-                      .cuda_sharing = to_sharing(sharing)};
+                      .cuda_sharing = to_sharing(sharing),
+                      .atomic = to_flag(atomic),
+                      .undo_bytes = to_undo_bytes(undo_bytes)};
   for (const Handle key : skip) options.skip.push_back(to_text(key, "each key to skip"));
   options.load_pytorch = [&](const std::vector<Shard>& files) {
     pickles = files;
@@ -124,6 +130,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def_prop_ro("name", &Bundle::name)
       .def_prop_ro("version", &Bundle::version)
       .def_prop_ro("stale", &Bundle::stale)
+      .def_prop_ro("atomic", &Bundle::atomic)
       .def_prop_ro("torn", &Bundle::torn)
       .def("clear_torn", [](const Bundle& self) { call(Work::kShort, [&] { self.clear_torn(); }); })
       .def_prop_ro("metadata", [](const Bundle& self) { return metadata_of(self, ""); })
@@ -151,8 +158,10 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def("commit",
            [](StagedBundle& self) { return call(Work::kLong, [&] { return self.commit(); }); });
 
-  connection.def("publish", publish, value, nb::arg(), nb::arg(), value, value, value, value)
-      .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value)
+  connection
+      .def("publish", publish, value, nb::arg(), nb::arg(), value, value, value, value, value,
+           value)
+      .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value, value, value)
       .def("bundle", open_bundle, value, value, value, value)
       .def("get_or_publish", get_or_publish, value, nb::arg(), value)
       .def("claim_bundle",
@@ -160,7 +169,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
              return call(Work::kLong,
                          [&, bytes = to_bytes(reference)] { return self.claim_bundle(bytes); });
            })
-      .def("load", load, value, nb::arg(), value, value, value, nb::arg())
+      .def("load", load, value, nb::arg(), value, value, value, nb::arg(), value, value)
       .def(
           "save",
           [](const Store& self, Handle name, const nb::bytes& path, Handle format) {

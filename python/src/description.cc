@@ -64,6 +64,7 @@ void bind_description(TensorClass& tensor) {
       .def_prop_ro("ndim", &Tensor::dim, "The number of dimensions.")
       .def_prop_ro("nbytes", &Tensor::nbytes, "The size of this view's elements.")
       .def_prop_ro("readonly", &Tensor::readonly, "Whether it was opened read-only.")
+      .def_prop_ro("atomic", &Tensor::atomic, "Whether a write that fails or dies is undone.")
       .def_prop_ro("_dtype_name", [](const Tensor& self) { return to_string(self.dtype()); })
       .def(
           "size",

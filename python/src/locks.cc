@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "client/tensor/lock_again.h"
+#include "python/src/autograd.h"
 #include "python/src/bridge.h"
 
 namespace tensord::python {
@@ -88,8 +89,15 @@ class Lock {
   nb::object enter() {
     if (nb::object held = try_shortcut()) return held;
     LockContext context = context_to_extend();
-    Guard taken = call(context, Work::kShort, [this] { return take(); });
+    Guard taken = call(context, work_to_enter(), [this] { return take(); });
     return adopt(std::move(taken), std::move(context));
+  }
+
+  // An atomic tensor's write guard begins with a copy.
+  Work work_to_enter() const {
+    std::int64_t elements = 0;
+    for (const Tensor& each : written()) elements += each.atomic() ? each.numel() : 0;
+    return work_on(elements);
   }
 
   // Begins a block with a guard that has joined `context`, and returns what it yields.
@@ -114,6 +122,8 @@ class Lock {
     const auto end = exception_type == Py_None         ? &Guard::release
                      : is_interruption(exception_type) ? &Guard::tear
                                                        : &Guard::abandon;
+    if (exception_type != Py_None && std::ranges::any_of(written(), &Tensor::atomic)) [[unlikely]]
+      return undo(end);
     if (count_ == 1 && !is_on_gpu_) [[likely]] {
       count_ = 0;
       (first_.*end)();
@@ -129,6 +139,19 @@ class Lock {
  private:
   const Tensor& tensor() const { return *nb::inst_ptr<Tensor>(std::get<One>(target_).tensor); }
   Guard& guard(std::size_t index) { return index == 0 ? first_ : more_[index - 1]; }
+
+  std::span<const Tensor> written() const {
+    const One* const one = std::get_if<One>(&target_);
+    if (one == nullptr) return std::get<Several>(target_).write;
+    return {&tensor(), one->writes ? 1U : 0U};
+  }
+
+  void undo(void (Guard::*end)() noexcept) {
+    Guard left = remove_guard();
+    lent.take_back();
+    call(Work::kLong, [&] { (left.*end)(); });
+    tell_autograd_of_undo(written());
+  }
 
   bool is_on_gpu() const {
     const Several* const all = std::get_if<Several>(&target_);
@@ -218,7 +241,8 @@ struct Attempt {
   nb::object poll() {
     if (!pending) raise("InvalidArgument", "the attempt is closed");
     LockContext context = current_context();
-    std::optional<Guard> taken = call(context, Work::kShort, [this] { return pending->poll(); });
+    std::optional<Guard> taken =
+        call(context, lock_in(lock.ptr()).work_to_enter(), [this] { return pending->poll(); });
     if (!taken) return nb::none();
     return nb::make_tuple(lock_in(lock.ptr()).adopt(std::move(*taken), std::move(context)));
   }
@@ -344,7 +368,8 @@ void bind_lock_methods(TensorClass& tensor) {
       {{"write", as_method(lock_tensor<true>), METH_FASTCALL | METH_KEYWORDS,
         "write($self, /, timeout=None, *, repair=False)\n--\n\n"
         "The exclusive lock, for `with` or `async with`. Leaving makes a new version, and an\n"
-        "interruption such as Ctrl-C or cancellation leaves the tensor torn.\n\n"
+        "interruption such as Ctrl-C or cancellation leaves the tensor torn. If it is\n"
+        "atomic, that or any other exception undoes the block instead.\n\n"
         "It yields a handle whose ops are inside the lock from any thread or task. With\n"
         "`repair` it also locks a torn tensor, which leaving without an exception mends."},
        {"read", as_method(lock_tensor<false>), METH_FASTCALL | METH_KEYWORDS,

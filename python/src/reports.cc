@@ -13,7 +13,8 @@ nb::list list(const Store& store, nb::handle prefix) {
        call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
     rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
                                entry.dtype == DType{} ? "" : to_string(entry.dtype),
-                               to_tuple(entry.shape), entry.device, entry.lost));
+                               to_tuple(entry.shape), entry.device, entry.lost, entry.atomic,
+                               entry.undo_bytes));
   }
   return rows;
 }

@@ -22,20 +22,23 @@ Placement to_placement(Handle fields) {
 }
 
 Tensor create(const Store& store, Handle name, Handle shape, Handle dtype, Handle device,
-              Handle fill, Handle exist_ok, Handle sharing) {
-  const CreateOptions options{to_text(device, "the device"), to_scalar(fill, "fill"),
-                              to_flag(exist_ok), to_sharing(sharing)};
+              Handle fill, Handle exist_ok, Handle sharing, Handle atomic, Handle undo_bytes) {
+  const CreateOptions options{
+      to_text(device, "the device"), to_scalar(fill, "fill"), to_flag(exist_ok),
+      to_sharing(sharing),           to_flag(atomic),         to_undo_bytes(undo_bytes)};
   return call(Work::kLong,
               [&, text = to_name(name), sizes = to_integers(shape, "the shape"),
                type = to_dtype(dtype)] { return store.create(text, sizes, type, options); });
 }
 
 Tensor put(const Store& store, Handle name, Handle value, Handle device, Handle dtype,
-           Handle placement, Handle overwrite, Handle sharing) {
+           Handle placement, Handle overwrite, Handle sharing, Handle atomic, Handle undo_bytes) {
   const Argument source(value, "describe", dtype);
   PutOptions options{.device = to_optional_device(device),
                      .overwrite = to_flag(overwrite),
-                     .cuda_sharing = to_sharing(sharing)};
+                     .cuda_sharing = to_sharing(sharing),
+                     .atomic = to_flag(atomic),
+                     .undo_bytes = to_undo_bytes(undo_bytes)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   if (!placement.is_none()) options.placement = to_placement(placement);
   return call(Work::kLong,
@@ -154,8 +157,9 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   bind_channels(module, connection);
   bind_reports(connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
-      .def("create", create, value, value, value, value, value, value, value)
-      .def("put", put, value, value, value, value, value, value, value)
+      .def("create", create, value, value, value, value, value, value, value, value, value)
+      .def("put", put, value, value, value, value, value, value, value, any("atomic") = false,
+           any("undo_bytes") = nb::none())
       .def("put_many", put_many, nb::arg(), value, value, value)
       .def("open_many", open_many, nb::arg(), value, value)
       .def("stage_placed", stage_placed)

@@ -50,6 +50,11 @@ class Bundle(Mapping[str, Tensor]):
         return self._members.stale
 
     @property
+    def atomic(self) -> bool:
+        """Whether its members have one lock, under which a write that fails or dies is undone."""
+        return self._members.atomic
+
+    @property
     def torn(self) -> bool:
         """Whether any member is torn."""
         return self._members.torn

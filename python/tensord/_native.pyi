@@ -58,6 +58,8 @@ class Tensor:
     def nbytes(self) -> _Int: ...
     @property
     def readonly(self) -> _Bool: ...
+    @property
+    def atomic(self) -> _Bool: ...
     @overload
     def size(self, dim: None = None) -> tuple[_Int, ...]: ...
     @overload
@@ -400,6 +402,8 @@ class Members:
     def find(self, key: object, /) -> Tensor | None: ...
     def tensors(self) -> dict[str, Tensor]: ...
     @property
+    def atomic(self) -> bool: ...
+    @property
     def torn(self) -> bool: ...
     def clear_torn(self) -> None: ...
     def writable_exports(self) -> list[Export]: ...
@@ -423,6 +427,8 @@ class Connection:
         floats: str | None,
         device: str | None,
         sharing: str | None,
+        atomic: bool,
+        undo_bytes: int | str | None,
         /,
     ) -> int: ...
     def stage(
@@ -433,6 +439,8 @@ class Connection:
         if_version: int | None,
         device: str,
         sharing: str | None,
+        atomic: bool,
+        undo_bytes: int | str | None,
         /,
     ) -> Staging: ...
     def bundle(
@@ -460,6 +468,8 @@ class Connection:
         dtype: str | None,
         sharing: str | None,
         skip: builtins.list[str],
+        atomic: bool,
+        undo_bytes: int | str | None,
         /,
     ) -> tuple[int, builtins.list[str]] | builtins.list[Shard]: ...
     def save(self, name: str, path: bytes, format: str, /) -> None: ...
@@ -474,6 +484,8 @@ class Connection:
         fill: complex,
         exist_ok: bool,
         sharing: str | None,
+        atomic: bool,
+        undo_bytes: int | str | None,
         /,
     ) -> Tensor: ...
     def put(
@@ -485,6 +497,8 @@ class Connection:
         placement: Placement | None,
         overwrite: bool,
         sharing: str | None,
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
         /,
     ) -> Tensor: ...
     def put_many(
@@ -530,6 +544,8 @@ class Connection:
             tuple[int, ...],
             str,
             bool,
+            bool,
+            int,
         ]
     ]: ...
     def status(

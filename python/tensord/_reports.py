@@ -14,6 +14,7 @@ class Entry:
     """What a name stands for. Only a tensor has a dtype and a shape.
 
     `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
+    If it is `atomic`, `undo_bytes` is the most that one write may change.
     If only a newer library knows its kind, that is "unknown"; if its dtype, that is None.
     """
 
@@ -24,6 +25,8 @@ class Entry:
     shape: tuple[int, ...] | None
     device: str = "cpu"
     lost: bool = False
+    atomic: bool = False
+    undo_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,10 +97,10 @@ class Status:
 
 def entries(connection: Connection, prefix: str) -> list[Entry]:
     return [
-        Entry(name, kind, nbytes, DType(dtype) if dtype else None, shape, device, lost)
+        Entry(name, kind, nbytes, DType(dtype) if dtype else None, shape, *rest)
         if kind == "tensor"
-        else Entry(name, kind, nbytes, None, None, device, lost)
-        for name, kind, nbytes, dtype, shape, device, lost in connection.list(prefix)
+        else Entry(name, kind, nbytes, None, None, *rest)
+        for name, kind, nbytes, dtype, shape, *rest in connection.list(prefix)
     ]
 
 

@@ -93,11 +93,17 @@ class Store:
         exist_ok: bool = False,
         *,
         cuda_sharing: str | None = None,
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
     ) -> Tensor:
         """A new tensor. With a name it lives until it is deleted; without, while anyone holds it.
 
         With `exist_ok`, a tensor of that name, shape, dtype and device is opened and left as it is.
         `cuda_sharing` is "vmm" or "ipc", here and in other methods; by default the daemon picks.
+
+        If it is `atomic`, every op and every write() block happens whole or not at all: a death, an
+        interruption or an exception undoes it. That takes an undo log of the tensor's size, or of
+        `undo_bytes`, such as "64MiB", if no write changes more.
         """
         return self._connection.create(
             name,
@@ -107,6 +113,8 @@ class Store:
             fill,
             exist_ok,
             cuda_sharing,
+            atomic,
+            undo_bytes,
         )
 
     def put(
@@ -117,14 +125,25 @@ class Store:
         *,
         device: str | torch.device | None = None,
         cuda_sharing: str | None = None,
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
     ) -> Tensor:
         """A contiguous copy of an array, a tensor or a list. The name appears once all of it is in.
 
         `overwrite` rebinds a name that is taken. Holders of the old tensor can still read it, but
         their writes and waits raise Conflict. The device is the array's own by default.
+        `atomic` and `undo_bytes` are as for create().
         """
         return self._connection.put(
-            name, array, _optional_device(device), None, None, overwrite, cuda_sharing
+            name,
+            array,
+            _optional_device(device),
+            None,
+            None,
+            overwrite,
+            cuda_sharing,
+            atomic,
+            undo_bytes,
         )
 
     def put_many(
@@ -181,13 +200,16 @@ class Store:
         device: str | torch.device | None = None,
         cuda_sharing: str | None = None,
         skip: str | Iterable[str] = (),
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
     ) -> int:
         """Creates or replaces a bundle with a copy of a dict or a module. Returns its version.
 
         Readers see all of the old version or all of the new, and Bundle.state() gives it back. Its
         arrays become members and its numbers and strings metadata, under keys joined with dots. A
         value that cannot be stored is Unsupported, unless `skip` has its key or one above it.
-        `if_version` is as for stage(). The device is the tensors' own by default.
+        `if_version`, `atomic` and `undo_bytes` are as for stage(). The device is the tensors' own
+        by default.
         """
         with _imports.lock:
             from tensord import _notes, _state
@@ -196,7 +218,7 @@ class Store:
             text = _as_dict(metadata, "the metadata")
             flat = _state.Flattened(tensors, text, _notes.keys_to_skip(skip))
         where = _optional_device(device) or flat.device()
-        return self._publish(name, flat, if_version, None, where, cuda_sharing)
+        return self._publish(name, flat, if_version, None, where, cuda_sharing, atomic, undo_bytes)
 
     def _publish(
         self,
@@ -206,6 +228,8 @@ class Store:
         floats: str | None,
         device: str | None,
         sharing: str | None,
+        atomic: bool,
+        undo_bytes: int | str | None,
     ) -> int:
         sources = {}
         for key, value in flat.tensors.items():
@@ -214,7 +238,7 @@ class Store:
             except Error as error:
                 raise type(error)(f"member {key!r}: {error}") from None
         return self._connection.publish(
-            name, sources, flat.metadata, if_version, floats, device, sharing
+            name, sources, flat.metadata, if_version, floats, device, sharing, atomic, undo_bytes
         )
 
     def stage(
@@ -226,17 +250,29 @@ class Store:
         *,
         device: str | torch.device = "cpu",
         cuda_sharing: str | None = None,
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
     ) -> StagedBundle:
         """The next version of a bundle, to fill in place inside a `with` block.
 
         `layout` maps each key to (shape, dtype). With `if_version`, the commit raises Conflict
         unless that is the current version; 0 stands for no bundle.
+
+        `atomic` and `undo_bytes` are as for create(). The members then have one lock and one
+        version, and the outermost write() block on any of them is a transaction over them all.
         """
         members = _specs(layout, "the layout")
         text = _as_dict(metadata, "the metadata")
         return StagedBundle(
             self._connection.stage(
-                name, members, text, if_version, device_name(device), cuda_sharing
+                name,
+                members,
+                text,
+                if_version,
+                device_name(device),
+                cuda_sharing,
+                atomic,
+                undo_bytes,
             )
         )
 
@@ -335,12 +371,15 @@ class Store:
         *,
         cuda_sharing: str | None = None,
         skip: str | Iterable[str] = (),
+        atomic: bool = False,
+        undo_bytes: int | str | None = None,
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
         A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles,
         whose floating-point tensors `dtype` converts. The content decides the format. An entry
-        that cannot be kept is Unsupported, unless `skip` has its key or one above it.
+        that cannot be kept is Unsupported, unless `skip` has its key or one above it. `atomic` and
+        `undo_bytes` are as for stage().
         """
         with _imports.lock:
             from tensord import _notes
@@ -349,14 +388,18 @@ class Store:
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
         where = _optional_device(device) or "cpu"
-        loaded = self._connection.load(name, file, where, floats, cuda_sharing, keys)
+        loaded = self._connection.load(
+            name, file, where, floats, cuda_sharing, keys, atomic, undo_bytes
+        )
         if isinstance(loaded, list):
             with context(f"load {name!r}: {os.fsdecode(file)!r}"):
                 _imports.require_torch("a checkpoint of PyTorch's")
                 with _imports.lock:
                     from tensord import _pytorch_files
                 flat = _pytorch_files.read(os.fsdecode(file), loaded, keys)
-                return self._publish(name, flat, None, floats, where, cuda_sharing)
+                return self._publish(
+                    name, flat, None, floats, where, cuda_sharing, atomic, undo_bytes
+                )
         version, skipped = loaded
         for message in skipped:
             warnings.warn(message, stacklevel=2)

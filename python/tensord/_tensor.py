@@ -301,6 +301,7 @@ class _Methods:
             f"device={self.device!r}": self.is_cuda,
             f"name={self.name!r}": self.name is not None,
             "readonly=True": self.readonly,
+            "atomic=True": self.atomic,
             "torn=True": self.torn,
         }
         return prefix + ", ".join([text, *(note for note, shown in notes.items() if shown)]) + ")"

@@ -16,6 +16,8 @@ def main(
     device: str = "cpu",
     dtype: str = "",
     sharing: str = "",
+    atomic: str = "",
+    undo_bytes: str = "",
     *skip: str,
 ) -> None:
     """Prints the version, or the reason for a failure."""
@@ -33,6 +35,8 @@ def main(
                     device=device,
                     cuda_sharing=sharing or None,
                     skip=skip,
+                    atomic=bool(atomic),
+                    undo_bytes=undo_bytes or None,
                 ),
                 end="",
             )
