@@ -115,14 +115,14 @@ class Supervisor {
     await("memory is leaked", [this] { return daemon_.connect().status().used_bytes == 0; });
     await("files are leaked", [this] { return daemon_.segment_files().empty(); });
     await("descriptors are leaked", [this] { return descriptors() <= baseline_descriptors_; });
-    require(model_.repairs > 0 && model_.redeliveries > 0,
-            "no kill hit a writer or a receiver: run for longer");
+    require(model_.repairs > 0 && model_.redeliveries > 0 && model_.undone_transfers > 0,
+            "no kill hit a writer, a receiver or a transfer: run for longer");
     std::cout << client_kills_ << " kills of clients, " << daemon_kills_ << " of the daemon, "
               << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
               << " steps, " << model_.repairs << " torn tensors repaired, " << model_.redeliveries
-              << " messages redelivered, " << model_.batches
-              << " batches. Nothing was broken or leaked.\n";
+              << " messages redelivered, " << model_.batches << " batches, "
+              << model_.undone_transfers << " transfers undone. Nothing was broken or leaked.\n";
   }
 
  private:

@@ -20,6 +20,7 @@ enum class Role {
   kReceiver,
   kBatcher,
   kHoarder,
+  kBanker,
   kPython,  // workers.py has a role for each such place.
 };
 
@@ -27,8 +28,9 @@ inline constexpr std::array kRoles = {
     Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader,  Role::kForker,
     Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,   Role::kSender,
     Role::kSender,    Role::kReceiver,  Role::kReceiver,   Role::kBatcher, Role::kBatcher,
-    Role::kHoarder,   Role::kPython,    Role::kPython,     Role::kPython};
-inline constexpr std::size_t kFirstPython = 16;
+    Role::kHoarder,   Role::kBanker,    Role::kBanker,     Role::kPython,  Role::kPython,
+    Role::kPython};
+inline constexpr std::size_t kFirstPython = 18;
 
 // Each has one value all over, which every write raises.
 inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
@@ -66,6 +68,12 @@ struct Model {
   std::atomic<std::int64_t> batches;
   std::atomic<std::int64_t> acknowledged_batch;  // The highest.
   std::array<std::atomic<std::int64_t>, 1 << 26> batch_ended_at;
+
+  // Of the atomic bundle: the highest count of transfers that was acknowledged, the number that the
+  // one in progress would have, and how many were found to have been cut short.
+  std::atomic<std::int64_t> transfers;
+  std::atomic<std::int64_t> open_transfer;
+  std::atomic<std::uint64_t> undone_transfers;
 
   std::array<std::atomic<std::uint64_t>, kRoles.size()> steps;
   std::atomic<std::uint64_t> repairs;

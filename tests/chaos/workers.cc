@@ -7,6 +7,7 @@
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
+#include <numeric>
 #include <random>
 #include <thread>
 
@@ -24,6 +25,8 @@ constexpr std::int64_t kLarge = 300'000;  // A segment of its own, that can be r
 constexpr int kFillers = 80;
 
 constexpr int kBatchNames = 6;
+
+constexpr std::int64_t kAccounts = 100'000;  // Enough for tiles and threads.
 
 // Some share pages with their neighbours, and some do not.
 constexpr std::array<std::int64_t, 4> kSmallSizes = {1, 100, 512, 3000};
@@ -80,6 +83,7 @@ class Worker {
       case Role::kReceiver: return consume(channel().receive());
       case Role::kBatcher: return pick(2) == 0 ? put_batch() : open_batch();
       case Role::kHoarder: return pick(16) == 0 ? hoard_beside_a_child() : hoard();
+      case Role::kBanker: return pick(4) == 0 ? audit() : transfer();
       case Role::kPython: break;
     }
   }
@@ -249,6 +253,57 @@ class Worker {
     std::erase_if(hoard_, [this](const auto& /*each*/) { return pick(3) == 0; });
   }
 
+  // Moves amounts between two members of an atomic bundle, in each way that it can be written.
+  void transfer() {
+    const Bundle& bank = bank_ ? *bank_ : bank_.emplace(store_.bundle("bank", {.readonly = false}));
+    const Tensor from = bank["from"];
+    const Tensor to = bank["to"];
+    Guard transaction = pick(8) == 0 ? bank.write() : bank["transfers"].write();
+    const std::int64_t number = ++bank["transfers"].span<std::int64_t>()[0];
+    model_.undone_transfers += model_.open_transfer.exchange(number) == number ? 1 : 0;
+    for (std::size_t left = 1 + pick(3); left > 0; --left) {
+      Guard inner = pick(4) == 0 ? to[0].write() : Guard();
+      const auto account = static_cast<std::int64_t>(pick(kAccounts));
+      std::int64_t amount = 1;
+      if (const std::size_t way = pick(3); way == 0) {
+        from.sub_(1);
+        amount = kAccounts;
+      } else if (way == 1) {
+        from.index_add_(0, std::vector{account, account / 2, account}, std::vector(3, -1L));
+        amount = 3;
+      } else {
+        const Guard direct =
+            is_planted("AWriteIsOutsideItsGuard") ? Guard() : from[account].write();
+        --from.span<std::int64_t>()[account];
+      }
+      linger();
+      if (pick(16) == 0) {
+        model_.open_transfer = 0;
+        inner.release();
+        return transaction.abandon();
+      }
+      to[static_cast<std::int64_t>(pick(100))].add_(amount);
+      if (pick(4) == 0) inner.abandon();
+    }
+    transaction.release();
+    raise_to(model_.transfers, number);
+  }
+
+  // Its handle is read-only, and it knows nothing of the log.
+  void audit() {
+    const std::int64_t acknowledged = model_.transfers;
+    const Bundle bank = store_.bundle("bank");
+    const Guard guard = bank.read();
+    const auto sum_of = [&](std::string_view key) {
+      const std::span values = bank[key].span<const std::int64_t>();
+      return std::accumulate(values.begin(), values.end(), std::int64_t{0});
+    };
+    require(sum_of("from") + sum_of("to") == 0, "a transfer was half made");
+    require(std::cmp_equal(sum_of("transfers"), bank["to"].version()),
+            "the version is not the number of transfers");
+    require(sum_of("transfers") >= acknowledged, "an acknowledged transfer was lost");
+  }
+
   void consume(const Message& message) {
     const std::int64_t id =
         uniform_value(message.span<const std::int64_t>(), "a message was half-written");
@@ -394,6 +449,7 @@ class Worker {
   std::array<Tensor, kCounters.size()> tensors_;
   std::array<Tensor, kCounters.size()> readonly_;
   std::optional<Bundle> state_;
+  std::optional<Bundle> bank_;
   std::optional<Bundle> last_bundle_;
   std::optional<Channel> channel_;
   std::vector<std::pair<Tensor, std::int64_t>> hoard_;
@@ -408,6 +464,10 @@ void set_up(const Store& store, Model& model) {
   for (int filler = 0; filler < kFillers; ++filler)
     members.push_back({std::to_string(filler), {1}});
   store.stage("state", members).commit();
+  members = {{"transfers", {1}, DType::kInt64},
+             {"from", {kAccounts}, DType::kInt64},
+             {"to", {100}, DType::kInt64}};
+  store.stage("bank", members, {.atomic = true}).commit();
   store.channel("feed", {512}, DType::kInt64, {.slots = 4});
   Worker worker(store, model, 0, 0, 0);
   worker.publish();
@@ -435,6 +495,7 @@ void check_outcome(const Store& store, Model& model) {
   worker.subscribe();
   worker.change_own_name();
   worker.open_batch();
+  worker.audit();
   worker.channel().close_send();
   while (const std::optional<Message> message = worker.channel().next()) worker.consume(*message);
   for (std::int64_t id = 0; id < model.messages; ++id)
