@@ -18,6 +18,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 # How many Python blocks of each page run, and how many need something that is not here.
 BLOCKS = {
     "README.md": (1, 0),
+    "docs/atomic.md": (2, 0),
     "docs/bundles.md": (2, 0),
     "docs/channels.md": (3, 0),
     "docs/cuda.md": (0, 2),
