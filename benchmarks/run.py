@@ -8,6 +8,7 @@ from pathlib import Path
 
 import chart
 import tensord
+from atomic_cases import atomic_cases
 from bundle_cases import bundle_cases, report_attaching, report_growth
 from call_cases import call_cases
 from channel_cases import channel_cases
@@ -36,6 +37,7 @@ def main() -> None:
         cases = (
             *tensor_cases(store),
             *op_cases(store),
+            *atomic_cases(store),
             *call_cases(store),
             *large_put_cases(store),
             *model_cases(store),
