@@ -109,8 +109,8 @@ void update_slices(const Destination& out, std::int64_t dim, const View& index, 
   work.inputs[work.input_count - 1].view = from[0];
   if (accelerator != nullptr) return run_in_rounds(out, work, positions, to, from);
   specialize_kernel(work);
-  const IndexedLoop loop(work, positions, to.byte_stride, from.byte_stride);
-  if (out.journal != nullptr) out.journal->save({to[0], positions, to.byte_stride});
+  IndexedLoop loop(work, positions, to.byte_stride, from.byte_stride);
+  if (out.journal != nullptr) loop.save_in(*out.journal);
   if (out.before_writing) out.before_writing();
   loop.run();
 }

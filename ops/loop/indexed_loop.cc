@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "ops/kernels/scatter.h"
+#include "ops/loop/summed_copy.h"
 #include "ops/loop/thread_pool.h"
 #include "ops/loop/tile_copy.h"
 
@@ -41,6 +42,13 @@ IndexedLoop::IndexedLoop(const Elementwise& work, std::span<const std::int64_t> 
   }
 }
 
+void IndexedLoop::save_in(Journal& journal) {
+  const Footprint footprint{work_.out, positions_, out_stride_};
+  if (way_ != Way::kRows) return journal.save(footprint);
+  journal.save_slices_when_reached(footprint);
+  journal_ = &journal;
+}
+
 void IndexedLoop::run() const noexcept {
   const std::int64_t line_bytes = std::ssize(positions_) * element_bytes_;
   if (line_bytes == 0 || slice_elements_ == 0) return;
@@ -60,7 +68,11 @@ void IndexedLoop::run() const noexcept {
         update_elements(slice_elements_ * share / threads, slice_elements_ * (share + 1) / threads);
       });
     case Way::kRows:
-      return share_out([&](std::int64_t share) { update_share_of_rows(share, threads); });
+      if (journal_ != nullptr) reach_borders(threads);
+      return share_out([&](std::int64_t share) {
+        update_share_of_rows(share, threads);
+        if (journal_ != nullptr) finish_streaming();
+      });
     case Way::kSlices:
       for (std::size_t i = 0; i < positions_.size(); ++i)
         slice_loop_->run({target(i), work_.input_count == 1 ? source(i) : target(i), source(i)});
@@ -93,18 +105,30 @@ void IndexedLoop::update_elements(std::int64_t begin, std::int64_t end) const no
 }
 
 // Each share is a range of the output, with about as many of the positions as any other.
-void IndexedLoop::update_share_of_rows(std::size_t share, std::size_t shares) const noexcept {
-  std::int64_t low = 0;
-  std::int64_t high = INT64_MAX;
-  if (shares > 1) {
-    std::array<std::int64_t, 128> sample;
-    for (std::size_t k = 0; k < sample.size(); ++k)
-      sample[k] = positions_[k * positions_.size() / sample.size()];
-    std::ranges::sort(sample);
-    if (share > 0) low = sample[share * sample.size() / shares];
-    if (share + 1 < shares) high = sample[(share + 1) * sample.size() / shares];
+std::int64_t IndexedLoop::start_of_share(std::size_t share, std::size_t shares) const noexcept {
+  if (share == 0) return 0;
+  if (share == shares) return INT64_MAX;
+  std::array<std::int64_t, 128> sample;
+  for (std::size_t k = 0; k < sample.size(); ++k)
+    sample[k] = positions_[k * positions_.size() / sample.size()];
+  const auto start = sample.begin() + static_cast<std::ptrdiff_t>(share * sample.size() / shares);
+  std::ranges::nth_element(sample, start);
+  return *start;
+}
+
+// The neighbours on both sides of each border between shares, which two threads must not reach.
+void IndexedLoop::reach_borders(std::size_t shares) const noexcept {
+  for (std::size_t share = 1; share < shares; ++share) {
+    const std::int64_t start = start_of_share(share, shares);
+    for (std::size_t i = 0; i < positions_.size(); ++i) {
+      if (positions_[i] == start || positions_[i] == start - 1) journal_->reach_slice(i);
+    }
   }
-  const auto length = static_cast<std::uint64_t>(high - low);
+}
+
+void IndexedLoop::update_share_of_rows(std::size_t share, std::size_t shares) const noexcept {
+  const std::int64_t low = start_of_share(share, shares);
+  const auto length = static_cast<std::uint64_t>(start_of_share(share + 1, shares) - low);
   std::array<std::size_t, kBatch> picked;
   for (std::size_t i = 0; i < positions_.size();) {
     std::size_t count = 0;
@@ -132,6 +156,7 @@ void IndexedLoop::update_rows(std::span<const std::size_t> picked) const noexcep
       for (std::int64_t at = 0; at < fetched_bytes; at += kCacheLine) __builtin_prefetch(next + at);
       __builtin_prefetch(next + fetched_bytes - 1);
     }
+    if (journal_ != nullptr) journal_->reach_slice(picked[k]);
     std::byte* const to = target(picked[k]);
     std::byte* const from = source(picked[k]);
     if (work_.kernel == nullptr) {

@@ -18,6 +18,9 @@ class IndexedLoop {
   IndexedLoop(const Elementwise& work, std::span<const std::int64_t> positions,
               std::int64_t out_stride, std::int64_t source_stride);
 
+  // Has the journal save the slices that will be written. Call it last before run().
+  void save_in(Journal& journal);
+
   void run() const noexcept;
 
  private:
@@ -34,6 +37,8 @@ class IndexedLoop {
   }
 
   void update_elements(std::int64_t begin, std::int64_t end) const noexcept;
+  std::int64_t start_of_share(std::size_t share, std::size_t shares) const noexcept;
+  void reach_borders(std::size_t shares) const noexcept;
   void update_share_of_rows(std::size_t share, std::size_t shares) const noexcept;
   void update_rows(std::span<const std::size_t> picked) const noexcept;
 
@@ -46,6 +51,7 @@ class IndexedLoop {
   std::int64_t slice_elements_;
   Way way_ = Way::kSlices;
   std::optional<StridedLoop> slice_loop_;  // For kSlices.
+  Journal* journal_ = nullptr;             // For kRows.
 };
 
 }  // namespace tensord::ops

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/loop/summed_copy.h"
 #include "ops/loop/thread_pool.h"
 #include "ops/loop/tile_copy.h"
 
@@ -24,11 +25,12 @@ class Worker {
   void run_tile(std::int64_t index) noexcept {
     const Loop& across = plan_.nest.loops[0];
     const Loop& down = plan_.nest.loops[1];
-    const std::int64_t column = index % plan_.tiles_across * plan_.tile_columns;
-    const std::int64_t row = index / plan_.tiles_across % plan_.tiles_down * plan_.tile_rows;
-    const std::int64_t sheet = index / plan_.tiles_across / plan_.tiles_down;
-    const std::int64_t columns = std::min(plan_.tile_columns, across.size - column);
-    const std::int64_t rows = std::min(plan_.tile_rows, down.size - row);
+    const auto [sheet, row, column, rows, columns, first] = plan_.tile(index);
+    if (journal_ != nullptr) {
+      const std::int64_t element_bytes = plan_.streams[0].element_bytes;
+      journal_->reach({addresses_[0] + first * element_bytes,
+                       static_cast<std::size_t>(rows * columns * element_bytes)});
+    }
 
     bool buffered = false;
     bool rows_differ = false;  // In the value of a single.
@@ -52,12 +54,7 @@ class Worker {
       }
     }
 
-    const std::int64_t first = (sheet * down.size + row) * across.size + column;
     const Stream& out = plan_.streams[0];
-    if (journal_ != nullptr) {
-      journal_->reach(
-          {planes_[0].data, planes_[0].at(rows - 1, columns - 1).data + out.element_bytes});
-    }
     if (plan_.staged_count == 0 && columns * out.element_bytes >= shortest_row_) {
       if (plan_.work.kernel != nullptr && !buffered) return run_in_place(rows, columns, first);
       if (plan_.work.formula == Formula::kFill) {
@@ -237,30 +234,44 @@ StridedLoop::StridedLoop(const Elementwise& work)
   staging_.reset(new std::byte[staging_bytes_ * static_cast<std::size_t>(threads_) + kCacheLine]);
 }
 
-void StridedLoop::run(Journal* journal) const noexcept {
-  Addresses addresses{plan_.work.out.data};
-  for (std::size_t i = 0; i < kMaxInputs; ++i) addresses[1 + i] = plan_.work.inputs[i].view.data;
-  run(addresses, journal);
+void StridedLoop::save_in(Journal& journal) {
+  const View& out = plan_.work.out;
+  if (plan_.nest.transposed || plan_.elements * plan_.streams[0].element_bytes <= kBlockBytes ||
+      !is_dense(out.shape, out.strides))
+    return journal.save({out});
+  journal.save_when_reached(out);
+  journal_ = &journal;
+  plan_.cut_tiles(Journal::kStepBytes / plan_.streams[0].element_bytes);
 }
 
-void StridedLoop::run(const Addresses& addresses, Journal* journal) const noexcept {
+void StridedLoop::run() const noexcept {
+  Addresses addresses{plan_.work.out.data};
+  for (std::size_t i = 0; i < kMaxInputs; ++i) addresses[1 + i] = plan_.work.inputs[i].view.data;
+  run(addresses);
+}
+
+void StridedLoop::run(const Addresses& addresses) const noexcept {
   if (plan_.tile_count == 0) return;
   const auto misalignment = reinterpret_cast<std::uintptr_t>(staging_.get());
   std::byte* const staging = staging_.get() + (0 - misalignment) % kCacheLine;
   if (threads_ == 1) {
-    Worker worker(plan_, addresses, staging, journal);
+    Worker worker(plan_, addresses, staging, journal_);
     for (std::int64_t tile = 0; tile < plan_.tile_count; ++tile) worker.run_tile(tile);
+    if (journal_ != nullptr) finish_streaming();
     return;
   }
   // Small tiles are claimed several at a time.
   const std::int64_t batch =
       ceil_div(kTileBytes / plan_.widest / plan_.cost, plan_.tile_rows * plan_.tile_columns);
+  for (std::int64_t tile = batch; journal_ != nullptr && tile < plan_.tile_count; tile += batch)
+    journal_->reach({addresses[0] + plan_.tile(tile).first * plan_.streams[0].element_bytes, 1});
   const auto work = [&](Tasks& tasks) {
-    Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread(), journal);
+    Worker worker(plan_, addresses, staging + staging_bytes_ * tasks.thread(), journal_);
     while (const std::optional<std::int64_t> task = tasks.next()) {
       const std::int64_t end = std::min((*task + 1) * batch, plan_.tile_count);
       for (std::int64_t tile = *task * batch; tile < end; ++tile) worker.run_tile(tile);
     }
+    if (journal_ != nullptr) finish_streaming();
   };
   parallel_for(ceil_div(plan_.tile_count, batch), static_cast<int>(threads_), std::cref(work));
 }

@@ -26,14 +26,17 @@ class StridedLoop {
   // Does all that can fail. `work` must outlive the loop.
   explicit StridedLoop(const Elementwise& work);
 
-  // The journal, if there is one, reaches each tile of the output just before it is written.
-  void run(Journal* journal) const noexcept;
+  // Has the journal save the output. Call it last before run().
+  void save_in(Journal& journal);
+
+  void run() const noexcept;
 
   // The same work on other memory of the same layout.
-  void run(const Addresses& addresses, Journal* journal = nullptr) const noexcept;
+  void run(const Addresses& addresses) const noexcept;
 
  private:
   TilePlan plan_;
+  Journal* journal_ = nullptr;  // If it is to reach each tile.
   std::int64_t threads_;
   std::size_t staging_bytes_;             // For each thread.
   std::unique_ptr<std::byte[]> staging_;  // NOLINT(modernize-avoid-c-arrays): not zeroed

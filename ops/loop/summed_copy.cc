@@ -20,27 +20,38 @@ enum class Output { kNone, kCached, kStreamed };
 
 template <Output kOutput>
 std::uint64_t sum_words(std::byte* to, std::span<const std::byte> from) {
-  constexpr std::size_t kWords = kSummedBytes / sizeof(std::uint64_t);
-  const hn::CappedTag<std::uint64_t, kWords> tag;
+  const hn::CappedTag<std::uint64_t, kSummedBytes / sizeof(std::uint64_t)> tag;
+  const std::size_t lanes = hn::Lanes(tag);
   const auto* const in = reinterpret_cast<const std::uint64_t*>(from.data());
   auto* const out = reinterpret_cast<std::uint64_t*>(to);
-  alignas(kSummedBytes) std::array<std::uint64_t, kWords> sums{};
-  alignas(kSummedBytes) std::array<std::uint64_t, kWords> sums_of_sums{};
-  for (std::size_t at = 0; at < from.size() / sizeof *in; at += kWords) {
-    for (std::size_t i = 0; i < kWords; i += hn::Lanes(tag)) {
-      const auto words = hn::Load(tag, in + at + i);
-      if constexpr (kOutput == Output::kCached) hn::Store(words, tag, out + at + i);
-      if constexpr (kOutput == Output::kStreamed) hn::Stream(words, tag, out + at + i);
-      const auto sum = hn::Add(hn::Load(tag, &sums[i]), words);
-      hn::Store(sum, tag, &sums[i]);
-      hn::Store(hn::Add(hn::Load(tag, &sums_of_sums[i]), sum), tag, &sums_of_sums[i]);
+  // After a whole page usually comes the next, and the hardware loses track between two calls.
+  constexpr std::size_t kPage = 4096;
+  const std::size_t ahead = from.size() == kPage ? kPage / sizeof *in : 0;
+  auto sums = hn::Zero(tag);
+  auto sums_of_sums = hn::Zero(tag);
+  for (std::size_t i = 0; i < from.size() / sizeof *in; i += lanes) {
+    const auto words = hn::Load(tag, in + i);
+    if constexpr (kOutput == Output::kCached) hn::Store(words, tag, out + i);
+    if constexpr (kOutput == Output::kStreamed) {
+      hn::Stream(words, tag, out + i);
+      __builtin_prefetch(in + i + ahead, 0, 2);
     }
+    sums = hn::Add(sums, words);
+    sums_of_sums = hn::Add(sums_of_sums, sums);
   }
-  if constexpr (kOutput == Output::kStreamed) hwy::FlushStream();
-  std::uint64_t folded = 0;
-  for (std::size_t i = 0; i < kWords; ++i)
-    folded = std::rotl(folded, 7) ^ (sums[i] + std::rotl(sums_of_sums[i], 32));
-  return folded;
+
+  // A word has counted once for each vector from its own on, and must once for each word.
+  alignas(kSummedBytes) std::array<std::uint64_t, kSummedBytes / sizeof *in> first;
+  alignas(kSummedBytes) std::array<std::uint64_t, kSummedBytes / sizeof *in> second;
+  hn::Store(sums, tag, first.data());
+  hn::Store(sums_of_sums, tag, second.data());
+  std::uint64_t sum = 0;
+  std::uint64_t sum_of_sums = 0;
+  for (std::size_t lane = 0; lane < lanes; ++lane) {
+    sum += first[lane];
+    sum_of_sums += lanes * second[lane] - lane * first[lane];
+  }
+  return sum + std::rotl(sum_of_sums, 32);
 }
 
 std::uint64_t summed_copy(std::byte* to, std::span<const std::byte> from, Stores stores) {
@@ -60,6 +71,8 @@ HWY_EXPORT(summed_copy);
 std::uint64_t copy_and_sum(std::byte* to, std::span<const std::byte> from, Stores stores) noexcept {
   return HWY_DYNAMIC_DISPATCH(summed_copy)(to, from, stores);
 }
+
+void finish_streaming() noexcept { hwy::FlushStream(); }
 
 std::uint64_t sum_of(std::span<const std::byte> bytes) noexcept {
   return copy_and_sum(nullptr, bytes, Stores::kCached);

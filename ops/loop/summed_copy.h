@@ -15,7 +15,10 @@ enum class Stores { kCached, kPastTheCache };
 // of the copy even if the source is changing.
 std::uint64_t copy_and_sum(std::byte* to, std::span<const std::byte> from, Stores stores) noexcept;
 
-// The same on every processor. It is Fletcher's sum for each of the eight words in 64 bytes.
+// Orders this thread's stores past the cache before its later ones. Its death does so too.
+void finish_streaming() noexcept;
+
+// The same on every processor. It is made of Fletcher's two sums of the 64-bit words.
 std::uint64_t sum_of(std::span<const std::byte> bytes) noexcept;
 
 }  // namespace tensord::ops

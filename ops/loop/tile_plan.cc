@@ -44,10 +44,12 @@ TilePlan::TilePlan(const Elementwise& work)
         std::max({widest, stream.element_bytes, width(input.rounded_to), width(input.given_as)});
   }
   block_elements = std::min(kBlockBytes / widest, elements);
+  cut_tiles(kTileBytes / widest / cost);
+}
 
-  const std::int64_t tile_elements = kTileBytes / widest / cost;
-  const std::int64_t columns = loops[0].size;
-  const std::int64_t rows = loops[1].size;
+void TilePlan::cut_tiles(std::int64_t tile_elements) {
+  const std::int64_t columns = nest.loops[0].size;
+  const std::int64_t rows = nest.loops[1].size;
   const std::int64_t squarish = std::max(kTransposedRowBytes / widest, tile_elements / rows);
   tile_columns = std::min(columns, staged_count > 0 ? squarish : tile_elements);
   tile_rows = std::min(rows, tile_elements / tile_columns);

@@ -1,6 +1,8 @@
 // How an op is cut into tiles and blocks.
 #pragma once
 
+#include <algorithm>
+
 #include "ops/kernels/convert.h"
 #include "ops/loop/loop_nest.h"
 
@@ -31,9 +33,36 @@ struct Stream {
   bool converts() const { return steps[0] != nullptr || steps[1] != nullptr; }
 };
 
+// A rectangle in the first two loops. A sheet is one turn of all the others.
+struct Tile {
+  std::int64_t sheet;
+  std::int64_t row;
+  std::int64_t column;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t first;  // How many elements the loops have before it.
+};
+
 struct TilePlan {
   // `work` must outlive the plan.
   explicit TilePlan(const Elementwise& work);
+
+  // Into tiles of at most so many elements, in place of the constructor's.
+  void cut_tiles(std::int64_t tile_elements);
+
+  Tile tile(std::int64_t index) const noexcept {
+    const Loop& across = nest.loops[0];
+    const Loop& down = nest.loops[1];
+    const std::int64_t column = index % tiles_across * tile_columns;
+    const std::int64_t row = index / tiles_across % tiles_down * tile_rows;
+    const std::int64_t sheet = index / tiles_across / tiles_down;
+    return {sheet,
+            row,
+            column,
+            std::min(tile_rows, down.size - row),
+            std::min(tile_columns, across.size - column),
+            (sheet * down.size + row) * across.size + column};
+  }
 
   // For one staged stream.
   std::size_t staging_bytes() const {

@@ -74,7 +74,7 @@ class WriteScope {
     for (const LockSet::Run& run : locks_.runs()) {
       if (run.mode == Mode::kRead) continue;
       for (std::uint32_t i = 0; i < run.count; ++i) run.lock(i).begin_writing();
-      is_plain_ = is_plain_ && !run.allow_torn && !run.segment->is_atomic();
+      is_plain_ = is_plain_ && !run.allow_torn && (is_op_ || !run.segment->is_atomic());
     }
     has_begun_ = true;
   }
@@ -87,7 +87,7 @@ class WriteScope {
   LockSet& locks_;
   bool is_op_ = false;
   bool has_begun_ = false;
-  bool is_plain_ = true;  // None of the locks is atomic, or for a repair.
+  bool is_plain_ = true;  // Only an interruption needs more than the release.
 };
 
 }  // namespace tensord::shm

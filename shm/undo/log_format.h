@@ -13,7 +13,6 @@ namespace tensord::shm {
 // The data is saved in aligned blocks, of which none belongs to two storages.
 inline constexpr std::uint64_t kBlockBytes = 64;
 inline constexpr std::uint64_t kBlocksPerPage = 64;
-inline constexpr std::uint64_t kBlocksPerRecord = 1024;  // At most, and it spans no multiple.
 
 struct alignas(kBlockBytes) LogHead {
   std::atomic<std::uint64_t> stamp;
@@ -29,11 +28,11 @@ struct PageMarks {
   std::uint64_t bits;
 };
 
-// A run of blocks, whose old bytes follow those of the record before. The seal is a hash, which
-// says that this is the end of the list, or that the run is reserved, or that it is saved and has
-// that checksum. So each step is one store, and any other value is damage.
+// A run of blocks in one page, whose old bytes follow those of the record before. The seal is a
+// hash, which says that this is the end of the list, or that the run is reserved, or that it is
+// saved and has that checksum. So each step is one store, and any other value is damage.
 struct LogRecord {
-  static constexpr int kCountBits = 11;
+  static constexpr int kCountBits = 7;
 
   std::atomic<std::uint64_t> blocks;  // `first << kCountBits | count`
   std::atomic<std::uint64_t> seal;
@@ -74,7 +73,7 @@ struct LogLayout {
     return has_room_for_all() ? data_blocks / 32 + 64 : room;
   }
   constexpr std::uint64_t most_records() const noexcept {
-    return has_room_for_all() ? 2 * most_separate_records() + data_blocks / kBlocksPerRecord + 1
+    return has_room_for_all() ? 2 * most_separate_records() + data_blocks / kBlocksPerPage + 1
                               : room;
   }
 

@@ -1,7 +1,6 @@
 #include "shm/undo/saver.h"
 
 #include <algorithm>
-#include <thread>
 
 #include "core/fail.h"
 #include "ops/loop/thread_pool.h"
@@ -13,7 +12,11 @@ namespace {
 
 using Piece = UndoLog::Piece;
 
-constexpr std::uint64_t kRecordBytes = kBlocksPerRecord * kBlockBytes;
+static_assert(kBlocksPerPage * kBlockBytes == ops::Journal::kStepBytes);
+
+std::uintptr_t page_of(const std::byte* address) noexcept {
+  return reinterpret_cast<std::uintptr_t>(address) / ops::Journal::kStepBytes;
+}
 
 std::uint64_t bytes_in(std::span<const Piece> pieces) noexcept {
   std::uint64_t blocks = 0;
@@ -23,7 +26,7 @@ std::uint64_t bytes_in(std::span<const Piece> pieces) noexcept {
 
 // The log is seldom read, but a small one is quickest to write where the last one was.
 ops::Stores stores_for(std::uint64_t bytes) noexcept {
-  constexpr std::uint64_t kBeyondCaches = 8 << 20;
+  constexpr std::uint64_t kBeyondCaches = 1 << 20;
   return bytes < kBeyondCaches ? ops::Stores::kCached : ops::Stores::kPastTheCache;
 }
 
@@ -58,9 +61,10 @@ void Saver::fill(std::span<const Piece> pieces) const noexcept {
       }
       log_.fill(pieces[i], stores);
     }
+    if (stores == ops::Stores::kPastTheCache) ops::finish_streaming();
   };
   if (bytes < ops::kParallelBytes) return fill_range(0, pieces.size());
-  const std::size_t shares = bytes / kRecordBytes;
+  const std::size_t shares = bytes / ops::kTileBytes;
   const auto work = [&](ops::Tasks& tasks) {
     while (const std::optional<std::int64_t> task = tasks.next()) {
       const auto share = static_cast<std::size_t>(*task);
@@ -70,39 +74,48 @@ void Saver::fill(std::span<const Piece> pieces) const noexcept {
   ops::parallel_for(static_cast<std::int64_t>(shares), ops::num_threads(), std::cref(work));
 }
 
-void Saver::save_gradually(const ops::View& view) {
-  const ops::Footprint footprint{view};
-  const std::size_t bytes = ops::bytes_in(view);
-  if (bytes <= ops::kTileBytes || !is_dense(view.shape, view.strides)) return save(footprint);
-  progress_ = std::vector<std::atomic<Progress>>(bytes / kRecordBytes);
+// A piece's part must be below `count`, and the pieces of one part must be neighbours.
+template <typename PartOf>
+void Saver::leave_parts(const ops::Footprint& footprint, std::size_t count, const PartOf& part_of) {
+  parts_.resize(count);  // First, since nothing may fail once there are records to fill.
   left_ = reserve({&footprint, 1});
+  if (!left_.empty() && left_[0].run == UndoLog::kNoRun) return fill(left_);
   stores_ = stores_for(bytes_in(left_));
+  for (std::size_t i = 0; i < left_.size(); ++i) {
+    auto& [begin, end] = parts_[part_of(left_[i])];
+    if (end == 0) begin = i;
+    end = i + 1;
+  }
+}
 
-  // Only full records within the view are left, since those are few, and sure to be reached.
-  const auto [low, high] = ops::address_range(view);
-  const auto is_left = [&, low = low, high = high](const Piece& piece) {
-    const auto start = reinterpret_cast<std::intptr_t>(log_.data_of(piece).data());
-    return piece.count == kBlocksPerRecord && start >= low &&
-           high - start >= std::intptr_t{kRecordBytes};
-  };
-  const std::ranges::subrange others = std::ranges::stable_partition(left_, is_left);
-  fill(others);
-  left_.erase(others.begin(), others.end());
+// For a part that is done already it writes nothing, so any threads may call it then.
+void Saver::fill_part(std::size_t part) noexcept {
+  for (auto& [next, end] = parts_[part]; next < end; ++next) log_.fill(left_[next], stores_);
+}
+
+void Saver::save_when_reached(const ops::View& view) {
+  first_page_ = page_of(view.data);
+  leave_parts(
+      {view}, page_of(view.data + ops::bytes_in(view) - 1) - first_page_ + 1,
+      [this](const Piece& piece) { return page_of(log_.data_of(piece).data()) - first_page_; });
 }
 
 void Saver::reach(std::span<const std::byte> bytes) noexcept {
-  const auto start_of = [this](const Piece& piece) { return log_.data_of(piece).data(); };
-  auto piece = std::ranges::partition_point(
-      left_, [&](const Piece& each) { return start_of(each) + kRecordBytes <= bytes.data(); });
-  for (; piece != left_.end() && start_of(*piece) < bytes.data() + bytes.size(); ++piece) {
-    std::atomic<Progress>& progress = progress_[static_cast<std::size_t>(piece - left_.begin())];
-    Progress seen = Progress::kEmpty;
-    if (progress.compare_exchange_strong(seen, Progress::kFilling)) {
-      log_.fill(*piece, stores_);
-      progress = Progress::kFull;
-    }
-    while (progress != Progress::kFull) std::this_thread::yield();  // It is in two tiles.
-  }
+  for (std::uintptr_t page = page_of(bytes.data()); page <= page_of(&bytes.back()); ++page)
+    fill_part(page - first_page_);
+}
+
+// A slice that is one run has its own pieces, but for what an earlier one in the list has: all of
+// it if that is at the same position, and the block at its edge if that is a neighbour.
+void Saver::save_slices_when_reached(const ops::Footprint& footprint) {
+  const ops::View& slice = footprint.view;
+  if (ops::bytes_in(slice) < kBlockBytes || !is_dense(slice.shape, slice.strides))
+    return save(footprint);
+  leave_parts(footprint, footprint.positions.size(), [](const Piece& piece) { return piece.run; });
+}
+
+void Saver::reach_slice(std::size_t i) noexcept {
+  if (!parts_.empty()) fill_part(i);
 }
 
 }  // namespace tensord::shm

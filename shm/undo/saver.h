@@ -2,8 +2,6 @@
 // inside of.
 #pragma once
 
-#include <atomic>
-
 #include "ops/journal.h"
 #include "shm/undo/savepoint.h"
 #include "shm/undo/undo_log.h"
@@ -20,21 +18,25 @@ class Saver final : public ops::Journal {
   void save(std::span<const ops::Footprint> footprints) { fill(reserve(footprints)); }
 
   void save(const ops::Footprint& footprint) override { save({&footprint, 1}); }
-  void save_gradually(const ops::View& view) override;
+  void save_when_reached(const ops::View& view) override;
   void reach(std::span<const std::byte> bytes) noexcept override;
+  void save_slices_when_reached(const ops::Footprint& footprint) override;
+  void reach_slice(std::size_t i) noexcept override;
 
  private:
-  enum class Progress : std::uint8_t { kEmpty, kFilling, kFull };
-
   std::vector<UndoLog::Piece> reserve(std::span<const ops::Footprint> footprints) const;
   void fill(std::span<const UndoLog::Piece> pieces) const noexcept;
+  template <typename PartOf>
+  void leave_parts(const ops::Footprint& footprint, std::size_t count, const PartOf& part_of);
+  void fill_part(std::size_t part) noexcept;
 
   UndoLog log_;
   Savepoint::List savepoints_;
 
-  // What is left to reach(), in the order of the addresses.
+  // What is left until it is reached, in parts: the pages of a view, or the slices of an index op.
   std::vector<UndoLog::Piece> left_;
-  std::vector<std::atomic<Progress>> progress_;
+  std::vector<std::pair<std::size_t, std::size_t>> parts_;  // Each one's range of `left_`.
+  std::uintptr_t first_page_ = 0;
   ops::Stores stores_ = ops::Stores::kCached;
 };
 

@@ -6,6 +6,7 @@
 #include <ranges>
 
 #include "core/fail.h"
+#include "ops/transfer.h"
 #include "os/crash_point.h"
 
 // The lock orders one owner's accesses before the next one's, so the atomics here are relaxed.
@@ -29,15 +30,15 @@ std::uint64_t packed(const UndoLog::Piece& piece) noexcept {
   return piece.first << LogRecord::kCountBits | piece.count;
 }
 
-// Visits each page that has some of those blocks, with a bit for each of them.
-template <typename Visit>
-void for_each_page(std::uint64_t first, std::uint64_t end, const Visit& visit) {
-  while (first < end) {
-    const std::uint64_t lead = first % kBlocksPerPage;
-    const std::uint64_t count = std::min(kBlocksPerPage - lead, end - first);
-    visit(first / kBlocksPerPage, UINT64_MAX >> (kBlocksPerPage - count) << lead);
-    first += count;
-  }
+// In the marks of their page.
+std::uint64_t bits_for(std::uint64_t first, std::uint64_t count) noexcept {
+  return UINT64_MAX >> (kBlocksPerPage - count) << first % kBlocksPerPage;
+}
+
+// Enough if its slices have no gaps.
+std::size_t likely_records(const ops::Footprint& footprint) noexcept {
+  const std::size_t bytes = footprint.positions.size() * ops::bytes_in(footprint.view);
+  return footprint.positions.size() + bytes / (kBlocksPerPage * kBlockBytes) + 1;
 }
 
 }  // namespace
@@ -61,20 +62,28 @@ void UndoLog::begin(SessionId self) const noexcept {
 
 std::vector<UndoLog::Piece> UndoLog::reserve(std::span<const ops::Footprint> footprints) const {
   std::vector<Piece> pieces;
-  const auto mark_run = [&](std::span<std::byte> run) {
-    const auto offset = static_cast<std::uint64_t>(run.data() - data_);
-    mark(offset / kBlockBytes, (offset + run.size() - 1) / kBlockBytes + 1, pieces);
+  const auto block_at = [this](const std::byte* address) {
+    return static_cast<std::uint64_t>(address - data_) / kBlockBytes;
   };
   try {
-    for (const ops::Footprint& footprint : footprints) {
-      if (footprint.positions.size() > pieces.capacity())
-        pieces.reserve(std::min(footprint.positions.size(), layout_.most_records()));
+    for (std::size_t run = 0; const ops::Footprint& footprint : footprints) {
+      const std::span<const std::int64_t> positions = footprint.positions;
+      if (pieces.empty())
+        pieces.reserve(std::min(likely_records(footprint), layout_.most_records()));
+      const auto mark_run = [&](std::span<std::byte> bytes) {
+        constexpr std::size_t kAhead = 32;  // Usually there is one run for each position.
+        if (run + kAhead < positions.size()) {
+          const std::int64_t next = positions[run + kAhead] * footprint.byte_stride;
+          __builtin_prefetch(&marks_[block_at(footprint.view.data + next) / kBlocksPerPage]);
+        }
+        mark(block_at(bytes.data()), block_at(&bytes.back()) + 1, run++, pieces);
+      };
       ops::for_each_run(footprint, kBlockBytes - 1, std::cref(mark_run));
     }
     if (layout_.has_room_for_all() && !pieces.empty() &&
         head_.record_count.load(kRelaxed) + pieces.size() > layout_.most_separate_records()) {
       unmark(std::exchange(pieces, {}));
-      mark(0, layout_.data_blocks, pieces);
+      mark(0, layout_.data_blocks, kNoRun, pieces);
     }
     publish(pieces);
   } catch (...) {
@@ -85,33 +94,28 @@ std::vector<UndoLog::Piece> UndoLog::reserve(std::span<const ops::Footprint> foo
 }
 
 // Appends those of the blocks that had no mark.
-void UndoLog::mark(std::uint64_t first, std::uint64_t end, std::vector<Piece>& pieces) const {
+void UndoLog::mark(std::uint64_t first, std::uint64_t end, std::size_t run,
+                   std::vector<Piece>& pieces) const {
   const std::uint64_t stamp = head_.stamp.load(kRelaxed);
-  for_each_page(first, end, [&](std::uint64_t page, std::uint64_t wanted) {
+  while (first < end) {
+    const std::uint64_t page = first / kBlocksPerPage;
+    const std::uint64_t stop = std::min(end, (page + 1) * kBlocksPerPage);
     PageMarks& marks = marks_[page];
     if (marks.stamp != stamp) marks = {stamp, 0};
-    for (std::uint64_t missing = wanted & ~marks.bits; missing != 0;) {
-      const int lead = std::countr_zero(missing);
+    for (std::uint64_t missing = bits_for(first, stop - first) & ~marks.bits; missing != 0;) {
+      const auto lead = static_cast<std::uint64_t>(std::countr_zero(missing));
       const auto count = static_cast<std::uint64_t>(std::countr_one(missing >> lead));
-      const std::uint64_t block = page * kBlocksPerPage + static_cast<std::uint64_t>(lead);
-      if (!pieces.empty() && pieces.back().first + pieces.back().count == block &&
-          block % kBlocksPerRecord != 0) {
-        pieces.back().count += count;
-      } else {
-        pieces.push_back({block, count, 0, 0});
-      }
-      const std::uint64_t run = UINT64_MAX >> (kBlocksPerPage - count) << lead;
-      marks.bits |= run;
-      missing &= ~run;
+      pieces.push_back({page * kBlocksPerPage + lead, count, 0, 0, run});
+      marks.bits |= bits_for(lead, count);
+      missing &= ~bits_for(lead, count);
     }
-  });
+    first = stop;
+  }
 }
 
 void UndoLog::unmark(std::span<const Piece> pieces) const noexcept {
-  for (const Piece& piece : pieces) {
-    for_each_page(piece.first, piece.first + piece.count,
-                  [this](std::uint64_t page, std::uint64_t bits) { marks_[page].bits &= ~bits; });
-  }
+  for (const Piece& piece : pieces)
+    marks_[piece.first / kBlocksPerPage].bits &= ~bits_for(piece.first, piece.count);
 }
 
 // Gives the pieces their places, and appends their records with the one store that replaces the
@@ -171,7 +175,7 @@ bool UndoLog::roll_back() const noexcept {
     if (seal == end_seal(stamp, record)) return true;
     const std::uint64_t blocks = records_[record].blocks.load(kRelaxed);
     const Piece piece{blocks >> LogRecord::kCountBits, blocks % (1U << LogRecord::kCountBits),
-                      position, record};
+                      position, record, kNoRun};
     position += piece.count;
     if (piece.first + piece.count > layout_.data_blocks || position > layout_.room) return false;
     const std::uint64_t reserved = reserved_seal(stamp, record, blocks);

@@ -27,7 +27,12 @@ class UndoLog {
     std::uint64_t count;
     std::uint64_t position;  // Among the saved ones.
     std::uint64_t record;
+    // The number of the run that it was reserved for, as ops::for_each_run() has them.
+    std::size_t run;
   };
+
+  // For a piece that was reserved with all the rest of the data.
+  static constexpr std::size_t kNoRun = SIZE_MAX;
 
   explicit UndoLog(const Segment& segment) noexcept;
 
@@ -53,7 +58,8 @@ class UndoLog {
   bool roll_back() const noexcept;
 
  private:
-  void mark(std::uint64_t first, std::uint64_t end, std::vector<Piece>& pieces) const;
+  void mark(std::uint64_t first, std::uint64_t end, std::size_t run,
+            std::vector<Piece>& pieces) const;
   void unmark(std::span<const Piece> pieces) const noexcept;
   void publish(std::span<Piece> pieces) const;
 

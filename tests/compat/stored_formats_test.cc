@@ -94,11 +94,11 @@ TEST(SegmentFormat, AnUndoLogIsPinned) {
                    layout.blocks_offset(), layout.bytes()};
   };
   EXPECT_EQ(parts(make_header(1, 1, 1 << 20, kMaxBytes)),
-            (Numbers{2, 1 << 20, 4160, 22912, 22912 + (1 << 20)}));
+            (Numbers{2, 1 << 20, 4160, 26752, 26752 + (1 << 20)}));
   EXPECT_EQ(parts(make_header(1, 1, 1 << 20, 100)), (Numbers{2, 128, 4160, 4224, 4352}));
   EXPECT_EQ((Numbers{offsetof(shm::Header, undo_bytes), offsetof(shm::LogHead, commit),
                      offsetof(shm::LogRecord, seal), shm::LogRecord::kCountBits, shm::kFailed}),
-            (Numbers{56, 8, 8, 11, 8}));
+            (Numbers{56, 8, 8, 7, 8}));
 
   constexpr std::uint64_t kSplitMix = 0xE220A8397B1DCDAF;  // Its first number from the seed 0.
   EXPECT_EQ((Numbers{shm::end_seal(0, 0), shm::saved_seal(0, 0), shm::commit_seal(UINT64_MAX, 0)}),
@@ -107,7 +107,7 @@ TEST(SegmentFormat, AnUndoLogIsPinned) {
   alignas(shm::kBlockBytes) std::array<std::uint64_t, 16> words{};
   words[6] = 1;
   words[15] = 3;
-  EXPECT_EQ(ops::sum_of(std::as_bytes(std::span(words))), 0x2'0000'0001 << 7 ^ 0x3'0000'0003);
+  EXPECT_EQ(ops::sum_of(std::as_bytes(std::span(words))), 1 + 3 + ((10 * 1 + 1 * 3ULL) << 32));
 }
 
 TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {

@@ -94,7 +94,7 @@ def test_a_restarted_daemon_undoes_a_dead_writer(daemon, bank):
 
 
 def test_a_death_at_each_step_of_a_commit_or_of_a_rollback(daemon):
-    t = daemon.store.create("t", 40_000, atomic=True)  # That is three records.
+    t = daemon.store.create("t", 3000, atomic=True)  # That is three records.
     kept = t.numpy()
 
     def crash(code, step):

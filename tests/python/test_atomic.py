@@ -140,6 +140,22 @@ def test_dtypes_that_ops_see_as_others_are_undone(store, dtype):
         assert bits(raw) == before
 
 
+@pytest.mark.parametrize("width", [9, 25, 128, 5000])
+def test_neighbouring_and_repeated_rows_are_undone_with_any_number_of_threads(store, width):
+    rng = np.random.default_rng(width)
+    start = rng.standard_normal((2 * MIB // width, width), np.float32)
+    store.publish("b", {"step": np.zeros(1), "t": start}, atomic=True)
+    step, t = store.bundle("b", readonly=False).values()
+    threads = tensord.get_num_threads()
+    for count in [1, 2, 5] * 5:
+        rows = rng.integers(len(t) // 20, size=len(t) // 12)
+        tensord.set_num_threads(count)
+        with failing(step.write()):
+            t.index_add_(0, rows, start[rows])
+        tensord.set_num_threads(threads)
+        assert bits(t) == start.tobytes()
+
+
 def test_a_copy_beyond_the_caches_is_undone(store):
     source = store.create(None, 9 * MIB, fill=2)
     store.publish("b", {"step": np.zeros(1), "t": np.ones(9 * MIB, np.float32)}, atomic=True)

@@ -137,7 +137,7 @@ TEST(UndoLog, AWellSealedRecordIsStillNotAppliedOutOfBounds) {
   std::byte* const bytes = atomic.segment().log().data();
   auto* const records =
       reinterpret_cast<LogRecord*>(bytes + LogLayout(atomic.segment().header()).records_offset());
-  for (const auto& [first, count] : {std::pair(63ULL, 2), {64, 1}, {0, 3}, {(1ULL << 53) - 1, 1}}) {
+  for (const auto& [first, count] : {std::pair(63ULL, 2), {64, 1}, {0, 3}, {(1ULL << 57) - 1, 1}}) {
     log.begin(1);
     const std::uint64_t stamp = reinterpret_cast<LogHead*>(bytes)->stamp;
     records[0].blocks = first << LogRecord::kCountBits | count;
