@@ -48,8 +48,7 @@ void set_nested_lock_timeout(Timeout timeout) noexcept { nested_lock_timeout.sto
   while (!wait.poll(locks)) {
     // Nobody can call us to the other lines, and a seat there needs its heartbeat.
     const auto longest = wait.places_.size() > 1 ? WaitLine::kLookInterval : kInterruptInterval;
-    wait.places_.at(wait.blocker_->target->key())
-        .sleep(wait.deadline_.remaining(wait.suspect_at_.remaining(longest)));
+    wait.place().sleep(wait.deadline_.remaining(wait.suspect_at_.remaining(longest)));
   }
 }
 
@@ -58,7 +57,7 @@ bool LockWait::poll(LockSet& locks) {
     is_last_attempt_ = deadline_.expired() || suspect_at_.expired();
     if (blocker_ != nullptr) {
       if (blocker_->mode == Mode::kWrite) blocker_->target->check_not_replaced();
-      if (is_last_attempt_ || next_probe_.expired()) {
+      if (is_last_attempt_ || (next_probe_.expired() && !place().is_watched_by_older())) {
         reap_dead();
         next_probe_ = Deadline(kProbeInterval / 2);
       }
@@ -89,7 +88,9 @@ void LockWait::wait_for(const LockRequest& blocker) {
   give_way_at_ = Deadline(give_way_after_);
   suspect_at_ = Deadline(kForever);
   if (!is_last_attempt_) look_for_deadlock();
-  places_.try_emplace(blocker.target->key(), blocker.target->storage_lock(), blocker.mode);
+  const Lockable& target = *blocker.target;
+  places_.try_emplace(target.key(), target.storage_lock(), blocker.mode,
+                      target.segment->liveness().self());
 }
 
 void LockWait::look_for_deadlock() {

@@ -40,6 +40,7 @@ class LockWait {
   bool is_blocking() const noexcept { return is_blocking_; }
 
  private:
+  WaitLine& place() { return places_.at(blocker_->target->key()); }
   void wait_for(const LockRequest& blocker);
   void look_for_deadlock();
   void reap_dead() const noexcept;

@@ -9,6 +9,7 @@
 #include <random>
 #include <thread>
 
+#include "os/futex.h"
 #include "shm/lock/census.h"
 #include "shm/lock/guard_state.h"
 #include "shm/lock/lock_wait.h"
@@ -160,18 +161,20 @@ TEST_F(LockSets, TheSeatGoesToTheOldestPastThoseWhoLeftDiedOrFroze) {
   const StorageLock lock = mappings[0][0]->storage_lock();
   LockCell& cell = lock.cell();
   std::atomic<std::uint64_t>& dismissed = mappings[0][1]->storage_lock().cell().version;
+  std::atomic<std::uint64_t>& joined = mappings[0][2]->storage_lock().cell().version;
+  std::atomic<std::uint64_t>& seated = mappings[0][3]->storage_lock().cell().version;
   const GuardPtr guard = take({request(0, Mode::kWrite)});
   cell.arrivals = -40U;  // The numbers wrap around on the way.
   std::vector<test::Child> waiters;
-  std::vector<std::uint32_t> numbers;
   for (std::uint64_t i = 0; i < kWaiters; ++i) {
     if (i >= 30) cell.arrivals += 4'000'004;
-    numbers.push_back(cell.arrivals);
     waiters.emplace_back([&] {
-      for (WaitLine line(lock, Mode::kWrite); dismissed <= i; line.sleep(std::chrono::hours(1)))
-        line.advance();
+      WaitLine line(lock, Mode::kWrite, liveness->self());
+      for (++joined; dismissed <= i; line.sleep(std::chrono::hours(1))) {
+        if (line.advance() && !WaitLine::is_open(cell)) seated = i;
+      }
     });
-    ASSERT_TRUE(eventually([&] { return cell.arrivals != numbers.back(); }));
+    ASSERT_TRUE(eventually([&] { return joined > i; }));
   }
   const auto is_missing = [](std::uint64_t i) { return i % 7 == 0 || i == 20; };
   for (std::uint64_t i = 0; i < kWaiters; ++i) {
@@ -184,13 +187,71 @@ TEST_F(LockSets, TheSeatGoesToTheOldestPastThoseWhoLeftDiedOrFroze) {
   }
   for (std::uint64_t i = 0; i < kWaiters; ++i) {
     if (is_missing(i)) continue;
-    ASSERT_TRUE(eventually([&] { return cell.seat / 4 == numbers[i] / 4; })) << i;
-    ASSERT_TRUE(eventually([&] { return !WaitLine::is_open(cell); }));
+    ASSERT_TRUE(eventually([&] { return seated == i && !WaitLine::is_open(cell); })) << i;
     dismissed = i + 1;
     ASSERT_EQ(waiters[i].wait(), 0);
   }
   EXPECT_EQ(cell.seat, 0);
   release(guard);
+}
+
+// Or the caller would take it for the one that it called, who would sleep on.
+TEST_F(LockSets, ANappingWaiterAnswersOnlyToItsOwnNumber) {
+  constexpr std::uint32_t kNumber = 17;  // It must differ from 1, which is in the block before.
+  const StorageLock lock = mappings[0][0]->storage_lock();
+  const GuardPtr guard = take({request(0, Mode::kWrite)});
+  const test::Child napper([&] {
+    while (true) {
+      lock.cell().arrivals = 4 * kNumber;
+      for (WaitLine line(lock, Mode::kWrite, liveness->self());
+           line.advance() && WaitLine::is_open(lock.cell());)
+        line.sleep(std::chrono::microseconds(100));
+    }
+  });
+  for (int answers = 0; answers < 20; ++answers) {
+    long wrong_answers = 0;
+    ASSERT_TRUE(eventually([&] {
+      wrong_answers += futex_wake_groups(~(1U << kNumber), lock.cell().seat);
+      return futex_wake_groups(1U << kNumber, lock.cell().seat) > 0;
+    }));
+    ASSERT_EQ(wrong_answers, 0);
+  }
+  release(guard);
+}
+
+TEST_F(LockSets, OnlyAfterAHogDoesTheNextWriterAskForNoWake) {
+  const StorageLock lock = mappings[0][0]->storage_lock();
+  const SessionId waiter = 1;
+  const auto take_turn = [&](SessionId writer) {
+    lock.unlock_write();
+    test::require(lock.try_write(writer));
+    lock.begin_writing();
+  };
+  const auto next_asks_for_wake = [&](const std::vector<SessionId>& writers) {
+    while (true) {  // Again if we were so slow that the seat changed by itself.
+      take_turn(writers[0]);
+      std::optional<WaitLine> first(std::in_place, lock, Mode::kWrite, waiter);
+      WaitLine next(lock, Mode::kWrite, waiter);
+      first->advance();
+      for (const SessionId writer : writers) {
+        take_turn(writer);
+        first->sleep({});
+      }
+      test::require(
+          eventually([&] { return first->advance() && !WaitLine::is_open(lock.cell()); }));
+      first->sleep({});
+      if (next.advance()) continue;
+      first.reset();
+      take_turn(writers[0]);
+      next.advance();
+      next.sleep({});
+      if (WaitLine::is_open(lock.cell())) return (lock.cell().signal & 1) != 0;
+    }
+  };
+  EXPECT_FALSE(next_asks_for_wake({2, 2, 2}));
+  EXPECT_TRUE(next_asks_for_wake({2}));
+  EXPECT_TRUE(next_asks_for_wake({2, 3, 2}));
+  EXPECT_TRUE(next_asks_for_wake({waiter, waiter, waiter}));
 }
 
 TEST_F(LockSets, OneProbeFreesAllThatADeadReaderHeld) {

@@ -12,6 +12,11 @@ tensord_add_model(Ring.TwoOfEach ring SENDERS=2 EACH=1 RECEIVERS=2 DEATHS=1 DROP
 tensord_add_model(Ring.EarlyProbes ring SENDERS=1 EACH=2 RECEIVERS=2 DEATHS=2 DROPS=0 PROBES=1)
 tensord_add_model(Ring.Dropping ring SENDERS=1 EACH=4 RECEIVERS=1 DEATHS=2 DROPS=1 PROBES=1)
 tensord_add_model(Ring.Pins ring SENDERS=2 EACH=1 RECEIVERS=1 DEATHS=1 DROPS=0 PROBES=0 PINS)
+tensord_add_model(Line.FourWaiters wait_line WAITERS=4 FIRST=2 DEATHS=0 STOPS=0)
+tensord_add_model(Line.TwoDeaths wait_line WAITERS=3 FIRST=1 DEATHS=2 STOPS=0)
+tensord_add_model(Line.AStop wait_line WAITERS=3 FIRST=2 DEATHS=0 STOPS=1)
+tensord_add_model(Line.Overtaking wait_line WAITERS=3 FIRST=2 DEATHS=0 STOPS=0 LOCK)
+tensord_add_model(Line.OvertakingWithFaults wait_line WAITERS=2 FIRST=2 DEATHS=1 STOPS=1 LOCK)
 
 # Each takes out a step that looks needless.
 tensord_add_model(Lock.Finds.RecoveryByStore lock A=10 B=10 C=10 DEATHS=1 BUG_RECOVERY_BY_STORE)
@@ -25,6 +30,15 @@ foreach(bug ONE_LOOK NO_SECOND_CLOSE_CHECK NUMBER_READ_EARLY)
 endforeach()
 tensord_add_model(Ring.Finds.NO_SECOND_PIN_CHECK
   ring SENDERS=2 EACH=1 RECEIVERS=1 DEATHS=0 DROPS=0 PROBES=0 PINS BUG_NO_SECOND_PIN_CHECK)
+foreach(bug NO_NUMBER_USED_UP ONLY_THE_FAR_ARE_CALLED)
+  tensord_add_model(Line.Finds.${bug} wait_line WAITERS=3 FIRST=1 DEATHS=0 STOPS=0 BUG_${bug})
+endforeach()
+foreach(bug BLOCKS_SHARE_GROUPS NAP_IN_EVERY_GROUP ONLY_THE_SEATED_CALLS)
+  tensord_add_model(Line.Finds.${bug} wait_line WAITERS=4 FIRST=2 DEATHS=0 STOPS=0 BUG_${bug})
+endforeach()
+foreach(bug LEAVING_BY_STORE NO_HEARTBEAT NO_LOOK_AT_THE_SEAT)
+  tensord_add_model(Line.Finds.${bug} wait_line WAITERS=2 FIRST=2 DEATHS=1 STOPS=1 LOCK BUG_${bug})
+endforeach()
 
 tensord_add_model(Undo.ADyingRecoverer undo A=1 B=1 C=1 DEATHS=2)
 tensord_add_model(Undo.EachTwice undo A=2 B=2 C=0 DEATHS=1)
