@@ -19,30 +19,39 @@ import tensord
 from timing import ROUNDS, Case, Timer, seconds_of
 
 HOLD = 100e-6  # Seconds that a turn sleeps. The kernel adds about half as much again.
-LOCKS = ("tensord", "multiprocessing", "relay")
+LOCKS = ("tensord", "multiprocessing", "relay", "slow relay")
 
 Guard = Callable[[], AbstractContextManager[object]]
 
 
 class Relay:
-    """The least that a fair lock must do: each process wakes the next when its turn ends."""
+    """The least that a fair lock must do: each process wakes the next when its turn ends.
 
-    def __init__(self, processes: int) -> None:
+    With a `spell`, it first takes more turns until it has had the lock for that many seconds.
+    """
+
+    def __init__(self, processes: int, spell: float) -> None:
         self.batons = [multiprocessing.Semaphore(i == 0) for i in range(processes)]
         self.index = 0
+        self.spell = spell
+        self.until: float | None = None
 
     def __enter__(self) -> None:
-        self.batons[self.index].acquire()
+        if self.until is None:
+            self.batons[self.index].acquire()
+            self.until = time.perf_counter() + self.spell
 
     def __exit__(self, *_: object) -> None:
-        self.batons[self.index - 1].release()
+        if self.until is not None and time.perf_counter() >= self.until:
+            self.until = None
+            self.batons[self.index - 1].release()
 
 
 def time_crowd(socket: str, kind: str, processes: int) -> tuple[float, float]:
     """The seconds for each turn: on the clock, and of all processors."""
     tensor = tensord.connect(socket).create(None, 1)
-    peer, relay = multiprocessing.Lock(), Relay(processes)
-    guards: list[Guard] = [tensor.write, lambda: peer, lambda: relay]
+    peer, relay = multiprocessing.Lock(), Relay(processes, 1e-3 if kind == "slow relay" else 0)
+    guards: list[Guard] = [tensor.write, lambda: peer, lambda: relay, lambda: relay]
     guard = guards[LOCKS.index(kind)]
     state = np.frombuffer(mmap.mmap(-1, 16), np.int64)  # The count of turns, and whether to stop.
     go = multiprocessing.Barrier(processes + 1)
@@ -54,6 +63,7 @@ def time_crowd(socket: str, kind: str, processes: int) -> tuple[float, float]:
         while True:
             with guard():
                 if state[1]:
+                    relay.until = 0
                     return
                 state[0] += 1
                 time.sleep(HOLD)
@@ -68,7 +78,8 @@ def time_crowd(socket: str, kind: str, processes: int) -> tuple[float, float]:
     for each in crowd:
         each.start()
     go.wait()
-    time.sleep(0.1 + 4 * processes * HOLD)  # Until all are waiting, and have had their page faults.
+    # Until each has had two spells of a millisecond, and with them the page faults of its fork.
+    time.sleep(0.1 + 2.5e-3 * processes)
     used, turns, start = processor_time(), int(state[0]), time.perf_counter()
     time.sleep(0.3)
     seconds, turns = time.perf_counter() - start, int(state[0]) - turns
@@ -94,15 +105,18 @@ def crowd_cases(store: tensord.Store) -> Iterator[Case]:
     def beside(peer: str, processes: int) -> Callable[[], tuple[Timer, Timer]]:
         return lambda: (recorded("tensord", processes, 0), recorded(peer, processes, 0))
 
+    def growth(kind: str) -> Callable[[], tuple[Timer, Timer]]:
+        return lambda: (recorded(kind, 200, 1), recorded(kind, 20, 1))
+
     for processes in (20, 200):
         title = f"a turn of 100 us on one lock, {processes} processes"
         yield Case(f"{title} / `multiprocessing.Lock`", 1, beside("multiprocessing", processes))
         yield Case(f"{title} / each waking the next by a semaphore", 0, beside("relay", processes))
-    yield Case(
-        "processor time for a turn on one lock, 200 processes / 20",
-        0.5,
-        lambda: (recorded("tensord", 200, 1), recorded("tensord", 20, 1)),
-    )
+        yield Case(f"{title} / the same, once a millisecond", 0, beside("slow relay", processes))
+    title = "processor time for a turn on one lock, 200 processes"
+    yield Case(f"{title} / 20", 1, growth("tensord"))
+    yield Case(f"{title} / 20, both when each wakes the next by a semaphore", 0, growth("relay"))
+    yield Case(f"{title} / 20, both when it does so once a millisecond", 0, growth("slow relay"))
 
 
 def lock_every_second(store: tensord.Store, count: int, mode: str) -> Timer:
