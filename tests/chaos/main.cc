@@ -81,6 +81,10 @@ class Supervisor {
 
   std::uint64_t kills() const { return client_kills_ + daemon_kills_; }
 
+  bool has_hit_every_role() const {
+    return model_.repairs > 0 && model_.redeliveries > 0 && model_.undone_transfers > 0;
+  }
+
   // A few faults, which may overlap, and then a calm in which everybody must get on.
   void round(bool spare_daemon) {
     for (int fault = 0; fault < 20; ++fault) {
@@ -115,8 +119,7 @@ class Supervisor {
     await("memory is leaked", [this] { return daemon_.connect().status().used_bytes == 0; });
     await("files are leaked", [this] { return daemon_.segment_files().empty(); });
     await("descriptors are leaked", [this] { return descriptors() <= baseline_descriptors_; });
-    require(model_.repairs > 0 && model_.redeliveries > 0 && model_.undone_transfers > 0,
-            "no kill hit a writer, a receiver or a transfer: run for longer");
+    require(has_hit_every_role(), "no kill hit a writer, a receiver or a transfer: run for longer");
     std::cout << client_kills_ << " kills of clients, " << daemon_kills_ << " of the daemon, "
               << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
@@ -327,8 +330,9 @@ int main(int argc, char** argv) {
     const std::uint64_t kills = std::stoull(flags["--kills"]);
     const auto end = Clock::now() + std::chrono::seconds(std::stoull(flags["--seconds"]));
     while (supervisor.kills() < kills && Clock::now() < end) supervisor.round(false);
-    // A restart would hide what the daemon leaks.
-    for (int round = 0; round < 20; ++round) supervisor.round(true);
+    // A restart would hide what the daemon leaks. On a busy machine few kills hit a receiver.
+    for (int round = 0; round < (supervisor.has_hit_every_role() ? 20 : 200); ++round)
+      supervisor.round(true);
     supervisor.finish();
   } catch (const std::exception& error) {
     std::cerr << "chaos: " << error.what() << '\n';
