@@ -12,7 +12,7 @@
  *  - once the oldest waiter is urgent, nobody gets the lock twice before it, unless a silence costs it the seat.
  *
  * No two numbers here share a group. In the code those that are 32 apart do, so a waiter that has fallen that far
- * behind the seat can lose a call. Also left out are places in several lines, the hint that a lock is busy, since any
+ * behind the seat can lose a call. Also left out are places in several lines, the hint about a hog, since any
  * waiter here may nap, and the last attempt before a timeout, which may take a free lock out of turn.
  */
 #define BLOCK 2
