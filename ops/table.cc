@@ -23,7 +23,7 @@ using enum Takes;
 using Out = const Destination&;
 using In = const Arguments&;
 
-std::uint64_t seed(In in) { return in.options.seed ? *in.options.seed : random_u64(); }
+std::uint64_t seed(In in) { return in.options.seed ? *in.options.seed : random_seed(); }
 
 // clang-format off
 constexpr auto kOps = std::to_array<Op>({

@@ -3,6 +3,7 @@
 #include <sys/random.h>
 
 #include "core/fail.h"
+#include "os/fork.h"
 
 namespace tensord {
 
@@ -12,6 +13,17 @@ std::uint64_t random_u64() {
     if (errno != EINTR) fail_os("cannot get random bytes");
   }
   return value;
+}
+
+std::uint64_t random_seed() {
+  // Each thread of each process counts from a random start.
+  thread_local constinit std::uint64_t next = 0;
+  thread_local constinit std::uint32_t generation = 0;
+  if (generation != fork_generation()) {
+    next = random_u64();
+    generation = fork_generation();
+  }
+  return next++;
 }
 
 }  // namespace tensord

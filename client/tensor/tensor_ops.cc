@@ -62,7 +62,7 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
   return tensor;
 }
 
-std::uint64_t or_random(std::optional<std::uint64_t> seed) { return seed ? *seed : random_u64(); }
+std::uint64_t or_random(std::optional<std::uint64_t> seed) { return seed ? *seed : random_seed(); }
 
 }  // namespace
 

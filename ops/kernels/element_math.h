@@ -98,12 +98,22 @@ TENSORD_ELEMENTWISE T times(T a, T b) {
   return {a.real() * b.real() - a.imag() * b.imag(), a.real() * b.imag() + a.imag() * b.real()};
 }
 
-// Element `index` of the SplitMix64 sequence. It needs no state, so any thread can make any part.
-constexpr std::uint64_t random_bits(std::uint64_t seed, std::uint64_t index) {
-  std::uint64_t x = seed + (index + 1) * 0x9E3779B97F4A7C15;
+// SplitMix64: a state that advances by equal steps, and is mixed to give each result.
+inline constexpr std::uint64_t kRandomStep = 0x9E3779B97F4A7C15;
+
+constexpr std::uint64_t random_state(std::uint64_t seed, std::uint64_t index) {
+  return seed + (index + 1) * kRandomStep;
+}
+
+constexpr std::uint64_t mixed(std::uint64_t x) {
   x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9;
   x = (x ^ x >> 27) * 0x94D049BB133111EB;
   return x ^ x >> 31;
+}
+
+// Element `index` of the sequence. It needs no earlier one, so any thread can make any part.
+constexpr std::uint64_t random_bits(std::uint64_t seed, std::uint64_t index) {
+  return mixed(random_state(seed, index));
 }
 
 // In [0, 1).

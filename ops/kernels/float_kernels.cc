@@ -192,10 +192,10 @@ struct Kernels {
     for (std::size_t done = 0; done < block.count; done += kBatch) {
       const std::uint64_t first = block.first + done;
       for (std::size_t draw = 0; draw < kDraws; ++draw) {
-        for (std::size_t i = 0; i < kBatch; ++i) {
-          draws[draw][i] =
-              math::unit_interval<T>(math::random_bits(seed, (first + i) * kDraws + draw));
-        }
+        // random_bits() would take a third multiplication for each.
+        std::uint64_t state = math::random_state(seed, first * kDraws + draw);
+        for (std::size_t i = 0; i < kBatch; ++i, state += kDraws * math::kRandomStep)
+          draws[draw][i] = math::unit_interval<T>(math::mixed(state));
       }
       for (std::size_t i = 0; i < kBatch; i += hn::Lanes(d)) {
         T* const u = &draws.front()[i];
