@@ -34,6 +34,48 @@ void fill(const Block& block) noexcept {
   std::fill_n(static_cast<T*>(block.out), block.count, block.parameters->values[0].as<T>());
 }
 
+#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128 && HWY_HAVE_FLOAT64
+
+// No CPU divides vectors of integers, so those within 2^50 are divided as doubles. A quotient that
+// is not whole is at least 1 / b from a whole number, and is rounded by less than a quarter of
+// that.
+template <bool kFloors>
+void divide_int64(const Block& block) noexcept {
+  if (block.rows > 1) return row_by_row(divide_int64<kFloors>, block);
+  namespace hn = hwy::HWY_NAMESPACE;
+  const hn::ScalableTag<std::int64_t> d;
+  const hn::ScalableTag<double> real;
+  auto* const out = static_cast<std::int64_t*>(block.out);
+  const auto* const a = static_cast<const std::int64_t*>(block.in[0]);
+  const auto* const b = static_cast<const std::int64_t*>(block.in[1]);
+  const auto one_by_one = [&](std::size_t begin, std::size_t end) {
+    for (std::size_t i = begin; i < end; ++i)
+      out[i] = kFloors ? math::div_floor(a[i], b[i]) : math::div_trunc(a[i], b[i]);
+  };
+  // Around this double, the last place is worth 1. So adding it converts exactly, either way.
+  const auto bias = hn::Set(real, 0x1.8p52);
+  const auto bias_bits = hn::BitCast(d, bias);
+  const auto limit = hn::Set(d, std::int64_t{1} << 50);
+  const auto high_bits = hn::Set(d, -(std::int64_t{1} << 51));
+  const std::size_t count = block.count;
+  std::size_t i = 0;
+  for (const std::size_t lanes = hn::Lanes(d); i + lanes <= count; i += lanes) {
+    const auto x = hn::LoadU(d, a + i);
+    const auto y = hn::LoadU(d, b + i);
+    if (hn::AllTrue(d, hn::And(hn::Or(x + limit, y + limit), high_bits) == hn::Zero(d))) {
+      const auto quotient =
+          (hn::BitCast(real, x + bias_bits) - bias) / (hn::BitCast(real, y + bias_bits) - bias);
+      const auto whole = kFloors ? hn::Floor(quotient) : hn::Trunc(quotient);
+      hn::StoreU(hn::BitCast(d, whole + bias) - bias_bits, d, out + i);
+    } else {
+      one_by_one(i, i + lanes);
+    }
+  }
+  one_by_one(i, count);
+}
+
+#endif
+
 // Sums and products wrap alike with and without a sign, so T is unsigned.
 template <typename T>
 Kernel wrapping_singles_kernel(Formula formula) {
@@ -64,6 +106,10 @@ Kernel integer_singles_kernel(Formula formula, DType dtype) {
 std::size_t bytes_in_a_vector() { return hwy::HWY_NAMESPACE::Lanes(HWY_FULL(std::uint8_t)()); }
 
 Kernel integer_kernel(Formula formula, DType dtype) {
+#if HWY_TARGET != HWY_SCALAR && HWY_TARGET != HWY_EMU128 && HWY_HAVE_FLOAT64
+  if (dtype == DType::kInt64 && formula == Formula::kDivFloor) return divide_int64<true>;
+  if (dtype == DType::kInt64 && formula == Formula::kDivTrunc) return divide_int64<false>;
+#endif
   return visit_dtype(dtype, [formula]<typename T>(T) -> Kernel {
     if constexpr (std::is_same_v<T, bool>) {
       return formulas::boolean<Stored<bool>, Kernel>(formula, PerElement<Stored<bool>>());

@@ -32,6 +32,32 @@ constexpr bool kIsTuned = (kHasVectors<A> && kHasVectors<B>) || (kIsCommon<A> &&
                           (std::is_same_v<A, float> &&
                            (kIsSmallFloat<B> || kIsOneOf<B, bool, std::int8_t, std::int16_t>));
 
+#if HWY_TARGET == HWY_AVX2
+
+// AVX2 has no conversion to int64, but most values fit in an int32. Returns how many it converted,
+// which is all of the whole vectors.
+template <typename From>
+HWY_INLINE std::size_t truncate_to_int64(std::int64_t* out, const From* in, std::size_t count) {
+  const hn::RebindToSigned<DFloat> d;
+  const std::size_t lanes = hn::Lanes(d);
+  std::size_t i = 0;
+  const hn::ScalableTag<std::int64_t> wide;
+  for (; i + lanes <= count; i += lanes) {
+    const auto values = load(in + i);
+    if (hn::AllTrue(DFloat{}, hn::Abs(values) < hn::Set(DFloat{}, 0x1p31F))) {
+      const auto whole = hn::ConvertTo(d, values);
+      const hn::Half<decltype(d)> half;
+      hn::StoreU(hn::PromoteTo(wide, hn::LowerHalf(half, whole)), wide, out + i);
+      hn::StoreU(hn::PromoteTo(wide, hn::UpperHalf(half, whole)), wide, out + i + lanes / 2);
+    } else {
+      for (std::size_t k = i; k < i + lanes; ++k) out[k] = cast<std::int64_t>(in[k]);
+    }
+  }
+  return i;
+}
+
+#endif
+
 template <typename To, typename From>
 void convert(void* to, const void* from, std::size_t count) noexcept {
   auto* __restrict const out = static_cast<To*>(to);
@@ -42,6 +68,10 @@ void convert(void* to, const void* from, std::size_t count) noexcept {
 #pragma GCC unroll 2
     for (; i + lanes <= count; i += lanes) store(load(in + i), out + i);
   }
+#if HWY_TARGET == HWY_AVX2
+  if constexpr (kHasVectors<From> && std::is_same_v<To, std::int64_t>)
+    i = truncate_to_int64(out, in, count);
+#endif
   for (; i < count; ++i) {
     if constexpr (std::is_same_v<To, BFloat16>) {
       out[i] = to_bfloat16(cast<float>(in[i]));
@@ -71,7 +101,9 @@ Converter vector_converter(DType to, DType from) {
     return visit_dtype(from, []<typename From>(From) -> Converter {
       if constexpr (!std::is_same_v<To, From> &&
                     (kIsTuned<To, From> || kIsTuned<From, To> ||
-                     (std::is_same_v<To, BFloat16> && kIsCommon<From>)))
+                     (std::is_same_v<To, BFloat16> && kIsCommon<From>) ||
+                     (HWY_TARGET == HWY_AVX2 && std::is_same_v<To, std::int64_t> &&
+                      kHasVectors<From>)))
         return convert<To, From>;
       return nullptr;
     });
