@@ -32,6 +32,11 @@ HWY_INLINE void store(hn::Vec<hn::ScalableTag<T>> value, T* to) {
 
 using DFloat = hn::ScalableTag<float>;
 
+// float(value) in fewer steps.
+HWY_INLINE float from_bfloat16(BFloat16 value) {
+  return std::bit_cast<float>(std::uint32_t{value.bits()} << 16);
+}
+
 // BFloat16(value) in fewer steps, which the compiler can vectorize. Every NaN becomes the same one.
 HWY_INLINE BFloat16 to_bfloat16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
@@ -77,8 +82,9 @@ HWY_INLINE hn::Vec<DFloat> load(const BFloat16* from) {
 
 // Highway truncates to bfloat16. This rounds to nearest even, and keeps a NaN one. The result is in
 // the upper half of each word.
-HWY_INLINE hn::Vec<DWord> round_to_bfloat16(hn::Vec<DFloat> value) {
-  const DWord d;
+template <typename Floats>
+HWY_INLINE auto round_to_bfloat16(Floats value) {
+  const hn::RebindToUnsigned<hn::DFromV<Floats>> d;
   const auto bits = hn::BitCast(d, value);
   const auto rounded = bits + hn::Set(d, 0x7FFF) + hn::And(hn::ShiftRight<16>(bits), hn::Set(d, 1));
   return hn::IfThenElse(hn::RebindMask(d, hn::IsNaN(value)), hn::Set(d, 0x7FC00000), rounded);

@@ -7,7 +7,8 @@
 
 namespace tensord::ops {
 
-// In order, element i of `source` goes to element positions[i] of `out`. Strides are in bytes.
+// In order, element i of `source` goes to element positions[i] of `out`. So it is on each of
+// several lines, of which no two share an element of `out`. Strides are in bytes.
 struct Scatter {
   std::byte* out;
   std::int64_t out_stride;
@@ -15,6 +16,15 @@ struct Scatter {
   std::int64_t source_stride;
   std::span<const std::int64_t> positions;
   const Parameters* parameters;
+  std::int64_t lines;
+  std::int64_t out_line_stride;
+  std::int64_t source_line_stride;
+
+  void skip_lines(std::int64_t count) noexcept {
+    out += count * out_line_stride;
+    source += count * source_line_stride;
+    lines -= count;
+  }
 };
 
 using ScatterKernel = void (*)(const Scatter&) noexcept;

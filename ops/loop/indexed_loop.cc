@@ -88,18 +88,12 @@ void IndexedLoop::update_elements(std::int64_t begin, std::int64_t end) const no
   for (std::size_t done = 0; done < positions_.size(); done += batch) {
     const std::span positions = positions_.subspan(done, std::min(batch, positions_.size() - done));
     for (std::int64_t element = begin; element < end;) {
-      Scatter scatter{work_.out.data + nest_.offset(0, 0, element),
-                      out_stride_,
-                      source(done) + nest_.offset(work_.input_count, 0, element),
-                      source_stride_,
-                      positions,
-                      &work_.parameters};
       const std::int64_t stop = std::min(end, (element / inner.size + 1) * inner.size);
-      for (; element < stop; ++element) {
-        kernel(scatter);
-        scatter.out += inner.strides[0];
-        scatter.source += inner.strides[work_.input_count];
-      }
+      kernel({work_.out.data + nest_.offset(0, 0, element), out_stride_,
+              source(done) + nest_.offset(work_.input_count, 0, element), source_stride_, positions,
+              &work_.parameters, stop - element, inner.strides[0],
+              inner.strides[work_.input_count]});
+      element = stop;
     }
   }
 }
