@@ -1,5 +1,7 @@
 #include "python/src/plain_array.h"
 
+#include <nanobind/ndarray.h>
+
 #include <algorithm>
 
 #include "core/dtypes.h"
@@ -57,19 +59,56 @@ DType dtype_of_torch(nb::handle dtype) {
   return ours;
 }
 
-// PyTorch raises if a tensor has no storage or no strides, as a sparse one has not.
+// DLPack's table of C functions, as far as the one that describes a tensor. PyTorch has it in its
+// later versions, and that one call saves five through Python.
+struct ExchangeApi {
+  std::uint32_t major_version;
+  std::uint32_t minor_version;
+  std::array<void*, 4> others;
+  int (*describe)(void* object, nb::dlpack::dltensor* out);
+};
+
+const ExchangeApi* find_exchange_api(nb::handle type) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* const api = static_cast<ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  return api->major_version == 1 && api->describe != nullptr ? api : nullptr;
+}
+
+// Where a tensor on the CPU says that its elements are. PyTorch raises if it has no strides.
+std::optional<ArrayView> claimed_by_torch(nb::handle value) {
+  const auto& name = torch_attributes();
+  const DType dtype = dtype_of_torch(value.attr(name.dtype));
+  static const ExchangeApi* const api = find_exchange_api(value.type());
+  if (api == nullptr) {
+    if (!to_flag(value.attr(name.is_cpu)) || to_flag(value.attr(name.is_nested)))
+      return std::nullopt;
+    return ArrayView(to_address(nb::cast<std::uintptr_t>(value.attr(name.data_ptr)())), dtype,
+                     to_integers(nb::handle(value.attr(name.shape)), "the shape"),
+                     to_integers(nb::handle(value.attr(name.stride)()), "the strides"));
+  }
+  nb::dlpack::dltensor tensor;
+  if (api->describe(value.ptr(), &tensor) != 0) throw nb::python_error();
+  if (tensor.device.device_type != nb::device::cpu::value) return std::nullopt;
+  return ArrayView(to_address(reinterpret_cast<std::uintptr_t>(tensor.data) + tensor.byte_offset),
+                   dtype, Shape(tensor.shape, tensor.shape + tensor.ndim),
+                   Strides(tensor.strides, tensor.strides + tensor.ndim));
+}
+
+// PyTorch raises if a tensor has no storage, as a sparse one has not.
 std::optional<ArrayView> from_torch(nb::handle value, nb::object& owner) {
   const auto& name = torch_attributes();
-  if (!to_flag(value.attr(name.is_cpu)) || to_flag(value.attr(name.is_nested)) ||
-      to_flag(value.attr(name.is_conj)()) || to_flag(value.attr(name.is_neg)()))
-    return std::nullopt;
+  if (to_flag(value.attr(name.is_neg)())) return std::nullopt;
   owner = value.attr(name.untyped_storage)();
+  std::optional<ArrayView> claimed = claimed_by_torch(value);
+  if (!claimed) return std::nullopt;
+  const ArrayView& array = *claimed;
+  if (info_of(array.dtype).kind == Kind::kComplex && to_flag(value.attr(name.is_conj)()))
+    return std::nullopt;
   const auto start = nb::cast<std::uintptr_t>(owner.attr(name.data_ptr)());
   const auto size = nb::cast<std::uintptr_t>(owner.attr(name.nbytes)());
-  const auto address = nb::cast<std::uintptr_t>(value.attr(name.data_ptr)());
-  ArrayView array(to_address(address), dtype_of_torch(value.attr(name.dtype)),
-                  to_integers(nb::handle(value.attr(name.shape)), "the shape"),
-                  to_integers(nb::handle(value.attr(name.stride)()), "the strides"));
+  const auto address = reinterpret_cast<std::uintptr_t>(array.data);
   // A storage can be freed or shrunk under its tensors.
   if (start == 0 || address - start >= size || array.shape.size() != array.strides.size())
     return std::nullopt;
@@ -81,7 +120,7 @@ std::optional<ArrayView> from_torch(nb::handle value, nb::object& owner) {
     room -= reach;
   }
   if (room == 0) return std::nullopt;
-  return array;
+  return claimed;
 }
 
 // Whether the value's class is exactly that one, of a module that may not be imported yet.
