@@ -1,6 +1,7 @@
 add_library(tensord_ops STATIC
-  arithmetic.cc assign.cc call.cc fit.cc footprint.cc index.cc kernels/complex_kernels.cc kernels/convert.cc
-  kernels/float_kernels.cc kernels/integer_kernels.cc kernels/scatter_kernels.cc kernels/vector_convert.cc
+  arithmetic.cc assign.cc call.cc fit.cc footprint.cc index.cc
+  kernels/complex_kernels.cc kernels/convert.cc kernels/float_kernels.cc kernels/integer_kernels.cc
+  kernels/scatter_kernels.cc kernels/strided_kernels.cc kernels/vector_convert.cc
   loop/bulk_copy.cc loop/indexed_loop.cc loop/loop_nest.cc loop/strided_loop.cc loop/summed_copy.cc
   loop/thread_pool.cc loop/tile_copy.cc loop/tile_plan.cc promotion.cc table.cc transfer.cc view.cc)
 target_link_libraries(tensord_ops PUBLIC tensord_os PRIVATE hwy::hwy)

@@ -91,6 +91,10 @@ constexpr std::size_t single_count(Formula formula) { return formula == Formula:
 Kernel find_float_singles_kernel(Formula formula, DType dtype);
 Kernel find_integer_singles_kernel(Formula formula, DType dtype);
 
+// For blocks whose rows have one element, and so may lie at any distance. Only the cheapest
+// formulas have such a kernel, on elements of 4 and 8 bytes. The results are those of the others.
+Kernel find_strided_kernel(Formula formula, DType dtype);
+
 // These only move elements.
 Kernel find_masked_fill_kernel(std::size_t element_bytes);
 Kernel find_fill_kernel(std::size_t element_bytes);

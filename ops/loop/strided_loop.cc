@@ -54,6 +54,7 @@ class Worker {
       }
     }
 
+    if (plan_.strided_kernel != nullptr) return run_strided(rows, columns);
     const Stream& out = plan_.streams[0];
     if (plan_.staged_count == 0 && columns * out.element_bytes >= shortest_row_) {
       if (plan_.work.kernel != nullptr && !buffered) return run_in_place(rows, columns, first);
@@ -159,6 +160,17 @@ class Worker {
         }
       }
       plan_.work.kernel(block);
+    }
+  }
+
+  // Each row is a block, whose own rows are single elements.
+  void run_strided(std::int64_t rows, std::int64_t columns) const {
+    Block block{nullptr, {}, 1, 0, &plan_.work.parameters, columns, plan_.nest.loops[0].strides};
+    for (std::int64_t row = 0; row < rows; ++row) {
+      block.out = planes_[0].at(row, 0).data;
+      for (std::size_t s = 1; s < plan_.stream_count; ++s)
+        block.in[s - 1] = planes_[s].at(row, 0).data;
+      plan_.strided_kernel(block);
     }
   }
 

@@ -14,6 +14,12 @@ bool is_slow(Formula formula) {
          formula == kUniform || formula == kNormal;
 }
 
+// Short rows are better packed into blocks. Elements that are whole pages apart share one set of
+// the cache, where a write straight after each read is slower than separate passes.
+bool suits_strided_kernel(const Loop& row, std::int64_t element_bytes) {
+  return row.strides[0] != element_bytes && row.size >= 8 && row.strides[0] % 4096 != 0;
+}
+
 }  // namespace
 
 TilePlan::TilePlan(const Elementwise& work)
@@ -44,6 +50,9 @@ TilePlan::TilePlan(const Elementwise& work)
         std::max({widest, stream.element_bytes, width(input.rounded_to), width(input.given_as)});
   }
   block_elements = std::min(kBlockBytes / widest, elements);
+  if (suits_strided_kernel(loops[0], streams[0].element_bytes) && staged_count == 0 &&
+      std::ranges::none_of(streams, &Stream::converts))
+    strided_kernel = find_strided_kernel(work.formula, work.result);
   cut_tiles(kTileBytes / widest / cost);
 }
 
