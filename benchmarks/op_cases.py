@@ -79,6 +79,7 @@ SURVEY = {
     "a.uniform_()": "fb",
     "a.normal_()": "fb",
     "a == b": "fbi",
+    "a > 3": "fbi",
     "a + b": "fbi",
     "a.clone()": "fbi",
     "a.half()": "fbi",

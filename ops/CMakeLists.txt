@@ -1,5 +1,5 @@
 add_library(tensord_ops STATIC
-  arithmetic.cc assign.cc call.cc fit.cc footprint.cc index.cc
+  arithmetic.cc assign.cc call.cc compare.cc fit.cc footprint.cc index.cc kernels/comparison_kernels.cc
   kernels/complex_kernels.cc kernels/convert.cc kernels/float_kernels.cc kernels/integer_kernels.cc
   kernels/scatter_kernels.cc kernels/strided_kernels.cc kernels/vector_convert.cc
   loop/bulk_copy.cc loop/indexed_loop.cc loop/loop_nest.cc loop/strided_loop.cc loop/summed_copy.cc

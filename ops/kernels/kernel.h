@@ -43,6 +43,7 @@ enum class Formula {
   kAddcdiv,        // a + p * b / c
   kUniform,        // Random in [p, q), and at most the third parameter.
   kNormal,         // Random with mean p and standard deviation q.
+  kCompare,        // A bool, from a kernel of comparison.h.
 };
 
 struct Parameters {

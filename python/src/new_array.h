@@ -12,4 +12,7 @@ namespace tensord::python {
 nb::object new_array(std::shared_ptr<std::byte> memory, std::span<const std::int64_t> shape,
                      nb::handle dtype);
 
+// As numpy.empty(shape, bool), and the address of its elements.
+std::pair<nb::object, std::byte*> new_bool_array(std::span<const std::int64_t> shape);
+
 }  // namespace tensord::python

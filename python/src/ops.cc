@@ -2,6 +2,7 @@
 #include "client/tensor/tensor_ops.h"
 #include "python/src/argument.h"
 #include "python/src/autograd.h"
+#include "python/src/comparison.h"
 
 namespace tensord::python {
 namespace {
@@ -163,6 +164,7 @@ void bind_arithmetic(TensorClass& tensor, const char* method, const std::string&
 
 void bind_ops(nb::module_& module, TensorClass& tensor) {
   bind_autograd(module);
+  bind_comparison(tensor);
   for (const ops::Op& op : internal::all_ops()) {
     if (op.effect != ops::Effect::kAcceptTorn) bind_op(tensor, op);  // That one is with the locks.
   }
