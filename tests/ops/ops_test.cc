@@ -7,10 +7,12 @@
 #include <algorithm>
 #include <cfenv>
 #include <cmath>
+#include <numbers>
 #include <numeric>
 
 #include "core/cast.h"
 #include "core/text.h"
+#include "ops/compare.h"
 #include "ops/kernels/element_math.h"
 #include "ops/loop/bulk_copy.h"
 #include "ops/loop/thread_pool.h"
@@ -275,6 +277,62 @@ TEST_P(Ops, AColumnOrOneValueMatchesTheReference) {
   }
 }
 
+TEST_P(Ops, ElementsThatLieApartGetTheBitsOfContiguousOnes) {
+  for (const Formula& formula : std::span(kFormulas).first(5)) {
+    for_all(60, [&](Random& random) {
+      const DType dtype = arithmetic_dtype(random, Kind::kInteger, Kind::kReal);
+      const Scalar p = kind_of(dtype) == Kind::kReal ? Scalar(0.3) : Scalar(3);
+      const std::int64_t rows = pick(random, 1, 4);
+      const std::int64_t columns = pick(random, 1, 100);
+      Array whole(random, {rows, columns, 3}, dtype, Values::kAny);
+      Array other(random, {rows, columns}, dtype, Values::kAny);
+      View out = whole.view();
+      out.shape = out.shape.first(2);
+      out.strides = out.strides.first(2);
+      const ops::PrivateCopy expected(out, dtype);
+      formula.run({expected.view()}, other.view(), Scalar(0), p);
+      check(
+          whole,
+          [&](Dims at) {
+            return at[2] == 0 ? value_at(expected.view(), at.first(2)) : value_at(whole.view(), at);
+          },
+          [&] { formula.run({out}, other.view(), Scalar(0), p); });
+    });
+  }
+}
+
+void check_comparison(Random& random, const Shape& shape) {
+  DType dtype = any_dtype(random);
+  while (!ops::is_comparable(dtype)) dtype = any_dtype(random);
+  Array a(random, shape, dtype, Values::kAny);
+  Array other(random, random_operand_shape(random, shape), dtype, Values::kAny);
+  const Operand b = std::array<Operand, 3>{
+      other.view(), a.view(), random_value(random, dtype, Values::kAny)}[pick(random, 0, 2)];
+  const std::int64_t relation = pick(random, 0, 5);
+  std::vector<std::byte> expected;
+  for_each_index(shape, [&](Dims index) {
+    visit_dtype(dtype, [&]<typename T>(T) {
+      if constexpr (!kIsComplex<T>) {
+        const T x = cast<T>(value_at(a.view(), index));
+        const T y = cast<T>(value_at(b, index));
+        const std::array holds = {x == y, x != y, (x < y), x <= y, (x > y), x >= y};
+        expected.push_back(std::byte{holds[relation]});
+      }
+    });
+  });
+  expected.push_back(std::byte{7});  // Nothing may be written beyond the end.
+  std::vector<std::byte> got(expected.size(), std::byte{7});
+  ops::compare(static_cast<ops::Relation>(relation), a.view(), b, got.data());
+  RC_LOG() << str_cat(dtype, " ", shape, ", relation ", relation);
+  RC_ASSERT(static_cast<bool>(got == expected));
+}
+
+TEST_P(Ops, ComparisonsAreThoseOfSingleElements) {
+  ops::set_num_threads(3);
+  for_all(600, [](Random& random) { check_comparison(random, random_shape(random)); });
+  for_all(4, [](Random& random) { check_comparison(random, {pick(random, 500, 600), 530}); });
+}
+
 TEST_P(Ops, ThreadsShareLargeWork) {
   ops::set_num_threads(3);
   for_all(10, [](Random& random) {
@@ -357,6 +415,24 @@ TEST_P(Ops, AFloatConvertsUpToTheEndsOfAnIntegerRange) {
   }
 }
 
+TEST_P(Ops, FloatsOfEverySizeTruncateToInt64) {
+  const auto check_type = [&]<typename T>(std::vector<T> floats) {
+    for (std::uint32_t high = 0; high < 1U << 19; ++high) {
+      const T value(std::bit_cast<float>(high << 13));
+      if (std::abs(value) < 0x1p63F) floats.push_back(value);
+    }
+    floats.erase(floats.begin());  // So that a vector has values on both sides of 2^31.
+    const Shape shape = {std::ssize(floats)};
+    std::vector<std::int64_t> got(floats.size());
+    ops::copy({vector_view(got, shape)}, vector_view(floats, shape));
+    for (std::size_t i = 0; i < floats.size(); ++i)
+      ASSERT_EQ(got[i], static_cast<std::int64_t>(static_cast<float>(floats[i])));
+  };
+  check_type(std::vector<float>());
+  check_type(std::vector<Float16>());
+  check_type(std::vector<BFloat16>());
+}
+
 TEST_P(Ops, OneBadElementIsFoundAnywhereInALargeOperand) {
   ops::set_num_threads(3);
   const Shape shape = {1'100'001};
@@ -397,6 +473,39 @@ TEST_P(Ops, FloorDivisionOfFloatsIsThatOfSingleElements) {
   };
   check_type(float{}, std::uint32_t{});
   check_type(double{}, std::uint64_t{});
+}
+
+TEST_P(Ops, DivisionOfInt64IsExactAtEverySizeAndInEveryRoundingMode) {
+  Random random(1);  // NOLINT(cert-msc51-cpp): the same cases in every run
+  const auto of_bits = [&](int bits) {
+    return std::bit_cast<std::int64_t>(random()) >> (63 - bits);
+  };
+  std::vector<std::int64_t> a;
+  std::vector<std::int64_t> b;
+  // Whole vectors of one size, of dividends beside a multiple, where a quotient may round up.
+  for (int bits = 0; bits < 64; ++bits) {
+    for (int i = 0; i < 16 * (bits + 1); ++i) {
+      const std::int64_t divisor = of_bits(i / 16) | 1;
+      const std::int64_t multiple = ops::math::mul(divisor, of_bits(bits - i / 16));
+      a.insert(a.end(), {ops::math::sub(multiple, 1L), multiple, ops::math::add(multiple, 1L)});
+      b.insert(b.end(), 3, divisor);
+    }
+  }
+  const Shape shape = {std::ssize(a)};
+  for (const int mode : {FE_UPWARD, FE_DOWNWARD, FE_TONEAREST}) {
+    for (const bool floors : {false, true}) {
+      std::vector<std::int64_t> got = a;
+      std::fesetround(mode);
+      ops::div({vector_view(got, shape)}, vector_view(b, shape),
+               floors ? Rounding::kFloor : Rounding::kTrunc);
+      std::fesetround(FE_TONEAREST);
+      for (std::size_t i = 0; i < a.size(); ++i) {
+        ASSERT_EQ(Scalar(got[i]),
+                  reference(floors ? "div_floor" : "div_trunc", DType::kInt64, a[i], b[i], 0, 1))
+            << a[i] << " / " << b[i];
+      }
+    }
+  }
 }
 
 TEST_P(Ops, EveryHalfPrecisionPowerIsWithinOnePlace) {
@@ -544,6 +653,13 @@ TEST_P(Ops, IndexOpsGiveTheBitsOfOneOpForEachSlice) {
   });
 }
 
+TEST_P(Ops, HalfPrecisionLinesTakeAnIndexTogether) {
+  for_all(100, [](Random& random) {
+    check_index_op(random, {pick(random, 1, 14), pick(random, 1, 30)}, 1, pick(random, 1, 60),
+                   pick(random, 0, 1) == 0 ? DType::kFloat16 : DType::kBFloat16);
+  });
+}
+
 TEST_P(Ops, ThreadsKeepTheOrderOfAnIndex) {
   ops::set_num_threads(3);
   for_all(16, [](Random& random) {
@@ -603,6 +719,21 @@ TEST_P(Ops, RandomFillsHaveTheRightDistribution) {
   EXPECT_NEAR(mean_of(uniform, [](double x, double) { return x; }), 1, 0.006);
   const auto coarse = drawn<BFloat16>(2, [](D d) { ops::uniform(d, 0, 1, 7); });
   EXPECT_EQ(mean_of(coarse, [](double x, double) { return x < 0 || x >= 1; }), 0);
+}
+
+// A GPU computes each element in this way.
+TEST_P(Ops, AnElementsPlaceDecidesWhatItDraws) {
+  using ops::math::random_bits;
+  const auto draw = [](std::uint64_t index) {
+    return ops::math::unit_interval<float>(random_bits(random_bits(7, 0), index));
+  };
+  const auto uniform = drawn<float>(2, [](D d) { ops::uniform(d, 0, 1, 7); });
+  const auto normal = drawn<float>(2, [](D d) { ops::normal(d, 0, 1, 7); });
+  for (std::size_t i = 0; i < normal.size(); i += 97) {
+    ASSERT_EQ(uniform[i], draw(i));
+    const double radius = std::sqrt(-2 * std::log(1.0 - draw(2 * i)));
+    ASSERT_NEAR(normal[i], radius * std::cos(2 * std::numbers::pi * draw(2 * i + 1)), 1e-5);
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Targets, Ops, testing::ValuesIn(hwy::SupportedAndGeneratedTargets()),

@@ -4,6 +4,7 @@ import collections
 import itertools
 import operator
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
-from support import DTYPES
+from support import DTYPES, Holder, finish, fork, run_python, tear
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -325,6 +326,105 @@ def test_square_roots_against_numpy(scratch, name):
     np.testing.assert_array_equal(
         scratch.tensor(array).sqrt_().numpy(), np.sqrt(array), strict=True
     )
+
+
+RELATIONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+COMPARED_NATIVELY = [d for d in ALL if not d.is_complex and "float8" not in str(d)]
+
+
+def as_numpy(tensor):
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def assert_same_bools(got, expected):
+    assert type(got) is type(expected)
+    np.testing.assert_array_equal(got, expected, strict=True)
+    assert got.flags.writeable == expected.flags.writeable
+
+
+@pytest.mark.parametrize("dtype", COMPARED_NATIVELY, ids=str)
+def test_comparisons_of_tensors_against_numpy(scratch, dtype):
+    rng = np.random.default_rng(0)
+    shapes = [(), (1,), (70,), (9, 1), (9, 70), (0, 70), (1, 9, 70)]
+    for first, second in [*itertools.product(shapes, repeat=2), [(600, 500)] * 2]:
+        a, b = values(rng, first, dtype, False), values(rng, second, dtype, False)
+        if first == second:
+            b = torch.where(values(rng, first, torch.bool, False), a, b)
+        x, y = scratch.tensor(a), scratch.tensor(b)
+        try:
+            is_native = np.broadcast_shapes(first, second) == first
+        except ValueError:
+            with pytest.raises(ValueError, match="broadcast"):
+                operator.lt(x, y)
+            continue
+        for relation in RELATIONS:
+            expected = relation(as_numpy(a), as_numpy(b))
+            assert_same_bools(relation(x, y), expected)
+            native = x._compare_alike(y, relation.__name__)
+            assert (native is not None) == is_native
+            if is_native:
+                assert_same_bools(native, expected)
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize("dtype", COMPARED_NATIVELY, ids=str)
+def test_a_number_compares_alike_with_and_without_numpy(scratch, dtype):
+    """A tensor with gaps is left to NumPy."""
+    edges = [
+        s * 2**bits + by for s in (1, -1) for bits in (0, 7, 8, 24, 31, 63) for by in (-1, 0, 1)
+    ]
+    numbers = [*edges, *SPECIAL, 0.1, 65519.0, 1 + 2**-11 + 2**-30, 3.4e38, 1e300, 2**70, True]
+    held = torch.tensor(numbers[:-2], dtype=torch.float64).to(dtype)
+    dense, sparse = scratch.tensor(held), scratch.tensor(torch.stack([held, held], 1))[:, 0]
+    assert sparse._compare_alike(1, "eq") is None
+    natives = 0
+    for number, relation in itertools.product(numbers, RELATIONS):
+        native = dense._compare_alike(number, relation.__name__)
+        if native is not None:
+            assert_same_bools(native, relation(sparse, number))
+            assert_same_bools(relation(dense, number), native)
+            natives += 1
+    assert natives >= 40 or dtype == torch.bool
+
+
+def test_any_byte_but_zero_compares_as_true(scratch):
+    a, b = (scratch.tensor([first] * 70, "uint8").view("bool") for first in (1, 2))
+    assert (a == b).all()
+    assert not (a < b).any()
+
+
+def test_a_comparison_takes_both_read_locks(store):
+    a, b = store.put("a", [1.0, 2.0]), store.put("b", [1.0, 3.0])
+    with Holder(a.read), b.write():
+        assert (a == b).tolist() == [True, False]
+    tear(b)
+    for left, right in [(a, b), (b, a), (b, 1)]:
+        with pytest.raises(tensord.Torn, match='"b"'):
+            operator.eq(left, right)
+
+
+def test_no_call_thread_or_forked_child_repeats_random_numbers(scratch):
+    rows = scratch.create(None, (6, 8), "float64")
+    rows[0].normal_()
+    for row in (1, 2):
+        child = fork.Process(target=rows[row].normal_)
+        child.start()
+        finish(child)
+    for row in (3, 4):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(rows[row].normal_).result()
+    rows[5].normal_()
+    assert len(set(rows.numpy().flat)) == rows.numel()
+
+
+def test_a_torch_operand_is_read_without_the_c_functions_of_dlpack(store):
+    """As in PyTorch's earlier versions."""
+    assert run_python("""
+        import tensord, torch
+        torch.Tensor.__dlpack_c_exchange_api__ = None
+        source = torch.arange(12.0).reshape(3, 4)[1:, ::2].t()
+        print(tensord.connect().create(None, (2, 2)).add_(source).tolist())
+    """) == "[[4.0, 8.0], [6.0, 10.0]]"  # fmt: skip
 
 
 small = st.integers(-4, 4)
