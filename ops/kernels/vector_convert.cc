@@ -39,9 +39,9 @@ constexpr bool kIsTuned = (kHasVectors<A> && kHasVectors<B>) || (kIsCommon<A> &&
 template <typename From>
 HWY_INLINE std::size_t truncate_to_int64(std::int64_t* out, const From* in, std::size_t count) {
   const hn::RebindToSigned<DFloat> d;
+  const hn::ScalableTag<std::int64_t> wide;
   const std::size_t lanes = hn::Lanes(d);
   std::size_t i = 0;
-  const hn::ScalableTag<std::int64_t> wide;
   for (; i + lanes <= count; i += lanes) {
     const auto values = load(in + i);
     if (hn::AllTrue(DFloat{}, hn::Abs(values) < hn::Set(DFloat{}, 0x1p31F))) {

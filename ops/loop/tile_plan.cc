@@ -14,10 +14,10 @@ bool is_slow(Formula formula) {
          formula == kUniform || formula == kNormal;
 }
 
-// Short rows are better packed into blocks. Elements that are whole pages apart share one set of
+// Short rows are better packed into blocks. Elements a multiple of 1 KiB apart share a few sets of
 // the cache, where a write straight after each read is slower than separate passes.
 bool suits_strided_kernel(const Loop& row, std::int64_t element_bytes) {
-  return row.strides[0] != element_bytes && row.size >= 8 && row.strides[0] % 4096 != 0;
+  return row.strides[0] != element_bytes && row.size >= 8 && row.strides[0] % 1024 != 0;
 }
 
 }  // namespace
