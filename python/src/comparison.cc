@@ -59,7 +59,8 @@ std::optional<Operand> operand_like(const Tensor& tensor, nb::handle value) {
 
 // None if the shortcut does not apply.
 nb::object compare_alike(const Tensor& self, nb::handle other, nb::handle name) {
-  const Tensor tensor = self;  // Another thread may resize_ the handle while we wait.
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): it can be resized while we wait
+  const Tensor tensor = self;
   const ops::Relation relation = to_relation(name);
   if (!ops::is_comparable(tensor.dtype()) || !is_plain(tensor)) return nb::none();
   const std::optional<Operand> operand = operand_like(tensor, other);
