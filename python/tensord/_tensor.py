@@ -72,6 +72,8 @@ def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
 
 def _compare(self: Tensor, other: Any, relation: Callable[[Any, Any], Any]) -> Any:
     """Elementwise, as a NumPy array of bool. PyTorch answers for its own tensors."""
+    if (result := self._compare_alike(other, relation.__name__)) is not None:
+        return result
     comparable = isinstance(other, numbers.Number | Sequence) or hasattr(other, "__array__")
     if not comparable or is_torch(other) or isinstance(other, str | bytes):
         return NotImplemented
