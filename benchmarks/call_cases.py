@@ -32,8 +32,10 @@ def peer_puts() -> float:
     return seconds / COUNT
 
 
-def peer_opens(size: int) -> float:
+def peer_opens(size: int, before: Callable[[], object] | None = None) -> float:
     def read(name: str) -> object:
+        if before is not None:
+            before()
         block = SharedMemory(name)
         first = np.ndarray(size, np.uint8, block.buf)[0]
         block.close()
@@ -88,9 +90,16 @@ def open_cases(store: tensord.Store) -> Iterator[Case]:
     def at_once(names: list[str]) -> object:
         return [tensor.numpy()[0] for tensor in store.open_many(names).values()]
 
+    def beside_floor() -> tuple[Timer, Timer]:
+        """A call and a mapping in turn. Unlike calls back to back, each finds the daemon asleep."""
+        store.create("opened/tiny", 1, exist_ok=True)
+        ours, _ = opening(MI, 100, one_by_one)
+        return ours, lambda: peer_opens(MI, lambda: store.open("opened/tiny"))
+
     label = "open 4 KiB / shared_memory"
     yield Case(f"`open` of 4 KiB / {PEER}", 0.33, lambda: opening(4096, COUNT, one_by_one), label)
     yield Case(f"`open` of 1 MiB / {PEER}", 0.33, lambda: opening(MI, 100, one_by_one))
+    yield Case("the same `open` / one small call, and then that peer's open", 0, beside_floor)
     yield Case(f"`open_many` of 1,000, each / {PEER}", 2, lambda: opening(4096, COUNT, at_once))
 
 

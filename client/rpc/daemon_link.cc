@@ -12,6 +12,7 @@
 #include "client/store/launcher.h"
 #include "core/fail.h"
 #include "os/fork.h"
+#include "os/random.h"
 #include "os/socket.h"
 #include "os/socket_choice.h"
 #include "proto/convert.h"
@@ -64,11 +65,64 @@ void throw_status(const GrpcStatus& status) {
 
 // Each is opened when first needed.
 struct DaemonLink::Connections {
+  Descriptors ask_fd_socket(std::span<const std::byte> request, shm::FdReply& reply,
+                            const Deadline& deadline);
+
+  // The mailbox's token, or 0 if there is none. It asks for one once, if the fd socket is open.
+  std::uint64_t open_mailbox(const Deadline& deadline);
+
+  // False if the mailbox is empty.
+  bool collect(const DeliveryOptions& delivery);
+
   std::uint32_t generation = fork_generation();
   std::optional<GrpcConnection> grpc;
   Fd descriptors;
   ReplyWatch descriptor_watch;
+  Fd mailbox;
+  std::uint64_t mailbox_token = 0;  // It stays 0 until one is asked for.
 };
+
+Descriptors DaemonLink::Connections::ask_fd_socket(std::span<const std::byte> request,
+                                                   shm::FdReply& reply, const Deadline& deadline) {
+  const int socket = descriptors.get();
+  const auto receive = [&] {
+    return receive_packet(socket, writable_bytes_of(reply), std::tuple_size_v<Descriptors>);
+  };
+  std::optional<Packet> packet;
+  for (const bool sent = send_packet(socket, request, {}); sent && !packet; packet = receive()) {
+    if (!descriptor_watch.sees_reply_on(socket) && !wait_for_events(socket, POLLIN, deadline))
+      fail(ErrorCode::kTimeout, "the daemon did not answer in time");
+  }
+  // If it turned the connection away, the kernel reports the reset before the reason.
+  if (!packet || packet->size == 0) packet = receive();
+  if (!packet || packet->size != sizeof reply) throw Disconnected("the connection was closed");
+  return std::move(packet->fds);
+}
+
+std::uint64_t DaemonLink::Connections::open_mailbox(const Deadline& deadline) {
+  if (descriptors && mailbox_token == 0) {
+    mailbox_token = random_u64() | 1;
+    shm::FdReply reply;  // A refusal brings no descriptor, and we do without.
+    try {
+      const shm::MailboxRequest request{.token = mailbox_token};
+      mailbox = std::move(ask_fd_socket(bytes_of(request), reply, deadline)[0]);
+    } catch (const Error& error) {
+      if (error.code() != ErrorCode::kOutOfMemory) throw;
+    }
+  }
+  return mailbox ? mailbox_token : 0;
+}
+
+bool DaemonLink::Connections::collect(const DeliveryOptions& delivery) {
+  try {
+    shm::SegmentKey key;
+    std::optional<Packet> packet = receive_packet(mailbox.get(), writable_bytes_of(key), 2);
+    if (!packet) return false;
+    if (packet->size == sizeof key) delivery.on_delivery(key, std::move(packet->fds));
+  } catch (const Error&) {  // The caller meets it again when it asks the fd socket.
+  }
+  return true;
+}
 
 DaemonLink::DaemonLink(std::string socket, Timeout timeout)
     : socket_(std::move(socket)), timeout_(timeout) {}
@@ -81,6 +135,9 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
   const std::string path = method_path(method);
   GrpcStatus status;
   call_with_retries(options, [&](Connections& connections, const Deadline& deadline) {
+    const std::uint64_t mailbox =
+        options.delivery != nullptr ? connections.open_mailbox(deadline) : 0;
+    if (options.delivery != nullptr) options.delivery->set_mailbox(mailbox);
     const std::string bytes = request.SerializeAsString();
     if (bytes.size() > proto::kMaxRequestBytes) {
       fail_invalid("its description takes ", format_bytes(bytes.size()), "; the limit is ",
@@ -91,11 +148,18 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
     }
     bool parsed = false;
     bool ended = false;
-    status = connections.grpc->call(path, bytes, deadline, [&](std::string_view reply) {
+    const auto on_message = [&](std::string_view reply) {
       parsed = response.ParseFromString(reply);
       ended = parsed && options.on_response && !options.on_response();
       return !ended;
-    });
+    };
+    bool expects_delivery = mailbox != 0;
+    const auto collect = [&] {
+      if (expects_delivery) expects_delivery = !connections.collect(*options.delivery);
+    };
+    status =
+        connections.grpc->call(path, bytes, deadline, std::cref(on_message), std::cref(collect));
+    collect();
     if (ended) status.code = 0;
     if (status.code == 0 && !parsed)
       fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
@@ -107,28 +171,17 @@ void DaemonLink::call(std::string_view method, const Message& request, Message& 
 
 Descriptors DaemonLink::fetch_descriptors(const shm::FdRequest& request) {
   shm::FdReply reply;
-  std::optional<Packet> packet;
+  Descriptors fds;
   call_with_retries({}, [&](Connections& connections, const Deadline& deadline) {
     Fd& socket = connections.descriptors;
     if (!socket) socket = dial(fd_socket_path(socket_), SOCK_SEQPACKET, deadline);
-    const auto receive = [&] {
-      return receive_packet(socket.get(), writable_bytes_of(reply), std::tuple_size_v<Descriptors>);
-    };
-    const bool sent = send_packet(socket.get(), bytes_of(request), {});
-    for (packet.reset(); sent && !packet; packet = receive()) {
-      if (!connections.descriptor_watch.sees_reply_on(socket.get()) &&
-          !wait_for_events(socket.get(), POLLIN, deadline))
-        fail(ErrorCode::kTimeout, "the daemon did not answer in time");
-    }
-    // If it turned the connection away, the kernel reports the reset before the reason.
-    if (!packet || packet->size == 0) packet = receive();
-    if (!packet || packet->size != sizeof reply) throw Disconnected("the connection was closed");
+    fds = connections.ask_fd_socket(bytes_of(request), reply, deadline);
   });
   if (reply.error != 0) {
     throw Error(static_cast<ErrorCode>(reply.error),
                 {reply.message.data(), strnlen(reply.message.data(), reply.message.size())});
   }
-  return std::move(packet.value().fds);
+  return fds;
 }
 
 void DaemonLink::call_with_retries(const CallOptions& options, const Attempt& attempt) {

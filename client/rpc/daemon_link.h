@@ -10,7 +10,7 @@
 #include "os/file.h"
 #include "os/socket.h"
 #include "proto/lite/message.h"
-#include "shm/fd_protocol.h"
+#include "shm/mailbox.h"
 
 namespace tensord::client {
 
@@ -24,6 +24,14 @@ std::string method_path(std::string_view method);
 // Throws Disconnected if another attempt may do better, and otherwise an Error.
 [[noreturn]] void throw_status(const GrpcStatus& status);
 
+// For a call that can bring a delivery, as shm/mailbox.h describes.
+struct DeliveryOptions {
+  // Puts the token of the connection's mailbox, or 0, into the request. Runs before each attempt.
+  std::function<void(std::uint64_t)> set_mailbox;
+  // Runs if a delivery comes, mostly before the reply. An Error only loses the delivery.
+  std::function<void(const shm::SegmentKey&, Descriptors)> on_delivery;
+};
+
 struct CallOptions {
   // How long the daemon may rightly take. The link's own timeout comes on top.
   Timeout allowance = kNoWait;
@@ -33,6 +41,7 @@ struct CallOptions {
   std::function<void()> before_attempt{};
   // For a stream: runs when the response holds a message. Returning false ends the call.
   std::function<bool()> on_response{};
+  const DeliveryOptions* delivery = nullptr;
 };
 
 // Thread-safe: each running call has a connection of its own. A forked child makes new ones.

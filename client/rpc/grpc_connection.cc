@@ -236,7 +236,8 @@ bool GrpcConnection::can_call() const noexcept {
 }
 
 GrpcStatus GrpcConnection::call(std::string_view method, std::string_view request,
-                                const Deadline& deadline, const OnMessage& on_message) {
+                                const Deadline& deadline, const OnMessage& on_message,
+                                const std::function<void()>& meanwhile) {
   Call call;
   const std::uint32_t size = htonl(static_cast<std::uint32_t>(request.size()));
   call.request.append(1, '\0')
@@ -260,7 +261,8 @@ GrpcStatus GrpcConnection::call(std::string_view method, std::string_view reques
     if (all_sent && nghttp2_session_want_read(session_.get()) == 0)
       throw Disconnected("the server went away");
     // Reading goes on while we write: the server may refuse the request, or must widen the window.
-    if (!wire_->may_have_more() && !(is_first && all_sent && watch_.sees_reply_on(wire_->fd())) &&
+    if (!wire_->may_have_more() &&
+        !(is_first && all_sent && watch_.sees_reply_on(wire_->fd(), meanwhile)) &&
         !wait_for_events(wire_->fd(), all_sent ? POLLIN : POLLIN | POLLOUT, deadline)) {
       fail(ErrorCode::kTimeout, "the daemon did not answer in time");
     }

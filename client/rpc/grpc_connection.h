@@ -60,9 +60,9 @@ class GrpcConnection {
 
   // A unary or server-streaming call to "/package.Service/Method". Throws Disconnected, Timeout,
   // or OutOfMemory if the server has no room for the connection. `on_message` may move the
-  // deadline.
+  // deadline. `meanwhile` is as for ReplyWatch, so it may never run.
   GrpcStatus call(std::string_view method, std::string_view request, const Deadline& deadline,
-                  const OnMessage& on_message);
+                  const OnMessage& on_message, const std::function<void()>& meanwhile = {});
 
   // False once the server has said GOAWAY, or the stream ids have run out.
   bool can_call() const noexcept;

@@ -6,6 +6,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <functional>
 
 #include "os/deadline.h"
 
@@ -15,8 +16,8 @@ namespace tensord::client {
 class ReplyWatch {
  public:
   // Whether the socket has become readable in time. Where that fails, as on a busy machine, it
-  // tries more and more rarely.
-  bool sees_reply_on(int fd) noexcept {
+  // tries more and more rarely. It calls `meanwhile`, if there is one, after each look in vain.
+  bool sees_reply_on(int fd, const std::function<void()>& meanwhile = {}) {
     constexpr std::chrono::microseconds kLongest{250};
     constexpr int kMostSkipped = 255;
     if (to_skip_ > 0) {
@@ -26,9 +27,11 @@ class ReplyWatch {
     const Clock::time_point end = Clock::now() + kLongest;
     // The daemon's thread may be waiting for this core.
     for (pollfd watched{fd, POLLIN, 0}; Clock::now() < end; sched_yield()) {
-      if (poll(&watched, 1, 0) <= 0) continue;
-      penalty_ = std::max(penalty_ - 1, 0);
-      return true;
+      if (poll(&watched, 1, 0) > 0) {
+        penalty_ = std::max(penalty_ - 1, 0);
+        return true;
+      }
+      if (meanwhile) meanwhile();
     }
     to_skip_ = penalty_;
     penalty_ = std::min(2 * penalty_ + 1, kMostSkipped);

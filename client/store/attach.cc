@@ -67,6 +67,22 @@ std::shared_ptr<const GpuData> import(const cuda::Gpu& gpu, const v1::Segment& s
                           gpu, gpu.import(buffer, std::move(descriptor), use), segment_fd));
 }
 
+// Puts our pid on the segment's description.
+void sign(const Descriptors& fds) {
+  if (!fds[0] || !fds[1]) fail(ErrorCode::kUnavailable, "the daemon sent no descriptor");
+  try_lock_byte(fds[0].get(), shm::numbered_byte(shm::kOwnPidBytes, getpid()), Sharing::kShared);
+}
+
+std::shared_ptr<const shm::Segment> map_segment(const shm::SegmentKey& key, Descriptors fds,
+                                                MapMode access,
+                                                std::shared_ptr<const GpuData> external) {
+  const ino_t inode = stat_file(fds[1].get()).st_ino;
+  std::shared_ptr<shm::Liveness> liveness =
+      liveness_files.add({key.store_id, inode}, std::make_shared<shm::Liveness>(std::move(fds[1])));
+  shm::Segment mapped(fds[0].get(), key, access, std::move(liveness), std::move(external));
+  return segments.add({key.id, access}, track_holds(std::move(mapped), fds[0].get()));
+}
+
 }  // namespace
 
 void encode(const shm::Segment& segment, v1::Segment& out,
@@ -103,15 +119,17 @@ std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& 
     if (error.code() == ErrorCode::kNotFound) return nullptr;
     throw;
   }
-  if (!fds[0] || !fds[1]) fail(ErrorCode::kUnavailable, "the daemon sent no descriptor");
-  try_lock_byte(fds[0].get(), shm::numbered_byte(shm::kOwnPidBytes, getpid()), Sharing::kShared);
+  sign(fds);
   const auto external =
       gpu != nullptr ? import(*gpu, segment, access, fds[0].get(), std::move(fds[2])) : nullptr;
-  const ino_t inode = stat_file(fds[1].get()).st_ino;
-  std::shared_ptr<shm::Liveness> liveness =
-      liveness_files.add({key.store_id, inode}, std::make_shared<shm::Liveness>(std::move(fds[1])));
-  shm::Segment mapped(fds[0].get(), key, access, std::move(liveness), external);
-  return segments.add({key.id, access}, track_holds(std::move(mapped), fds[0].get()));
+  return map_segment(key, std::move(fds), access, external);
+}
+
+std::shared_ptr<const shm::Segment> attach_delivered(const shm::SegmentKey& key, Descriptors fds,
+                                                     MapMode access) {
+  if (auto mapped = segments.find({key.id, access})) return mapped;
+  sign(fds);
+  return map_segment(key, std::move(fds), access, nullptr);
 }
 
 std::shared_ptr<const shm::Segment> attach_again(DaemonLink& link, const shm::Segment& segment) {

@@ -21,6 +21,10 @@ void encode(const shm::Segment& segment, v1::Segment& out,
 std::shared_ptr<const shm::Segment> attach(DaemonLink& link, const v1::Segment& segment,
                                            MapMode access);
 
+// The same for a delivery of shm/mailbox.h, which needs no call.
+std::shared_ptr<const shm::Segment> attach_delivered(const shm::SegmentKey& key, Descriptors fds,
+                                                     MapMode access);
+
 // The same for a mapping that has become void.
 std::shared_ptr<const shm::Segment> attach_again(DaemonLink& link, const shm::Segment& segment);
 

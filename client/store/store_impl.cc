@@ -281,11 +281,24 @@ Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t
   request.set_omit_shm_name(true);
   request.set_tracks_holds(true);
   const auto set_wait = [&] { request.set_wait_micros(wait_micros(timeout, deadline)); };
+  // While it lives, attach() finds it mapped.
+  std::shared_ptr<const shm::Segment> delivered;
+  const auto set_mailbox = [&](std::uint64_t token) { request.set_mailbox(token); };
+  const auto on_delivery = [&](const shm::SegmentKey& key, Descriptors fds) {
+    delivered = client::attach_delivered(key, std::move(fds), access);
+  };
+  const client::DeliveryOptions delivery{std::cref(set_mailbox), std::cref(on_delivery)};
   for (wire::PackedOpenResponse response;;) {
     link_.call("Open", request, response,
-               {.allowance = timeout, .before_attempt = std::cref(set_wait)});
-    if (auto attached = attach_entry(*response.mutable_entry(), access))
-      return std::move(*attached);
+               {.allowance = timeout,
+                .before_attempt = std::cref(set_wait),
+                .delivery = wants_delivery_ ? &delivery : nullptr});
+    std::optional<Attached> attached = attach_entry(*response.mutable_entry(), access);
+    if (!attached) continue;
+    delivered.reset();
+    if (attached->segment->header().is_sparse == 0)
+      wants_delivery_ = attached->segment.use_count() == 1;
+    return std::move(*attached);
   }
 }
 

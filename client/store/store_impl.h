@@ -3,6 +3,7 @@
 
 #include <tensord/store.h>
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <span>
@@ -142,6 +143,9 @@ class StoreImpl {
   client::DaemonLink link_;
   client::RecentSlabs recent_;
   client::Extras extras_;
+  // Whether the last open() outside a slab had to map its segment. If so, the next asks for a
+  // delivery, which would only slow down a process that opens what it has mapped already.
+  std::atomic<bool> wants_delivery_{false};
   // Where this process's small tensors have gone last: named ones, and unnamed ones in each place.
   // Under fork_mutex().
   std::map<std::string, std::weak_ptr<const shm::Segment>> slabs_;

@@ -12,6 +12,7 @@ namespace tensord::server {
 struct DescriptorShares {
   std::size_t connections;
   std::size_t kept_files;
+  std::size_t mailboxes;  // Each takes two.
 };
 
 inline DescriptorShares descriptor_shares() noexcept {
@@ -19,7 +20,8 @@ inline DescriptorShares descriptor_shares() noexcept {
   rlimit limit{};
   getrlimit(RLIMIT_NOFILE, &limit);
   const std::size_t spare = limit.rlim_cur - std::min(limit.rlim_cur / 2, kKeptBack);
-  return {spare - spare / 4, spare / 4};
+  const std::size_t mailboxes = spare / 64;
+  return {spare - spare / 4 - 2 * mailboxes, spare / 4, mailboxes};
 }
 
 }  // namespace tensord::server

@@ -8,6 +8,7 @@
 #include "os/socket.h"
 #include "os/tcp.h"
 #include "server/host/log.h"
+#include "shm/mailbox.h"
 
 namespace tensord::server {
 namespace {
@@ -16,6 +17,13 @@ shm::FdReply reply_for(const Error& error) {
   shm::FdReply reply{static_cast<std::uint32_t>(error.code())};
   std::string_view(error.what()).copy(reply.message.data(), reply.message.size() - 1);
   return reply;
+}
+
+std::uint32_t pid_of_peer(int socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return static_cast<std::uint32_t>(peer.pid);
 }
 
 // An empty SETTINGS frame, which must come first, then GOAWAY with ENHANCE_YOUR_CALM and the
@@ -101,8 +109,9 @@ void SocketServer::run() {
       serve_rpc_(std::move(client), true);
     } else if (fd == fd_listener_.get()) {
       Fd client = accept_from(fd);
-      if (const int key = client.get(); client && watch(key)) clients_[key] = std::move(client);
-    } else if (!answer(fd)) {
+      if (const int key = client.get(); client && watch(key))
+        clients_[key].socket = std::move(client);
+    } else if (!answer(clients_.at(fd))) {
       clients_.erase(fd);
     }
   }
@@ -140,30 +149,44 @@ void SocketServer::refuse(int listener, int client, const Error& reason) {
   }
 }
 
-// False if the client is to be dropped.
-bool SocketServer::answer(int client) {
-  shm::FdRequest request;
-  const auto packet = receive_packet(client, writable_bytes_of(request), 0);
+// These three return false if the client is to be dropped.
+
+bool SocketServer::answer(FdClient& client) {
+  const int socket = client.socket.get();
+  std::array<std::byte, sizeof(shm::FdRequest)> bytes{};
+  const auto packet = receive_packet(socket, bytes, 0);
   if (!packet) return true;
   if (packet->size == 0) return false;
+  const auto holds = [&](auto& request) {
+    std::copy_n(bytes.begin(), sizeof request, writable_bytes_of(request).begin());
+    return packet->size == sizeof request;
+  };
   try {
-    if (packet->size != sizeof request || request.version != shm::kFdProtocolVersion) {
-      fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof request,
-           " bytes in version ", shm::kFdProtocolVersion);
-    }
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    getsockopt(client, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    const auto opened = store_.handover().open(request.segment, request.ticket,
-                                               static_cast<std::uint32_t>(peer.pid),
-                                               request.want_liveness == shm::kLivenessUnderMps);
-    std::vector fds = {opened.file.get()};
-    if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
-    if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
-    return send_packet(client, bytes_of(shm::FdReply()), fds);
+    if (shm::FdRequest request; holds(request) && request.version == shm::kFdProtocolVersion)
+      return send_descriptors(socket, request);
+    if (shm::MailboxRequest request; holds(request) && request.magic == shm::kMailboxMagic)
+      return send_mailbox(client, request.token);
+    fail(ErrorCode::kUnsupported, "the fd socket takes requests of ", sizeof(shm::FdRequest),
+         " bytes in version ", shm::kFdProtocolVersion);
   } catch (const Error& error) {
-    return send_packet(client, bytes_of(reply_for(error)), {});
+    return send_packet(socket, bytes_of(reply_for(error)), {});
   }
+}
+
+bool SocketServer::send_descriptors(int client, const shm::FdRequest& request) {
+  const auto opened = store_.handover().open(request.segment, request.ticket, pid_of_peer(client),
+                                             request.want_liveness == shm::kLivenessUnderMps);
+  std::vector fds = {opened.file.get()};
+  if (request.want_liveness != 0) fds.push_back(store_.liveness_fd());
+  if (opened.gpu_descriptor >= 0) fds.push_back(opened.gpu_descriptor);
+  return send_packet(client, bytes_of(shm::FdReply()), fds);
+}
+
+bool SocketServer::send_mailbox(FdClient& client, std::uint64_t token) {
+  const int socket = client.socket.get();
+  const Handover::Mailbox& mailbox =
+      client.mailbox.emplace(store_.handover(), token, pid_of_peer(socket));
+  return send_packet(socket, bytes_of(shm::FdReply()), std::array{mailbox.receiving_end()});
 }
 
 }  // namespace tensord::server

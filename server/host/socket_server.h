@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <thread>
 #include <unordered_map>
 
@@ -36,11 +37,18 @@ class SocketServer {
   }
 
  private:
+  struct FdClient {
+    Fd socket;
+    std::optional<Handover::Mailbox> mailbox;
+  };
+
   void run();
   bool watch(int fd) const noexcept;
   Fd accept_from(int listener);
   void refuse(int listener, int client, const Error& reason);
-  bool answer(int client);
+  bool answer(FdClient& client);
+  bool send_descriptors(int client, const shm::FdRequest& request);
+  bool send_mailbox(FdClient& client, std::uint64_t token);
   std::function<void()> take_task();
 
   ServerState& store_;
@@ -57,7 +65,7 @@ class SocketServer {
   Mutex task_mutex_;
   std::function<void()> task_ TENSORD_GUARDED_BY(task_mutex_);
   Fd spare_;  // Given up to accept and close a connection when descriptors have run out.
-  std::unordered_map<int, Fd> clients_;
+  std::unordered_map<int, FdClient> clients_;
   std::thread thread_;
 };
 

@@ -1,7 +1,8 @@
 // Opening a segment's descriptors for a client.
 #pragma once
 
-#include <tensord/error.h>
+#include <mutex>
+#include <unordered_map>
 
 #include "server/memory/segment_table.h"
 
@@ -17,33 +18,50 @@ class Handover {
     int gpu_descriptor;  // Valid while `file` is open, or -1.
   };
 
+  // As shm/mailbox.h describes. It must not outlive its owner.
+  class Mailbox {
+   public:
+    // For the process with that pid. Throws OutOfMemory if there are too many.
+    Mailbox(Handover& owner, std::uint64_t token, std::uint32_t pid);
+    Mailbox(const Mailbox&) = delete;
+    Mailbox& operator=(const Mailbox&) = delete;
+    ~Mailbox();
+
+    int receiving_end() const noexcept { return receiving_end_.get(); }
+
+   private:
+    friend class Handover;
+    void take_back();  // Under the owner's mutex.
+
+    Handover& owner_;
+    const std::uint64_t token_;
+    const std::uint32_t pid_;
+    Fd sending_end_;
+    Fd receiving_end_;
+    bool may_be_unread_ = false;
+  };
+
   Handover(SegmentTable& table, const SegmentFiles& files, const GpuMemory& gpus)
       : table_(table), files_(files), gpus_(gpus) {}
 
   Opened open(shm::SegmentId id, const shm::Ticket& ticket, std::uint32_t pid,
-              bool is_under_mps = false) {
-    std::unique_lock in_flight(mutex_);
-    const SegmentTable::Lease lease = table_.keep(id, &ticket);
-    if (is_under_mps && lease.record().gpu) gpus_.check_mps_allowed("this client");
-    try {
-      Opened opened{std::move(in_flight), files_.open_for_client(id, pid),
-                    gpus_.descriptor(lease.record())};
-      table_.note_attached(lease);
-      return opened;
-    } catch (const Error&) {
-      table_.check_not_removed(lease);  // For its log line.
-      throw;
-    }
-  }
+              bool is_under_mps = false);
 
-  // Returns once the daemon has closed its copy of every descriptor that a client has by now.
-  void await_sent() { const std::lock_guard none_in_flight(mutex_); }
+  // Puts the segment into the mailbox with that token, in place of any other, if there is such a
+  // mailbox and the segment is one to deliver. It never waits for the client.
+  void deliver(std::uint64_t token, const SegmentTable::Lease& lease, std::uint64_t store_id,
+               int liveness_fd);
+
+  // Returns once the daemon has closed its copy of every descriptor that a client has by now, and
+  // has taken back the deliveries that nobody has read.
+  void settle();
 
  private:
   SegmentTable& table_;
   const SegmentFiles& files_;
   const GpuMemory& gpus_;
   std::mutex mutex_;
+  std::unordered_map<std::uint64_t, Mailbox*> mailboxes_;  // By token. Under the mutex.
 };
 
 }  // namespace tensord::server

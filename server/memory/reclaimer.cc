@@ -131,7 +131,7 @@ bool Reclaimer::make_room_on(const cuda::Gpu& gpu, std::uint64_t bytes) {
 }
 
 void Reclaimer::sweep(Probe probe) {
-  if (probe == Probe::kAll) handover_.await_sent();
+  if (probe != Probe::kLatest) handover_.settle();
   const MutexLock removal(removal_mutex_);
   for (const SegmentTable::Unused& unused : table_.take_unused(probe)) free(unused);
 }

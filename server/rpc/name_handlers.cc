@@ -160,6 +160,11 @@ void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenRes
   const BindingPtr binding =
       is_first ? registry.open(address.name, request.newer_than(), wait, call.cancelled)
                : registry.open(address.name);
+  // First, so that the client can map it while the reply is on its way.
+  if (request.mailbox() != 0 && !call.is_remote) {
+    call.store.handover().deliver(request.mailbox(), binding->lease, call.store.id(),
+                                  call.store.liveness_fd());
+  }
   v1::Entry& entry = *response.mutable_entry();
   v1::Contents& contents = *entry.mutable_contents();
   if (address.key) {
