@@ -80,10 +80,11 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
     if (tensors.empty()) fail_invalid("there are no tensors");
     // As in PyTorch, a tensor of shape [0] goes with any shape, and counts only for the dtype.
     std::vector<Tensor> parts;
+    parts.reserve(tensors.size());
     DType dtype = tensors[0].dtype();
     for (const Tensor& tensor : tensors) {
       dtype = promote_types(dtype, tensor.dtype());
-      if (tensor.shape() != Shape{0}) parts.push_back(tensor);
+      if (tensor.dim() != 1 || tensor.numel() != 0) parts.push_back(tensor);
     }
     if (parts.empty()) return uninitialized(impl_of(tensors[0]), {0}, dtype, tensors[0].device());
 
@@ -104,10 +105,13 @@ Tensor cat(const std::vector<Tensor>& tensors, std::int64_t dim) {
     requests.reserve(parts.size());
     for (const Tensor& part : parts) requests.push_back(internal::read_request(part));
     const shm::LockSet locks = internal::lock_for_op(requests);
-    for (std::int64_t start = 0; const Tensor& part : parts) {
-      ops::check_promotes(impl_of(part).view(), dtype);
-      ops::copy({impl_of(result.narrow(dim, start, part.size(dim))).view()}, impl_of(part).view());
-      start += part.size(dim);
+    for (ops::View to = impl_of(result).view(); const Tensor& part : parts) {
+      const ops::View from = impl_of(part).view();
+      ops::check_promotes(from, dtype);
+      to.shape = from.shape;
+      ops::copy({to}, from);
+      if (part.numel() == 0) continue;  // Its strides may lead beyond the storage.
+      to.data += from.shape[d] * to.strides[d] * static_cast<std::int64_t>(element_size(dtype));
     }
     return result;
   });

@@ -53,6 +53,11 @@ def _bits(self: Tensor) -> NDArray[Any]:
     return np.asarray(memoryview(self._view_dtype(NOT_IN_NUMPY[self._dtype_name])))
 
 
+def _as_dtype(self: Tensor, name: str) -> Tensor:
+    """to(name) for a canonical name, without the search for what an argument stands for."""
+    return self if self._dtype_name == name else self._converted(self.device, name)
+
+
 def _shown_values(self: Tensor, summarise: bool) -> NDArray[Any] | None:
     if self._dtype_name in OPAQUE:
         self = self._view_dtype("uint8")
@@ -320,35 +325,35 @@ class _Methods:
 
     def half(self: Tensor) -> Tensor:
         """to("half")"""
-        return self.to("half")
+        return _as_dtype(self, "float16")
 
     def bfloat16(self: Tensor) -> Tensor:
         """to("bfloat16")"""
-        return self.to("bfloat16")
+        return _as_dtype(self, "bfloat16")
 
     def float(self: Tensor) -> Tensor:
         """to("float")"""
-        return self.to("float")
+        return _as_dtype(self, "float32")
 
     def double(self: Tensor) -> Tensor:
         """to("double")"""
-        return self.to("double")
+        return _as_dtype(self, "float64")
 
     def short(self: Tensor) -> Tensor:
         """to("short")"""
-        return self.to("short")
+        return _as_dtype(self, "int16")
 
     def int(self: Tensor) -> Tensor:
         """to("int")"""
-        return self.to("int")
+        return _as_dtype(self, "int32")
 
     def long(self: Tensor) -> Tensor:
         """to("long")"""
-        return self.to("long")
+        return _as_dtype(self, "int64")
 
     def bool(self: Tensor) -> Tensor:
         """to("bool")"""
-        return self.to("bool")
+        return _as_dtype(self, "bool")
 
 
 # A native class cannot have a Python class as its base, so it gets the definitions themselves.

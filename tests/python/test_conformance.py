@@ -524,6 +524,24 @@ def test_cat_promotes_as_pytorch_does(scratch):
         assert_same(tensord.cat(ours, dim=-1), torch.cat(theirs, dim=-1))
 
 
+@pytest.mark.parametrize("dim", range(3))
+def test_cat_places_each_part_as_pytorch_does(scratch, dim):
+    rng = np.random.default_rng(0)
+    shapes = [(*(2, 3, 4)[:dim], size, *(2, 3, 4)[dim + 1 :]) for size in (2, 0, 1, 5, 0)]
+    theirs, ours = zip(*(pair(scratch, rng, shape, torch.int16) for shape in shapes), strict=True)
+    assert_same(tensord.cat(ours, dim), torch.cat(theirs, dim))
+
+
+@pytest.mark.parametrize(
+    "method", ["half", "bfloat16", "float", "double", "short", "int", "long", "bool"]
+)
+def test_the_short_names_convert_as_in_pytorch(scratch, method):
+    theirs, ours = pair(scratch, np.random.default_rng(0), (2, 3), torch.uint8)
+    converted = getattr(ours, method)()
+    assert_same(converted, getattr(theirs, method)())
+    assert getattr(converted, method)() is converted
+
+
 @pytest.mark.parametrize("name", ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
 def test_every_narrow_float_converts_as_in_pytorch(scratch, name):
     floats = (torch.arange(2**20) << 12).to(torch.int32).view(torch.float32)
