@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "core/fail.h"
+#include "server/memory/reuse_marks.h"
 #include "server/names/holders.h"
 
 namespace tensord::server {
@@ -18,7 +19,8 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
     for (const shm::SegmentId id : files.list()) {
       if (!files.is_in_use(id)) continue;
       const Fd file = files.open_existing(id);
-      if (void_idle_mappings(file.get(), shm::read_header(file.get(), id))) continue;
+      const shm::Header header = shm::read_header(file.get(), id);
+      if (void_idle_mappings(file.get(), header) || free_if_idle(file.get(), header)) continue;
       fail(ErrorCode::kUnavailable, path,
            " was removed while clients are attached; stop them, then start again");
     }
@@ -80,7 +82,9 @@ Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const
   if (kind == EntryKind::kBundle && sizes.size() <= kMaxMembers)
     charge_description(reclaimer_, least, *kind, least_description_cost(sizes.size()));
   Allocation allocation = allocator_.allocate(kind, space, sizes, filling, slab, tracks_holds);
-  segments_.await_client(allocation.lease, allocation.lease.record().header.id == slab);
+  const SegmentRecord& segment = allocation.lease.record();
+  if (!kind && may_be_reused(segment)) allow_reuse(files_.open_existing(segment.header.id).get());
+  segments_.await_client(allocation.lease, segment.header.id == slab);
   return allocation;
 }
 

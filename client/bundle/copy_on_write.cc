@@ -55,6 +55,7 @@ std::vector<std::shared_ptr<void>> map_private(const std::vector<Tensor>& tensor
 
   const std::uint64_t start = ranges[0].begin;
   const std::uint64_t stop = std::ranges::max(ranges, {}, &Pages::end).end;
+  client::DroppedStorages::never_reuse(first.lock->segment);
   const Fd file = first.store->open_data(segment, start, stop - start);
   std::vector<std::shared_ptr<Mapping>> mappings;
   mappings.reserve(ranges.size());

@@ -67,7 +67,7 @@ void Draft::take(Allocated allocated, const Outline& outline, Initial initial) {
   allocated_ = std::move(allocated);
   const shm::Segment& segment = *allocated_.segment;
   // A small tensor shares a sparse slab, where a look at the holes would allocate them.
-  if (initial == Initial::kAnything && segment.external() == nullptr &&
+  if (initial == Initial::kAnything && !allocated_.is_reused && segment.external() == nullptr &&
       segment.header().is_sparse == 0)
     ops::prepare_to_fill(segment.data());
   for (std::size_t i = 0; i < outline.members.size(); ++i)

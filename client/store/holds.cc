@@ -1,26 +1,18 @@
 #include "client/store/holds.h"
 
 #include <fcntl.h>
-#include <pthread.h>
 #include <unistd.h>
 
 #include <unordered_map>
 
 #include "client/store/attach.h"
+#include "client/store/fork_count.h"
 #include "core/fail.h"
 #include "os/file_lock.h"
 #include "shm/holds.h"
 
 namespace tensord::client {
 namespace {
-
-// Under fork_mutex(). Unlike fork_generation(), it rises in the parent too.
-constinit std::uint64_t fork_count = 0;
-
-// Registered before the handler that takes fork_mutex(), so it runs after that one.
-[[gnu::constructor(101)]] void count_forks() {
-  pthread_atfork([] { ++fork_count; }, nullptr, nullptr);
-}
 
 constexpr std::uint64_t bit_of(std::uint32_t index) { return std::uint64_t{1} << index % 64; }
 
@@ -36,7 +28,7 @@ class RowClaim {
   RowClaim(int fd, const shm::Header& header) {
     {
       const std::lock_guard lock(fork_mutex());
-      forks_ = fork_count;
+      forks_ = fork_count();
     }
     // A description of its own, since the data's mapping would prolong the lock.
     const Fd own(open(path_to(fd).c_str(), O_RDWR | O_CLOEXEC));
@@ -56,7 +48,7 @@ class RowClaim {
   bool has_row() const noexcept { return row_ != nullptr; }
 
   // Whether another process may rely on the bits, which must then stay as they are.
-  bool is_shared() const noexcept { return row_ != nullptr && forks_ != fork_count; }
+  bool is_shared() const noexcept { return row_ != nullptr && forks_ != fork_count(); }
 
   void set(std::uint32_t index) const noexcept {
     if (row_ != nullptr) word_of(row_->held, index) |= bit_of(index);

@@ -41,6 +41,7 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
         "it was computed from what pickle loaded, and is in no store, so other processes "
         "cannot share it; copy it into one with store.tensor or store.publish");
   }
+  client::DroppedStorages::never_reuse(what.segment);
   client::finish_writes(*what.segment);
   wire::Reference reference;
   client::encode(*what.segment, *reference.mutable_segment(),

@@ -154,20 +154,33 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
 
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
                               const Place& place, Initial initial) {
+  if (kind || place != Place() || initial != Initial::kAnything)
+    return allocate_anew(kind, sizes, place, initial).allocated;
+  if (auto reused = dropped_->take(link_, sizes[0]))
+    return {std::move(reused->segment), {reused->storage}, true};
+  Granted granted = allocate_anew(kind, sizes, place, initial);
+  granted.allocated.segment = dropped_->keep_once_dropped(
+      granted.mapped, std::move(granted.allocated.segment), granted.allocated.storages.at(0));
+  return std::move(granted.allocated);
+}
+
+StoreImpl::Granted StoreImpl::allocate_anew(std::optional<EntryKind> kind,
+                                            std::span<const std::uint64_t> sizes,
+                                            const Place& place, Initial initial) {
   // The daemon refuses a way of sharing for the host.
   if (kind == EntryKind::kBundle || place.device.is_cuda() || place.atomic ||
       place.sharing != CudaSharing::kDefault || sizes[0] > client::Extras::kLargestBytes)
-    return request_memory(kind, sizes, place, initial, {}).allocated;
+    return request_memory(kind, sizes, place, initial, {});
   const client::Extras::Class size_class(kind.has_value(), sizes[0]);
   if (auto extra = extras_.take(size_class, sizes[0])) {
     if (auto held = client::hold(link_, extra->slab, extra->storage.lock_index))
-      return {std::move(held), {extra->storage}};
+      return {{std::move(held), {extra->storage}}, std::move(extra->slab), {}};
     extras_.forget(size_class);
   }
   const std::vector<std::uint64_t> wanted = extras_.sizes_to_ask_for(size_class, sizes[0]);
   Granted granted = request_memory(kind, sizes, place, initial, wanted);
-  extras_.replace(size_class, granted.mapped, std::move(granted.extras));
-  return std::move(granted.allocated);
+  extras_.replace(size_class, granted.mapped, std::exchange(granted.extras, {}));
+  return granted;
 }
 
 std::vector<Allocated> StoreImpl::allocate_tensors(std::span<const std::uint64_t> sizes,
@@ -363,6 +376,7 @@ void StoreImpl::shutdown(bool purge) {
   v1::ShutdownRequest request;
   request.set_purge(purge);
   v1::ShutdownResponse response;
+  dropped_->clear();
   extras_.clear();
   recent_.clear();
   link_.call("Shutdown", request, response, {.patient = false});

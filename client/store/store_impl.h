@@ -9,6 +9,7 @@
 #include <span>
 
 #include "client/rpc/daemon_link.h"
+#include "client/store/dropped_storages.h"
 #include "client/store/extras.h"
 #include "client/store/recent_slabs.h"
 #include "core/contents.h"
@@ -33,6 +34,7 @@ struct Attached {
 struct Allocated {
   std::shared_ptr<const shm::Segment> segment;
   std::vector<Storage> storages;
+  bool is_reused = false;  // This mapping has been filled before.
 };
 
 // One that is ready for its name.
@@ -69,7 +71,10 @@ enum class Initial { kZeros, kAnything };
 class StoreImpl {
  public:
   StoreImpl(std::string socket, Timeout timeout) : link_(std::move(socket), timeout) {
-    link_.run_before_each_call([this] { recent_.forget_unused(); });
+    link_.run_before_each_call([this] {
+      recent_.forget_unused();
+      dropped_->forget_expired();
+    });
   }
   StoreImpl(const StoreImpl&) = delete;
   StoreImpl& operator=(const StoreImpl&) = delete;
@@ -130,6 +135,10 @@ class StoreImpl {
     std::vector<Storage> extras;
   };
 
+  // An extra if there is one, and otherwise what a call brings.
+  Granted allocate_anew(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
+                        const Place& place, Initial initial);
+
   Granted request_memory(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
                          const Place& place, Initial initial,
                          std::span<const std::uint64_t> extra_sizes);
@@ -143,6 +152,8 @@ class StoreImpl {
   client::DaemonLink link_;
   client::RecentSlabs recent_;
   client::Extras extras_;
+  const std::shared_ptr<client::DroppedStorages> dropped_ =
+      std::make_shared<client::DroppedStorages>();
   // Whether the last open() outside a slab had to map its segment. If so, the next asks for a
   // delivery, which would only slow down a process that opens what it has mapped already.
   std::atomic<bool> wants_delivery_{false};

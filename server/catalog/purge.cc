@@ -12,6 +12,7 @@
 #include "server/catalog/catalog_reader.h"
 #include "server/host/log.h"
 #include "server/memory/gpu_memory.h"
+#include "server/memory/reuse_marks.h"
 #include "server/memory/sparse_slab.h"
 #include "shm/channel/ring_format.h"
 
@@ -112,6 +113,9 @@ void purge_store(const Instance& instance, bool is_temporary) {
     attempt_step([&] { tell_holders(*each.second, files, is_temporary); });
   for (const SegmentRecord& segment : snapshot.segments) {
     if (is_sparse(segment)) attempt_step([&] { SparseSlab(files, segment, true).purge(); });
+    if (may_be_reused(segment) && !named.contains(segment.header.id))
+      attempt_step(
+          [&] { end_reuse(files.open_existing(segment.header.id).get(), segment.header); });
   }
   GpuMemory::purge(snapshot.segments);
   instance.purge();

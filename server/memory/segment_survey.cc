@@ -3,6 +3,7 @@
 
 #include "core/fail.h"
 #include "os/file_lock.h"
+#include "server/memory/reuse_marks.h"
 #include "server/memory/segment_table.h"
 
 namespace tensord::server {
@@ -117,6 +118,7 @@ std::vector<std::pair<Mapper, SegmentTable::Holding>> SegmentTable::mappers(bool
 void SegmentTable::add_mappers(const Row& row, std::vector<std::pair<Mapper, Holding>>& out) const {
   const Mapper call{.is_call = true};
   const Fd fd = files_.open_existing(row.record.header.id);
+  if (is_idle(fd.get(), row.record.header)) return;
   std::vector<Mapper> whole = mappers_of(fd.get());
   if (row.sparse) {
     const SlabHolds holds = read_holds(fd.get(), row.record.header);

@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "server/host/log.h"
+#include "server/memory/reuse_marks.h"
 
 namespace tensord::server {
 namespace {
@@ -16,6 +17,16 @@ constexpr std::size_t kLatestProbes = 8;
 
 [[noreturn]] void fail_freed(shm::SegmentId id) {
   fail(ErrorCode::kNotFound, "segment ", format_hex(id), " has been freed, or the ticket is wrong");
+}
+
+// Whether a mapped segment had no tensor in it, and has lost its data.
+bool take_back_idle(const SegmentFiles& files, const SegmentRecord& segment) {
+  try {
+    return may_be_reused(segment) &&
+           free_if_idle(files.open_existing(segment.header.id).get(), segment.header);
+  } catch (const Error&) {  // It is damaged, or we lack a descriptor. Keeping it is safe.
+    return false;
+  }
 }
 
 }  // namespace
@@ -239,10 +250,17 @@ std::vector<SegmentTable::Unused> SegmentTable::take_unused(Probe probe) {
       if (!is_due) continue;
     }
     if (row.keepers.leases != 0 || is_needed(row, now)) {
-      if (!row.sparse || probe == Probe::kLatest) continue;
-      if (probe == Probe::kAll) row.sparse->give_up_extras();
-      trim(row);
-      if (row.keepers.leases != 0 || row.kept_until > now || !row.sparse->try_close()) continue;
+      if (probe == Probe::kLatest) continue;
+      if (row.sparse) {
+        if (probe == Probe::kAll) row.sparse->give_up_extras();
+        trim(row);
+        if (row.keepers.leases != 0 || row.kept_until > now || !row.sparse->try_close()) continue;
+      } else {
+        // The interval doubles, so it is about the time since the client attached.
+        const bool is_wanted = probe == Probe::kAll || row.probe_interval > shm::kReuseTime;
+        if (row.keepers.leases != 0 || !is_wanted || !take_back_idle(files_, row.record)) continue;
+        row.may_be_pooled = false;
+      }
     }
     is_removed(row);  // That also makes it look unused.
     unused.push_back({row.record, row.bytes, row.may_be_pooled});

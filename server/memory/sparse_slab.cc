@@ -244,6 +244,8 @@ void SparseSlab::purge() {
   const Fd fd = files_.open_existing(header_.id);
   if (mark_freed(fd.get(), loose_ & ~read_holds(fd.get(), header_).any).all() && exposed_.none())
     empty_slab(fd.get(), header_);
+  // Or a client could put its next tensor where it holds one now, in a store that is gone.
+  if (!is_for_names_) write_marks(fd.get(), offsetof(shm::HoldMarks, freed), Bits().set());
 }
 
 // The loose pieces whose client is still expected.

@@ -173,6 +173,16 @@ TEST_F(Memory, ACopyOnWriteMappingKeepsASmallTensor) {
   EXPECT_LT(store.status().used_bytes, 50'000);
 }
 
+TEST_F(Memory, NoStorageIsReusedUnderACopyOnWriteMapping) {
+  for (const std::int64_t size : {std::int64_t{50'000}, std::int64_t{kMiB}}) {
+    const auto copy =
+        store.create(kUnnamed, {size}, DType::kUInt8, {.fill = 7}).map_copy_on_write();
+    store.create(kUnnamed, {size}, DType::kUInt8, {.fill = 8});
+    EXPECT_GT(store.status().used_bytes, size);
+    EXPECT_EQ(static_cast<const std::uint8_t*>(copy.get())[size / 2], 7);
+  }
+}
+
 TEST_F(Memory, NamedAndUnnamedTensorsAndTwoProcessesUseSeparateSlabs) {
   const std::array held = {store.create("a", {1}), store.create(kUnnamed, {1}),
                            store.create(kUnnamed, {1})};

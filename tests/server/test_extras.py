@@ -19,8 +19,7 @@ PAGE_OF_ONES = np.ones(4096, "u1")
 
 def warm_up(store, name=None):
     """Leaves it with extras."""
-    for _ in range(40):
-        store.put(name, PAGE_OF_ONES, overwrite=True)
+    _held = [store.put(name, PAGE_OF_ONES, overwrite=True) for _ in range(40)]
 
 
 def mapped_bytes():
@@ -38,8 +37,8 @@ def mapped_bytes():
 @pytest.mark.parametrize("name", [None, "x"])
 def test_few_small_tensors_need_an_allocation(launch, name):
     daemon = launch("--metrics", "127.0.0.1:0")
-    for i in range(1000):
-        daemon.store.put(name, np.ones(4000 + i % 90, "u1"), overwrite=True)
+    sources = [np.ones(4000 + i % 90, "u1") for i in range(1000)]
+    _held = [daemon.store.put(name, source, overwrite=True) for source in sources]
     assert scrape(daemon)["rpc_duration_seconds_count Allocate"] < 250
 
 
@@ -101,7 +100,7 @@ def test_extras_give_way_in_a_full_store(launch):
     other = tensord.connect(daemon.socket)
     when_empty = room(other)
     for _ in range(600):
-        daemon.store.tensor(PAGE_OF_ONES)
+        daemon.store.create(None, 4096, "uint8")
     assert room(other) == when_empty
     assert daemon.store.tensor(PAGE_OF_ONES).numpy().all()
 
