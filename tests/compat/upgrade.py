@@ -266,3 +266,14 @@ def test_each_gets_the_message_that_the_other_died_with(pair):
     code = f"with channel.receive({PATIENCE}) as item: result = item.tolist(), item.redelivered"
     assert heir.run(code) == ([5], True)
     heir.do(f"for _ in range(4):\n  with channel.send({PATIENCE}) as slot: slot.fill_(0)")
+
+
+def test_neither_side_of_the_release_takes_an_atomic_tensor_for_an_ordinary_one(machine):
+    old, new = machine.peer(RELEASE), machine.peer(BUILD)
+    for make in ("create('t', 4, atomic=True)", "put('t', [1], atomic=True)"):
+        assert new.run(f"store.{make}") == "Unsupported"
+    assert new.get("store.list()") == []
+    machine.upgrade()
+    new.do("store.create('t', 4, atomic=True)")
+    assert old.run("store.open('t')") == "Unsupported"
+    assert old.get("[entry.name for entry in store.list()]") == ["t"]
