@@ -34,6 +34,13 @@ def whole_add(store: tensord.Store, operand: str, threads: int) -> tuple[Timer, 
     return statement(code, 3, a=atomic, b=b), statement(code, 3, a=plain, b=b)
 
 
+def beside_a_copy(store: tensord.Store) -> tuple[Timer, Timer]:
+    """With a number, the op moves so few bytes that saving the old ones takes as long again."""
+    atomic, _ = whole_add(store, "1", 1)
+    a, saved = (store.create(None, 64 * MI, fill=1) for _ in range(2))
+    return atomic, statement("saved.copy_(a); a.add_(1)", 3, a=a, saved=saved)
+
+
 def rows_in_tensord(store: tensord.Store, atomic: bool) -> Timer:
     table = store.create(None, (TABLE_ROWS, WIDTH), fill=1, atomic=atomic)
     return statement("t.index_add_(0, next(rows), g)", 20, t=table, rows=batches(), g=GRADIENTS)
@@ -100,6 +107,8 @@ def atomic_cases(store: tensord.Store) -> Iterator[Case]:
             f"atomic `a.add_({operand})`, 256 MiB, {threads} thread{'s' * (threads > 1)} / plain"
         )
         yield Case(title, 1 / 1.6, functools.partial(whole_add, store, operand, threads))
+    title = "atomic `a.add_(1)`, 256 MiB, 1 thread / a `copy_` of it, and then plain"
+    yield Case(title, 0, lambda: beside_a_copy(store))
     title = "atomic `index_add_` of 4,096 rows into 1 GiB"
     yield Case(f"{title}, 1 thread / plain", 1 / 2, lambda: rows_beside(store, "plain", 1))
     yield Case(f"{title}, 2 threads / plain", 1 / 2, lambda: rows_beside(store, "plain", 2))

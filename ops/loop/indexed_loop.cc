@@ -145,6 +145,11 @@ void IndexedLoop::update_rows(std::span<const std::size_t> picked) const noexcep
   Block block{nullptr,   {},          static_cast<std::size_t>(row.size), 0, &work_.parameters,
               down.size, down.strides};
   for (std::size_t k = 0; k < picked.size(); ++k) {
+    // A miss in the TLB stalls even a prefetch, so several rows take theirs at the same time.
+    constexpr std::size_t kTogether = 16;
+    for (std::size_t j = k + ahead;
+         k % kTogether == 0 && j < std::min(k + ahead + kTogether, picked.size()); ++j)
+      __builtin_prefetch(target(picked[j]));
     if (k + ahead < picked.size()) {
       const std::byte* const next = target(picked[k + ahead]);
       for (std::int64_t at = 0; at < fetched_bytes; at += kCacheLine) __builtin_prefetch(next + at);

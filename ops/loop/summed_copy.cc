@@ -24,18 +24,12 @@ std::uint64_t sum_words(std::byte* to, std::span<const std::byte> from) {
   const std::size_t lanes = hn::Lanes(tag);
   const auto* const in = reinterpret_cast<const std::uint64_t*>(from.data());
   auto* const out = reinterpret_cast<std::uint64_t*>(to);
-  // After a whole page usually comes the next, and the hardware loses track between two calls.
-  constexpr std::size_t kPage = 4096;
-  const std::size_t ahead = from.size() == kPage ? kPage / sizeof *in : 0;
   auto sums = hn::Zero(tag);
   auto sums_of_sums = hn::Zero(tag);
   for (std::size_t i = 0; i < from.size() / sizeof *in; i += lanes) {
     const auto words = hn::Load(tag, in + i);
     if constexpr (kOutput == Output::kCached) hn::Store(words, tag, out + i);
-    if constexpr (kOutput == Output::kStreamed) {
-      hn::Stream(words, tag, out + i);
-      __builtin_prefetch(in + i + ahead, 0, 2);
-    }
+    if constexpr (kOutput == Output::kStreamed) hn::Stream(words, tag, out + i);
     sums = hn::Add(sums, words);
     sums_of_sums = hn::Add(sums_of_sums, sums);
   }

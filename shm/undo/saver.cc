@@ -26,7 +26,7 @@ std::uint64_t bytes_in(std::span<const Piece> pieces) noexcept {
 
 // The log is seldom read, but a small one is quickest to write where the last one was.
 ops::Stores stores_for(std::uint64_t bytes) noexcept {
-  constexpr std::uint64_t kBeyondCaches = 1 << 20;
+  constexpr std::uint64_t kBeyondCaches = 8 << 20;
   return bytes < kBeyondCaches ? ops::Stores::kCached : ops::Stores::kPastTheCache;
 }
 
