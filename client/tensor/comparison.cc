@@ -4,13 +4,13 @@
 
 namespace tensord::internal {
 
-void compare(ops::Relation relation, const Tensor& a, const Operand& b, std::byte* out) {
-  const Operand first(a);
+void compare(const Comparison& comparison, std::byte* out) {
+  const Operand first(comparison.left);
   Operands operands;
   const ops::View left = operands.add_array(first, "tensor");
-  const ops::Operand right = operands.add(b);
+  const ops::Operand right = operands.add(comparison.right);
   const shm::LockSet locks = operands.lock();
-  ops::compare(relation, left, right, out);
+  ops::compare(comparison.relation, left, right, out);
 }
 
 }  // namespace tensord::internal

@@ -8,7 +8,13 @@
 
 namespace tensord::internal {
 
+struct Comparison {
+  const Tensor& left;
+  ops::Relation relation;
+  const Operand& right;
+};
+
 // ops::compare(), which says what the operands must be, under their read locks.
-TENSORD_API void compare(ops::Relation relation, const Tensor& a, const Operand& b, std::byte* out);
+TENSORD_API void compare(const Comparison& comparison, std::byte* out);
 
 }  // namespace tensord::internal

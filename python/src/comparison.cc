@@ -66,7 +66,7 @@ nb::object compare_alike(const Tensor& self, nb::handle other, nb::handle name) 
   const std::optional<Operand> operand = operand_like(tensor, other);
   if (!operand) return nb::none();
   auto [result, data] = new_bool_array(tensor.shape());
-  call(work_on(tensor), [&, out = data] { internal::compare(relation, tensor, *operand, out); });
+  call(work_on(tensor), [&, out = data] { internal::compare({tensor, relation, *operand}, out); });
   return tensor.shape().empty() ? result[nb::tuple()] : result;  // NumPy gives a number.
 }
 
