@@ -93,11 +93,11 @@ std::vector<UndoLog::Piece> UndoLog::reserve(std::span<const ops::Footprint> foo
   return pieces;
 }
 
-// Appends those of the blocks that had no mark.
+// Appends those of the blocks that had no mark. It stops at more pieces than the log can hold.
 void UndoLog::mark(std::uint64_t first, std::uint64_t end, std::size_t run,
                    std::vector<Piece>& pieces) const {
   const std::uint64_t stamp = head_.stamp.load(kRelaxed);
-  while (first < end) {
+  while (first < end && pieces.size() <= layout_.most_records()) {
     const std::uint64_t page = first / kBlocksPerPage;
     const std::uint64_t stop = std::min(end, (page + 1) * kBlocksPerPage);
     PageMarks& marks = marks_[page];
@@ -131,8 +131,10 @@ void UndoLog::publish(std::span<Piece> pieces) const {
     piece.position = std::exchange(position, position + piece.count);
   }
   if (used <= layout_.room && position > layout_.room && !layout_.has_room_for_all()) {
-    fail(ErrorCode::kOutOfMemory, "the write needs ", format_bytes((position - used) * kBlockBytes),
-         " of undo log but ", format_bytes((layout_.room - used) * kBlockBytes), " of ",
+    fail(ErrorCode::kOutOfMemory, "the write needs ",
+         pieces.size() > layout_.most_records() ? "at least " : "",
+         format_bytes((position - used) * kBlockBytes), " of undo log but ",
+         format_bytes((layout_.room - used) * kBlockBytes), " of ",
          format_bytes(layout_.room * kBlockBytes),
          " is free; write less at a time, or create it with more undo_bytes");
   }

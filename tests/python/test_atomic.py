@@ -393,7 +393,7 @@ def test_a_write_that_needs_more_is_refused_and_changes_nothing(store, undo_byte
     with pytest.raises(tensord.OutOfMemory, match=f'index_add_ "t": the write {message}'):
         t.index_add_(0, rows, ones[:9])
     for refused in (t.zero_, t.write().__enter__, tensord.lock(write=[plain, t]).__enter__):
-        with pytest.raises(tensord.OutOfMemory, match="undo_bytes"):
+        with pytest.raises(tensord.OutOfMemory, match=r"needs at least .* more undo_bytes"):
             refused()
     assert (t.numpy().any(), t.version, plain.version) == (False, 0, 0)
 
