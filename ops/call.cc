@@ -108,8 +108,11 @@ Call& Call::precise_input(const Operand& operand) {
 }
 
 Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
-  const std::size_t index = work_.input_count;
-  View view;
+  // It is filled where it lies: copying what was just written field by field stalls a tiny op.
+  const std::size_t index = work_.input_count++;
+  work_.inputs[index].rounded_to = rounded_to;
+  work_.inputs[index].given_as = given_as;
+  View& view = work_.inputs[index].view;
   if (const auto* scalar = std::get_if<Scalar>(&operand)) {
     if (kind_of(rounded_to) == Kind::kInteger) check_magnitude_fits(*scalar, rounded_to);
     scalars_[index] = to_element(*scalar, rounded_to);
@@ -129,7 +132,6 @@ Call& Call::input(const Operand& operand, DType rounded_to, DType given_as) {
       view = copies_[index]->view();
     }
   }
-  work_.add_input({view, rounded_to, given_as});
   return *this;
 }
 

@@ -38,7 +38,7 @@ std::pair<std::intptr_t, std::intptr_t> address_range(const View& view) {
 
 bool same_elements(const View& a, const View& b) {
   const auto equal = [](Dims x, Dims y) {
-    return std::equal(x.begin(), x.end(), y.begin(), y.end());
+    return x.size() == y.size() && (x.data() == y.data() || std::ranges::equal(x, y));
   };
   return a.data == b.data && a.dtype == b.dtype && equal(a.shape, b.shape) &&
          equal(a.strides, b.strides);

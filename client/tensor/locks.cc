@@ -163,8 +163,7 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
          impl.store->is_private() ? kIsPickledCopy
                                   : " was opened read-only; open it with readonly set to false");
   }
-  return {impl.lock.get(),         shm::Mode::kWrite, allow_torn,
-          &Access::within(tensor), &impl.layout,      impl.storage.byte_offset};
+  return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor), &impl.layout};
 }
 
 [[gnu::flatten]] Guard Tensor::read(Timeout timeout) const {

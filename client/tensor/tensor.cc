@@ -44,7 +44,7 @@ void internal::check_whole(const Tensor& tensor) {
 Tensor internal::make_tensor(std::shared_ptr<StoreImpl> store,
                              std::shared_ptr<const shm::Segment> segment, std::string name,
                              Member member) {
-  auto lock = shm::Lockable::make(std::move(segment), member.storage.lock_index, std::move(name));
+  auto lock = shm::Lockable::make(std::move(segment), member.storage, std::move(name));
   return Access::tensor(
       {std::move(store), std::move(lock), member.storage, std::move(member.layout)});
 }

@@ -49,8 +49,7 @@ Tensor locked(const Tensor& tensor, std::string_view verb, Kernel kernel,
               const Arguments&... arguments) {
   const TensorImpl& impl = internal::impl_of(tensor);
   internal::operation(verb, impl, [&] {
-    const bool repairs =
-        kEffect == Effect::kOverwrite && impl.lock->is_covered_by(impl.layout, impl.storage);
+    const bool repairs = kEffect == Effect::kOverwrite && impl.lock->is_covered_by(impl.layout);
     Operands operands(tensor, repairs);
     [&](const auto&... prepared) {
       shm::LockSet locks = operands.lock();

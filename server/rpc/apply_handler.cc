@@ -121,7 +121,7 @@ void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyR
   const Operands operands(request, data.attachments);
   const bool only_clears = op.effect == ops::Effect::kAcceptTorn;
   const bool repairs = only_clears || (op.effect == ops::Effect::kOverwrite &&
-                                       target.lock->is_covered_by(target.layout, target.storage));
+                                       target.lock->is_covered_by(target.layout));
   std::vector<shm::LockRequest> requests = {{target.lock.get(), shm::Mode::kWrite, repairs}};
   for (const Target& operand : operands.tensors())
     requests.push_back({operand.lock.get(), shm::Mode::kRead});

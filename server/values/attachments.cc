@@ -61,7 +61,7 @@ Target Attachments::attach(const SegmentTable::Lease& lease, const Member& membe
     segments_.emplace(id, std::move(mapped));
   }
   const std::shared_ptr<const Mapped>& segment = segments_.at(id);
-  return {shm::Lockable::make(segment, member.storage.lock_index, std::move(name)), member.storage,
+  return {shm::Lockable::make(segment, member.storage, std::move(name)), member.storage,
           member.layout, segment->data().data() + member.storage.byte_offset, on_gpu.gpu};
 }
 

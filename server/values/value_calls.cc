@@ -174,7 +174,7 @@ std::uint64_t write_values(const CallContext& call, const Selection& selection,
                });
 
   const StopGate::Pass pass = call.stop.admit_call();
-  const bool repairs = target.lock->is_covered_by(target.layout, target.storage);
+  const bool repairs = target.lock->is_covered_by(target.layout);
   data.lock({{target.lock.get(), shm::Mode::kWrite, repairs}}, selection.lock_token);
   return data.change(target, if_version, [&](const ops::Destination& out) {
     ops::copy(out, ops::view_of(collected.data(), layout));

@@ -23,13 +23,14 @@ const std::atomic<std::uint32_t>& retired_word(const Segment& segment, std::uint
 }  // namespace
 
 std::shared_ptr<const Lockable> Lockable::make(std::shared_ptr<const Segment> segment,
-                                               std::uint32_t index, std::string name) {
-  return {new Lockable(std::move(segment), index, std::move(name)), Hazard::retire};
+                                               const Storage& storage, std::string name) {
+  return {new Lockable(std::move(segment), storage, std::move(name)), Hazard::retire};
 }
 
-Lockable::Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name)
+Lockable::Lockable(std::shared_ptr<const Segment> segment, const Storage& storage, std::string name)
     : segment(std::move(segment)),
-      index(lock_of(this->segment->header(), index)),
+      index(lock_of(this->segment->header(), storage.lock_index)),
+      storage(storage),
       name(std::move(name)),
       retired_(retired_word(*this->segment, index, this->name)) {}
 

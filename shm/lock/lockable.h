@@ -22,14 +22,14 @@ using LockKey = std::pair<SegmentId, std::uint32_t>;
 class Lockable : public std::enable_shared_from_this<Lockable> {
  public:
   static std::shared_ptr<const Lockable> make(std::shared_ptr<const Segment> segment,
-                                              std::uint32_t index, std::string name);
+                                              const Storage& storage, std::string name);
 
   LockKey key() const noexcept { return {segment->id(), index}; }
   StorageLock storage_lock() const noexcept { return {*segment, index}; }
   std::string label() const;
 
   // Whether that view of its storage is all that the lock guards, so that overwriting it mends.
-  bool is_covered_by(const Layout& layout, const Storage& storage) const {
+  bool is_covered_by(const Layout& layout) const {
     return covers(layout, storage) && (!segment->is_atomic() || segment->lock_count() == 1);
   }
 
@@ -43,11 +43,12 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
 
   const std::shared_ptr<const Segment> segment;
   const std::uint32_t index;  // Of the lock, which in an atomic segment is not the storage's own.
-  const std::string name;     // Empty if the storage has none.
+  const Storage storage;
+  const std::string name;  // Empty if the storage has none.
 
  private:
   friend class Hazard;
-  Lockable(std::shared_ptr<const Segment> segment, std::uint32_t index, std::string name);
+  Lockable(std::shared_ptr<const Segment> segment, const Storage& storage, std::string name);
 
   [[noreturn]] void fail_replaced() const;
 
@@ -98,9 +99,8 @@ struct LockRequest {
   bool allow_torn = false;  // With kWrite, that is a repair.
   // A guard that the caller counts as inside of, beside those of its context. Either may be null.
   const std::shared_ptr<GuardState>* within = nullptr;
-  // What a guard may change by itself, and not through ops. An atomic segment saves that.
+  // What a guard may change in the storage, other than by ops. An atomic segment saves that.
   const Layout* layout = nullptr;
-  std::uint64_t storage_offset = 0;  // In the segment's data.
 };
 
 }  // namespace tensord::shm

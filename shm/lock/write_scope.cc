@@ -37,7 +37,7 @@ void WriteScope::save_views(LockSet::Run& run, std::span<const LockRequest> sort
   std::vector<ops::Footprint> footprints;
   for (const LockRequest& request : requests) {
     if (request.mode != Mode::kWrite || request.layout == nullptr) continue;
-    std::byte* const storage = run.segment->data().data() + request.storage_offset;
+    std::byte* const storage = run.segment->data().data() + request.target->storage.byte_offset;
     footprints.push_back({ops::view_of(storage, *request.layout)});
   }
   const LockSet::Turn turn(run);

@@ -2,8 +2,6 @@
 // locks of gRPC clients all begin and end their writes here, and nowhere else.
 #pragma once
 
-#include <optional>
-
 #include "shm/lock/lock_set.h"
 #include "shm/undo/saver.h"
 
@@ -52,11 +50,17 @@ class WriteScope {
   template <typename Body>
   void run(const Lockable& target, const Body& body) {
     is_op_ = true;
-    std::optional<Saver> saver;
-    if (target.segment->is_atomic()) [[unlikely]]
-      saver.emplace(*target.segment, join_transaction(*locks_.find(target.key())));
+    if (!target.segment->is_atomic()) [[likely]]
+      return run_with(nullptr, body);
+    Saver saver(*target.segment, join_transaction(*locks_.find(target.key())));
+    run_with(&saver, body);
+  }
+
+ private:
+  template <typename Body>
+  void run_with(ops::Journal* journal, const Body& body) {
     try {
-      body([this] { begin(); }, saver ? &*saver : nullptr);
+      body([this] { begin(); }, journal);
     } catch (...) {
       end(Ending::kInterrupted);
       throw;
@@ -64,7 +68,6 @@ class WriteScope {
     end(Ending::kComplete);
   }
 
- private:
   static bool is_transaction(const LockSet::Run& run) noexcept {
     return run.mode == Mode::kWrite && run.segment->is_atomic();
   }

@@ -33,7 +33,7 @@ class LockSets : public testing::Test {
       const auto segment =
           std::make_shared<const Segment>(file.get(), SegmentKey{1}, MapMode::kReadWrite, liveness);
       for (std::uint32_t index = 0; index < kLocks; ++index)
-        locks.push_back(Lockable::make(segment, index, std::to_string(index)));
+        locks.push_back(Lockable::make(segment, {index}, std::to_string(index)));
     }
   }
 
