@@ -167,7 +167,8 @@ void Call::run_on_cpu() {
   const std::optional<Block> block = as_single_block(work_);
   std::optional<StridedLoop> loop;
   if (!block) loop.emplace(work_);
-  if (out_.journal != nullptr && block) out_.journal->save({out_.view});
+  if (out_.journal != nullptr && block)
+    out_.journal->save_run({out_.view.data, bytes_in(out_.view)});
   if (out_.journal != nullptr && loop) loop->save_in(*out_.journal);
   if (out_.before_writing) out_.before_writing();
   block ? work_.kernel(*block) : loop->run();

@@ -4,7 +4,7 @@
 
 namespace tensord::ops {
 
-// Saves what one op is about to overwrite. The op makes one of the three calls that save, as the
+// Saves what one op is about to overwrite. The op makes one of the four calls that save, as the
 // last of its checks: each may refuse it.
 //
 // Two of them may leave parts until the op comes to them, which then fetches its memory only once.
@@ -18,6 +18,7 @@ class Journal {
   virtual ~Journal() = default;
 
   virtual void save(const Footprint& footprint) = 0;
+  virtual void save_run(std::span<std::byte> run) = 0;  // It is not empty.
 
   // For a view without gaps. Call reach() before writing to any bytes. Where one thread's bytes end
   // and another's begin, the first of the latter must be reached before either starts.

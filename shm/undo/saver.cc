@@ -1,6 +1,7 @@
 #include "shm/undo/saver.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/fail.h"
 #include "ops/loop/thread_pool.h"
@@ -72,6 +73,13 @@ void Saver::fill(std::span<const Piece> pieces) const noexcept {
     }
   };
   ops::parallel_for(static_cast<std::int64_t>(shares), ops::num_threads(), std::cref(work));
+}
+
+void Saver::save_run(std::span<std::byte> run) {
+  if (savepoints_.empty() && log_.try_save_first(run)) return;
+  const std::array shape{std::ssize(run)};
+  const std::array<std::int64_t, 1> strides{1};
+  save(ops::Footprint{{run.data(), DType::kUInt8, shape, strides}});
 }
 
 // A piece's part must be below `count`, and the pieces of one part must be neighbours.

@@ -18,6 +18,7 @@ class Saver final : public ops::Journal {
   void save(std::span<const ops::Footprint> footprints) { fill(reserve(footprints)); }
 
   void save(const ops::Footprint& footprint) override { save({&footprint, 1}); }
+  void save_run(std::span<std::byte> run) override;
   void save_when_reached(const ops::View& view) override;
   void reach(std::span<const std::byte> bytes) noexcept override;
   void save_slices_when_reached(const ops::Footprint& footprint) override;

@@ -43,14 +43,6 @@ std::size_t likely_records(const ops::Footprint& footprint) noexcept {
 
 }  // namespace
 
-UndoLog::UndoLog(const Segment& segment) noexcept
-    : layout_(segment.header()),
-      data_(segment.log().data() - segment.data().size()),
-      head_(*reinterpret_cast<LogHead*>(segment.log().data())),
-      marks_(reinterpret_cast<PageMarks*>(segment.log().data() + sizeof(LogHead))),
-      records_(reinterpret_cast<LogRecord*>(segment.log().data() + layout_.records_offset())),
-      saved_(segment.log().data() + layout_.blocks_offset()) {}
-
 void UndoLog::begin(SessionId self) const noexcept {
   static constinit std::atomic<std::uint64_t> transactions{0};
   const std::uint64_t stamp = hash_pair(self, transactions.fetch_add(1, kRelaxed));
@@ -62,9 +54,6 @@ void UndoLog::begin(SessionId self) const noexcept {
 
 std::vector<UndoLog::Piece> UndoLog::reserve(std::span<const ops::Footprint> footprints) const {
   std::vector<Piece> pieces;
-  const auto block_at = [this](const std::byte* address) {
-    return static_cast<std::uint64_t>(address - data_) / kBlockBytes;
-  };
   try {
     for (std::size_t run = 0; const ops::Footprint& footprint : footprints) {
       const std::span<const std::int64_t> positions = footprint.positions;
@@ -118,8 +107,7 @@ void UndoLog::unmark(std::span<const Piece> pieces) const noexcept {
     marks_[piece.first / kBlocksPerPage].bits &= ~bits_for(piece.first, piece.count);
 }
 
-// Gives the pieces their places, and appends their records with the one store that replaces the
-// list's end.
+// Gives the pieces their places and their records, if there is room.
 void UndoLog::publish(std::span<Piece> pieces) const {
   if (pieces.empty()) return;
   const std::uint64_t first_record = head_.record_count.load(kRelaxed);
@@ -143,14 +131,33 @@ void UndoLog::publish(std::span<Piece> pieces) const {
       std::max(first_record, record) > layout_.most_records() ||
       records_[first_record].seal.load(kRelaxed) != end_seal(stamp, first_record))
     fail(ErrorCode::kUnavailable, "the undo log is damaged: something has overwritten it");
+  append(pieces);
+}
 
-  records_[record].seal.store(end_seal(stamp, record), kRelaxed);
+// The last store is the one that replaces the list's end.
+void UndoLog::append(std::span<const Piece> pieces) const noexcept {
+  const std::uint64_t stamp = head_.stamp.load(kRelaxed);
+  const std::uint64_t end = pieces.back().record + 1;
+  records_[end].seal.store(end_seal(stamp, end), kRelaxed);
   for (const Piece& piece : pieces | std::views::reverse) {
     records_[piece.record].blocks.store(packed(piece), kRelaxed);
     store_in_order(records_[piece.record].seal, reserved_seal(stamp, piece.record, packed(piece)));
   }
-  head_.record_count.store(record, kRelaxed);
-  head_.block_count.store(position, kRelaxed);
+  head_.record_count.store(end, kRelaxed);
+  head_.block_count.store(pieces.back().position + pieces.back().count, kRelaxed);
+}
+
+[[gnu::flatten]] bool UndoLog::try_save_first(std::span<const std::byte> bytes) const noexcept {
+  const std::uint64_t stamp = head_.stamp.load(kRelaxed);
+  const std::uint64_t first = block_at(bytes.data());
+  const Piece piece{first, block_at(&bytes.back()) + 1 - first, 0, 0, 0};
+  if (records_[0].seal.load(kRelaxed) != end_seal(stamp, 0) || piece.count > layout_.room ||
+      first % kBlocksPerPage + piece.count > kBlocksPerPage)
+    return false;
+  marks_[first / kBlocksPerPage] = {stamp, bits_for(first, piece.count)};
+  append({&piece, 1});
+  fill(piece, ops::Stores::kCached);
+  return true;
 }
 
 void UndoLog::fill(const Piece& piece, ops::Stores stores) const noexcept {

@@ -34,7 +34,13 @@ class UndoLog {
   // For a piece that was reserved with all the rest of the data.
   static constexpr std::size_t kNoRun = SIZE_MAX;
 
-  explicit UndoLog(const Segment& segment) noexcept;
+  explicit UndoLog(const Segment& segment) noexcept
+      : layout_(segment.header()),
+        data_(segment.log().data() - segment.data().size()),
+        head_(*reinterpret_cast<LogHead*>(segment.log().data())),
+        marks_(reinterpret_cast<PageMarks*>(segment.log().data() + sizeof(LogHead))),
+        records_(reinterpret_cast<LogRecord*>(segment.log().data() + layout_.records_offset())),
+        saved_(segment.log().data() + layout_.blocks_offset()) {}
 
   // Empties it for a new transaction. Call it while the writer is still pending.
   void begin(SessionId self) const noexcept;
@@ -42,6 +48,10 @@ class UndoLog {
   // Reserves records for the blocks that have none yet. Each must be filled before its blocks
   // change, and before the next call. Throws OutOfMemory, and has then reserved nothing.
   std::vector<Piece> reserve(std::span<const ops::Footprint> footprints) const;
+
+  // A shortcut for a tiny op: reserves and fills at once, if the bytes are the first of the
+  // transaction, lie in one page, and fit. Returns whether it has.
+  bool try_save_first(std::span<const std::byte> bytes) const noexcept;
 
   // Any threads may fill different pieces.
   void fill(const Piece& piece, ops::Stores stores) const noexcept;
@@ -60,7 +70,11 @@ class UndoLog {
  private:
   void mark(std::uint64_t first, std::uint64_t end, std::size_t run,
             std::vector<Piece>& pieces) const;
+  std::uint64_t block_at(const std::byte* address) const noexcept {
+    return static_cast<std::uint64_t>(address - data_) / kBlockBytes;
+  }
   void unmark(std::span<const Piece> pieces) const noexcept;
+  void append(std::span<const Piece> pieces) const noexcept;
   void publish(std::span<Piece> pieces) const;
 
   LogLayout layout_;
