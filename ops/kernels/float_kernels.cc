@@ -154,6 +154,26 @@ struct Kernels {
     return patched<libm_pow>(a, b, hn::Exp(D{}, hn::IfThenElseZero(in_range, power)), in_range);
   }
 
+#if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
+  // The same for float32, which takes the logarithm as a double.
+  static V pow_by_doubles(V a, V b, V, V) {
+    const hn::Half<D> half;
+    const hn::Repartition<double, D> wide;
+    const auto power_of = [&](auto base, auto exponent) HWY_ATTR __attribute__((always_inline)) {
+      const auto power = hn::PromoteTo(wide, exponent) * hn::Log(wide, hn::PromoteTo(wide, base));
+      const auto bound = hn::Set(wide, 200.0);  // Beyond it, a float is 0 or infinite.
+      return hn::DemoteTo(half, hn::Exp(wide, hn::Clamp(power, hn::Neg(bound), bound)));
+    };
+    const V largest = all(std::numeric_limits<T>::max());
+    const auto in_range = hn::And(hn::And(a > all(0), a < largest), hn::Abs(b) < largest);
+    const V x = hn::IfThenElse(in_range, a, all(1));
+    const V y = hn::IfThenElseZero(in_range, b);
+    const V fast = hn::Combine(D{}, power_of(hn::UpperHalf(half, x), hn::UpperHalf(half, y)),
+                               power_of(hn::LowerHalf(half, x), hn::LowerHalf(half, y)));
+    return patched<libm_pow>(a, b, fast, in_range);
+  }
+#endif
+
   static V div_trunc(V a, V b, V, V) {
     std::array<S, kMaxLanes> rounded;
     store(a / b, rounded.data());
@@ -251,6 +271,11 @@ struct Kernels {
       if (formula == Formula::kDivFloor)
         return per_element<S, 2>([](T a, T b) { return math::div_floor(a, b); });
     }
+#if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
+    if constexpr (std::is_same_v<S, float> && HWY_NATIVE_FMA != 0) {
+      if (formula == Formula::kPow) return loop<2, pow_by_doubles>;
+    }
+#endif
     if constexpr (std::is_same_v<S, T>) {
       switch (formula) {
         case Formula::kNeg: return loop<1, neg>;

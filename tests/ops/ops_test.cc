@@ -508,6 +508,24 @@ TEST_P(Ops, DivisionOfInt64IsExactAtEverySizeAndInEveryRoundingMode) {
   }
 }
 
+TEST_P(Ops, AFloatsPowerIsWithinOnePlaceAndExactWhereItCanBe) {
+  std::vector<float> bases = {0, 1, 2, 3, 9, -2, INFINITY, NAN};
+  for (std::uint32_t bits = 1; bits < 0x7F800000; bits += 500'009)
+    bases.push_back(std::bit_cast<float>(bits));
+  const Shape shape{std::ssize(bases)};
+  for (const float exponent : {4.0F, 1.5F, -7.0F, 0.001F, 1.7F, 140.0F, -1e30F, INFINITY, NAN}) {
+    std::vector<float> values = bases;
+    ops::pow({vector_view(values, shape)}, Scalar(exponent));
+    for (std::size_t i = 0; i < bases.size(); ++i) {
+      const double exact = std::pow(double{bases[i]}, double{exponent});
+      const auto nearest = static_cast<float>(exact);
+      const bool is_close = nearest != exact && std::nextafter(nearest, values[i]) == values[i];
+      ASSERT_TRUE(values[i] == nearest || is_close || (std::isnan(exact) && std::isnan(values[i])))
+          << bases[i] << " to the " << exponent << " is " << values[i];
+    }
+  }
+}
+
 TEST_P(Ops, EveryHalfPrecisionPowerIsWithinOnePlace) {
   const Shape shape = {1 << 16};
   const auto check_type = [&]<typename T>(std::vector<T> values) {
