@@ -22,6 +22,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 HWY_INLINE void copy_row(std::byte* to, const std::byte* from, std::size_t bytes) {
   const hn::ScalableTag<std::uint8_t> d;
   const std::size_t step = hn::Lanes(d);
+  if (bytes >= 16 && bytes <= 64) {  // Pieces of 16 bytes, which may overlap.
+    const std::size_t last = bytes - 16;
+    std::memcpy(to, from, 16);
+    if (bytes > 32) {
+      std::memcpy(to + 16, from + 16, 16);
+      std::memcpy(to + last - 16, from + last - 16, 16);
+    }
+    return void(std::memcpy(to + last, from + last, 16));
+  }
   if (step < 32 || bytes < step || bytes > (16 << 10)) return void(std::memcpy(to, from, bytes));
   auto* const out = reinterpret_cast<std::uint8_t*>(to);
   const auto* const in = reinterpret_cast<const std::uint8_t*>(from);
