@@ -7,6 +7,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Iterator
+from typing import cast
 
 import lmdb
 import numpy as np
@@ -58,7 +59,8 @@ def rows_in_lmdb() -> Timer:
     def add(rows: NDArray[np.int64]) -> None:
         keys = np.sort(rows).astype(">u8").view("V8").tolist()
         with database.begin(write=True) as transaction:
-            old = np.frombuffer(b"".join(map(transaction.get, keys)), np.float32)
+            stored = cast("Iterator[bytes]", map(transaction.get, keys))  # Every key is there.
+            old = np.frombuffer(b"".join(stored), np.float32)
             new = (old + GRADIENTS.ravel()).view(f"V{len(row)}").tolist()
             transaction.cursor().putmulti(zip(keys, new, strict=True))
 

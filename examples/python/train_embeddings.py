@@ -20,8 +20,10 @@ Rows = NDArray[np.int64]
 
 
 def initial_state() -> dict[str, NDArray[np.float32 | np.int64]]:
+    table = np.random.default_rng(0).standard_normal((ITEMS, WIDTH), np.float32)
+    table /= 10
     return {
-        "table": np.random.default_rng(0).standard_normal((ITEMS, WIDTH), np.float32) / 10,
+        "table": table,
         "squares": np.full((ITEMS, WIDTH), 1e-2, np.float32),
         "step": np.zeros((), np.int64),
     }

@@ -97,10 +97,18 @@ class Status:
 
 def entries(connection: Connection, prefix: str) -> list[Entry]:
     return [
-        Entry(name, kind, nbytes, DType(dtype) if dtype else None, shape, *rest)
-        if kind == "tensor"
-        else Entry(name, kind, nbytes, None, None, *rest)
-        for name, kind, nbytes, dtype, shape, *rest in connection.list(prefix)
+        Entry(
+            name,
+            kind,
+            nbytes,
+            DType(dtype) if kind == "tensor" and dtype else None,
+            shape if kind == "tensor" else None,
+            device,
+            lost,
+            atomic,
+            undo,
+        )
+        for name, kind, nbytes, dtype, shape, device, lost, atomic, undo in connection.list(prefix)
     ]
 
 
