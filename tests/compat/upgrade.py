@@ -272,7 +272,7 @@ def test_neither_side_of_the_release_takes_an_atomic_tensor_for_an_ordinary_one(
     old, new = machine.peer(RELEASE), machine.peer(BUILD)
     for make in ("create('t', 4, atomic=True)", "put('t', [1], atomic=True)"):
         assert new.run(f"store.{make}") == "Unsupported"
-    assert new.get("store.list()") == []
+    assert new.get("store.list()") == old.get("store.list()") == []
     machine.upgrade()
     new.do("store.create('t', 4, atomic=True)")
     assert old.run("store.open('t')") == "Unsupported"
