@@ -11,12 +11,7 @@ namespace tensord::ops {
 namespace {
 
 void check_broadcasts(const View& out, const View& operand) {
-  bool broadcasts = operand.shape.size() <= out.shape.size();
-  for (std::size_t back = 1; broadcasts && back <= operand.shape.size(); ++back) {
-    const std::int64_t size = operand.shape[operand.shape.size() - back];
-    broadcasts = size == 1 || size == out.shape[out.shape.size() - back];
-  }
-  if (!broadcasts) {
+  if (!broadcasts_to(operand.shape, out.shape)) {
     fail_invalid("the tensor has shape ", out.shape, " but the operand has shape ", operand.shape,
                  "; the operand must broadcast to the tensor");
   }

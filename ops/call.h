@@ -1,6 +1,7 @@
 // What every op does between its own checks and the strided loop.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -25,6 +26,11 @@ inline View as_bytes(View view) {
   return view;
 }
 inline Destination as_bytes(const Destination& out) { return out.seen_as(as_bytes(out.view)); }
+
+inline bool broadcasts_to(Dims from, Dims to) {
+  const auto fits = [](std::int64_t size, std::int64_t goal) { return size == 1 || size == goal; };
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(), fits);
+}
 
 // Refuses a destination such as expand() makes.
 void check_no_repeats(const View& out);

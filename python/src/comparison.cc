@@ -5,6 +5,7 @@
 
 #include "client/tensor/comparison.h"
 #include "core/cast.h"
+#include "ops/call.h"
 #include "python/src/new_array.h"
 
 namespace tensord::python {
@@ -20,13 +21,6 @@ ops::Relation to_relation(nb::handle name) {
 
 // Of any other order, NumPy's result would not be row-major.
 bool is_plain(const Tensor& tensor) { return tensor.is_contiguous() && !tensor.device().is_cuda(); }
-
-bool broadcasts(const Shape& from, const Shape& to) {
-  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),
-                                                [](std::int64_t size, std::int64_t wanted) {
-                                                  return size == 1 || size == wanted;
-                                                });
-}
 
 // One of Python's own numbers, if the dtype holds it. A real dtype may round it, as fill_ would.
 std::optional<Scalar> number_in(DType dtype, nb::handle value) {
@@ -52,7 +46,7 @@ std::optional<Operand> operand_like(const Tensor& tensor, nb::handle value) {
   if (!nb::isinstance<Tensor>(value)) return number_in(tensor.dtype(), value);
   const Tensor& other = to_tensor(value, "the operand");
   if (other.dtype() != tensor.dtype() || !is_plain(other) ||
-      !broadcasts(other.shape(), tensor.shape()))
+      !ops::broadcasts_to(other.shape(), tensor.shape()))
     return std::nullopt;
   return other;
 }
