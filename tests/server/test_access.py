@@ -11,7 +11,18 @@ from pathlib import Path
 import grpc
 import pytest
 import tensord_pb2 as pb
-from harness import DIRECT, PATIENCE, PROGRAMS, TENSORD, TOKEN, Daemon, eventually, refused, run
+from harness import (
+    DIRECT,
+    PATIENCE,
+    PROGRAMS,
+    TENSORD,
+    TOKEN,
+    Daemon,
+    eventually,
+    open_files,
+    refused,
+    run,
+)
 from tensord_pb2_grpc import TensorServiceStub
 
 STRANGER, GUESTS = 54321, 54322
@@ -28,7 +39,7 @@ def remote(launch, token_file):
 
 def test_tcp_is_off_by_default(daemon):
     process = Path(f"/proc/{daemon.process.pid}")
-    ours = {os.readlink(fd) for fd in (process / "fd").iterdir()}
+    ours = set(open_files(daemon.process.pid))
     for table in process.glob("net/tcp*"):
         assert not ours & {f"socket:[{line.split()[9]}]" for line in table.read_text().splitlines()}
 

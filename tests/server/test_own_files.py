@@ -11,7 +11,7 @@ import grpc
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, DIRECT, MIB, PATIENCE, TOKEN, Daemon, eventually, running
+from harness import BUILD, DIRECT, MIB, PATIENCE, TOKEN, Daemon, each_remaining, eventually, running
 from tensord_pb2_grpc import TensorServiceStub
 
 
@@ -160,16 +160,12 @@ def test_a_small_tensor_whose_name_was_lost_keeps_its_values(daemon):
         assert ("early" in names(daemon), "late" in names(daemon)) == (True, False)
         store.status()  # Frees what it can.
         files = state.parent.glob(f"{state.name}-*")
-        assert any(b"L" * 50_000 in path.read_bytes() for path in files)
+        assert any(b"L" * 50_000 in data for data in each_remaining(Path.read_bytes, files))
         daemon.kill()
 
 
 def catalog_bytes(state):
-    total = 0
-    for path in state.glob("catalog*"):
-        with contextlib.suppress(FileNotFoundError):
-            total += path.stat().st_blocks * 512
-    return total
+    return sum(status.st_blocks * 512 for status in each_remaining(os.stat, state.glob("catalog*")))
 
 
 def swell_and_empty(daemon):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, MIB, PATIENCE, eventually, refused
+from harness import BUILD, MIB, PATIENCE, eventually, open_files, refused
 
 
 def segment_files(daemon):
@@ -103,8 +103,7 @@ def test_their_memory_stays_while_it_is_held_and_a_purge_reaches_their_holders(d
     assert (deleted.stale, store.status().segment_count) == (True, 2)
     del deleted
     eventually(lambda: store.status().segment_count == 1)
-    descriptors = Path(f"/proc/{daemon.process.pid}/fd").iterdir()
-    assert sum(f"{daemon.state}-" in os.path.realpath(fd) for fd in descriptors) == 1
+    assert sum(f"{daemon.state}-" in file for file in open_files(daemon.process.pid)) == 1
     stop(daemon, purge=True)
     assert purged.stale
 

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
+from harness import each_remaining, open_files
 
 PAGE = mmap.PAGESIZE
 SIZE = 50_000  # Of float32: one of the largest that go into a slab.
@@ -32,7 +33,7 @@ def churn(store, name="churn"):
 
 def really_used(daemon):
     files = Path("/dev/shm").glob(f"tensord-*-{daemon.store.status().store_id:016x}-*")
-    return sum(file.stat().st_blocks * 512 for file in files)
+    return sum(status.st_blocks * 512 for status in each_remaining(Path.stat, files))
 
 
 @pytest.mark.parametrize("named", [0, 0.5, 1])
@@ -256,7 +257,7 @@ def test_a_killed_holder_holds_nothing(daemon):
 
 def edit_catalog(daemon, sql, *values):
     """Kills the daemon first."""
-    links = [link.resolve() for link in Path(f"/proc/{daemon.process.pid}/fd").iterdir()]
+    links = [Path(file) for file in open_files(daemon.process.pid)]
     daemon.kill()
     path = next(link for link in links if link.name == "catalog.db")
     with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as catalog:

@@ -1,11 +1,12 @@
 """The spare that a name keeps once it has been published again, and when that goes back."""
 
+import os
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
-from harness import MIB, PATIENCE, eventually
+from harness import MIB, PATIENCE, each_remaining, eventually
 from test_own_files import small_tmpfs  # noqa: F401
 
 
@@ -33,7 +34,8 @@ def with_spares(store, **mebibytes):
 
 
 def inodes(daemon):
-    return {file.stat().st_ino for file in daemon.state.parent.glob(daemon.state.name + "-*")}
+    files = daemon.state.parent.glob(daemon.state.name + "-*")
+    return {status.st_ino for status in each_remaining(os.stat, files)}
 
 
 def test_a_spare_is_reused_but_never_under_a_view_and_goes_with_its_name(daemon):

@@ -62,12 +62,24 @@ def refused(code, text=""):
     assert text in caught.value.details()
 
 
+def each_remaining(look, paths):
+    """What `look` finds in each file. A living daemon may remove one after it has been listed."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            found.append(look(path))
+    return found
+
+
+def open_files(pid):
+    return each_remaining(os.readlink, Path(f"/proc/{pid}/fd").iterdir())
+
+
 def state_folder(pid):
     """The folder in /dev/shm that a daemon has open. Its segments' names begin with it."""
-    for fd in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            if found := re.match(r"(/dev/shm/tensord-\w+)/", os.readlink(fd)):
-                return Path(found[1])
+    for file in open_files(pid):
+        if found := re.match(r"(/dev/shm/tensord-\w+)/", file):
+            return Path(found[1])
     raise AssertionError("the daemon has no folder in /dev/shm")
 
 
