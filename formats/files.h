@@ -4,11 +4,11 @@
 #include <memory>
 #include <span>
 
-#include "formats/atomic_file.h"
 #include "formats/locate.h"
 #include "formats/skip.h"
 #include "formats/source.h"
 #include "formats/ties.h"
+#include "os/atomic_file.h"
 
 namespace tensord::formats {
 

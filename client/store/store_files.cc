@@ -52,7 +52,7 @@ bool needs_python_to_save(const std::string& path, const std::string& format) {
 }
 
 void replace_file(const std::string& path, const std::function<void(int)>& write) {
-  formats::AtomicFile file(path);
+  AtomicFile file(path);
   write(file.fd());
   file.commit();
 }

@@ -5,9 +5,9 @@
 #include <memory>
 #include <span>
 
-#include "formats/atomic_file.h"
 #include "formats/skip.h"
 #include "formats/source.h"
+#include "os/atomic_file.h"
 
 namespace tensord::formats {
 

@@ -1,4 +1,4 @@
-#include "formats/atomic_file.h"
+#include "os/atomic_file.h"
 
 #include <fcntl.h>
 #include <linux/limits.h>
@@ -11,7 +11,7 @@
 #include "core/fail.h"
 #include "os/random.h"
 
-namespace tensord::formats {
+namespace tensord {
 namespace {
 
 constexpr const char* kAclAttribute = "system.posix_acl_access";
@@ -88,4 +88,4 @@ void AtomicFile::commit() {
   if (const Fd folder{open(folder_.c_str(), O_RDONLY | O_CLOEXEC)}) fsync(folder.get());
 }
 
-}  // namespace tensord::formats
+}  // namespace tensord

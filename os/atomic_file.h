@@ -5,7 +5,7 @@
 
 #include "os/file.h"
 
-namespace tensord::formats {
+namespace tensord {
 
 // A file that replaces `path` whole or not at all. Where the file system allows, it has no name
 // until commit(), so even a killed writer leaves nothing behind.
@@ -35,4 +35,4 @@ class AtomicFile {
   Fd fd_;
 };
 
-}  // namespace tensord::formats
+}  // namespace tensord
