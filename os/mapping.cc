@@ -64,9 +64,7 @@ Mapping::~Mapping() {
 void Mapping::prefault() const noexcept { prefault_pages({data_, size_}); }
 
 void Mapping::make_copy_on_write(int fd, std::uint64_t offset) const {
-  if (mmap(data_, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd,
-           static_cast<off_t>(offset)) == MAP_FAILED)
-    fail_os("cannot map ", format_bytes(size_));
+  map_copy_on_write_at({data_, size_}, fd, offset);
 }
 
 bool Mapping::has_copies() const {
@@ -88,6 +86,12 @@ bool Mapping::has_copies() const {
     left -= words.size();
   }
   return false;
+}
+
+void map_copy_on_write_at(std::span<std::byte> pages, int fd, std::uint64_t offset) {
+  if (mmap(pages.data(), pages.size(), PROT_READ | PROT_WRITE,
+           MAP_PRIVATE | MAP_NORESERVE | MAP_FIXED, fd, static_cast<off_t>(offset)) == MAP_FAILED)
+    fail_os("cannot map ", format_bytes(pages.size()));
 }
 
 // Adding 0 is a write that loses no other thread's.

@@ -49,6 +49,9 @@ class Mapping {
   std::size_t size_ = 0;
 };
 
+// Puts a copy-on-write mapping in the place of whole pages that show the file from `offset` on.
+void map_copy_on_write_at(std::span<std::byte> pages, int fd, std::uint64_t offset);
+
 // Makes these bytes of a copy-on-write mapping stop following its file. Other threads may be
 // reading and writing them.
 void copy_pages(std::span<std::byte> bytes) noexcept;

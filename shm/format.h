@@ -19,16 +19,25 @@ using SegmentId = std::uint64_t;  // Random, not 0, and never used again.
 using SessionId = std::uint64_t;  // 60 random bits, not 0.
 
 inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd', '\0'};
-// Only an atomic segment has the second, so that a release which would not log refuses it.
+// Only an atomic segment has the second, so that a release which would not log refuses it. The
+// daemon changes either to the third when it *seals* a bundle, to which nobody may write from then
+// on.
 inline constexpr std::uint32_t kPlainFormat = 1;
 inline constexpr std::uint32_t kAtomicFormat = 2;
-inline constexpr std::uint32_t kNewestFormat = kAtomicFormat;
+inline constexpr std::uint32_t kSealedFormat = 3;
+inline constexpr std::uint32_t kNewestFormat = kSealedFormat;
 
 // How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for the first two.
 // Only a header has kPurged, and a slab's then speaks for all its names.
 enum Retirement : std::uint32_t { kDeleted = 1, kReplaced = 2, kPurged = 3 };
 
-// Written by the daemon before anyone maps the segment. Only `retired` and `epoch` change later.
+// What a header has room for of a bundle's version. It is never 0.
+constexpr std::uint32_t short_version(std::uint64_t version) noexcept {
+  return static_cast<std::uint32_t>(version % UINT32_MAX) + 1;
+}
+
+// Written by the daemon before anyone maps the segment. Only `format_version`, `retired`, `epoch`
+// and `reinstated_as` change later.
 struct Header {
   std::array<char, 8> magic = kMagic;
   std::uint32_t format_version = kPlainFormat;
@@ -39,7 +48,8 @@ struct Header {
   std::uint32_t retired = 0;      // A Retirement, once its one name has gone.
   std::uint32_t is_sparse = 0;    // 1 for the slabs that shm/holds.h describes.
   std::uint32_t epoch = 0;        // Of those too.
-  std::uint32_t reserved = 0;
+  // Once a rollback has given a bundle its name back, and cleared `retired`: its short_version().
+  std::uint32_t reinstated_as = 0;
   std::uint64_t undo_bytes = 0;  // How much of the data its log can hold. 0 unless it is atomic.
 };
 

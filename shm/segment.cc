@@ -49,8 +49,9 @@ Header read_header(int fd, SegmentId id) {
          " but this release reads up to ", kNewestFormat, "; upgrade tensord");
   }
   const Header expected = make_header(id, header.lock_count, header.data_bytes, header.undo_bytes);
-  if (header.format_version != expected.format_version || header.id != id ||
-      header.lock_count > kMaxLocks || header.data_bytes > kMaxBytes ||
+  if ((header.format_version != expected.format_version &&
+       header.format_version != kSealedFormat) ||
+      header.id != id || header.lock_count > kMaxLocks || header.data_bytes > kMaxBytes ||
       header.data_offset != expected.data_offset || header.data_bytes != expected.data_bytes ||
       header.undo_bytes != expected.undo_bytes ||
       (header.is_sparse != 0 && header.lock_count != kSparseLocks)) {
@@ -118,13 +119,22 @@ std::uint32_t Segment::next_cell(std::uint32_t index) const noexcept {
 }
 
 std::uint32_t Segment::retired() const noexcept {
-  auto* const shared = reinterpret_cast<Header*>(control_.data());
-  return std::atomic_ref(shared->retired).load(std::memory_order_acquire);
+  return std::atomic_ref(shared_header().retired).load(std::memory_order_acquire);
+}
+
+// In this order, since a rollback writes them in the other.
+bool Segment::is_bound_as(std::uint64_t version) const noexcept {
+  if (retired() != 0) return false;
+  const std::uint32_t reinstated_as = std::atomic_ref(shared_header().reinstated_as).load();
+  return reinstated_as == 0 || reinstated_as == short_version(version);
+}
+
+void Segment::make_writes_private(int fd) const {
+  map_copy_on_write_at(data_, fd, header_.data_offset);
 }
 
 bool Segment::is_void() const noexcept {
-  auto* const shared = reinterpret_cast<Header*>(control_.data());
-  return header_.is_sparse != 0 && std::atomic_ref(shared->epoch).load() != header_.epoch;
+  return header_.is_sparse != 0 && std::atomic_ref(shared_header().epoch).load() != header_.epoch;
 }
 
 }  // namespace tensord::shm

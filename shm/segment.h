@@ -104,10 +104,23 @@ class Segment {
 
   std::uint32_t retired() const noexcept;  // A Retirement, or 0.
 
+  // Whether its bundle's name still stands for it, as that version.
+  bool is_bound_as(std::uint64_t version) const noexcept;
+
+  bool is_sealed() const noexcept {
+    return std::atomic_ref(shared_header().format_version).load() == kSealedFormat;
+  }
+
+  // For a writable mapping on the host, of what has been sealed since: views of it stay valid, but
+  // what is written through them is seen by nobody else. `fd` is the segment's file.
+  void make_writes_private(int fd) const;
+
   // Whether the header's epoch has been raised since this mapping was made.
   bool is_void() const noexcept;
 
  private:
+  Header& shared_header() const noexcept { return *reinterpret_cast<Header*>(control_.data()); }
+
   Header header_;  // A checked copy: anyone can write to the shared one.
   SegmentKey key_;
   MapMode access_;

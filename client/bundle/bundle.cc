@@ -79,7 +79,7 @@ const Metadata& Bundle::metadata() const {
   return impl_->metadata.get([this] { return impl_->contents.metadata(); });
 }
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
-bool Bundle::stale() const noexcept { return impl_->segment->retired() != 0; }
+bool Bundle::stale() const noexcept { return !impl_->segment->is_bound_as(impl_->version); }
 bool Bundle::atomic() const noexcept { return impl_->segment->is_atomic(); }
 std::vector<Bundle::Item>::const_iterator Bundle::begin() const { return items_of(*impl_).begin(); }
 std::vector<Bundle::Item>::const_iterator Bundle::end() const { return items_of(*impl_).end(); }
@@ -122,8 +122,11 @@ const Bundle& StagedBundle::members() const { return checked(staging_).members; 
 
 std::uint64_t StagedBundle::commit() {
   internal::Staging& staging = checked(staging_);
-  return internal::operation("commit", staging.members.name(),
-                             [&] { return staging.draft.commit(true, staging.if_version); });
+  return internal::operation("commit", staging.members.name(), [&] {
+    const std::uint64_t version = staging.draft.commit(true, staging.if_version);
+    staging.draft.protect_if_sealed();
+    return version;
+  });
 }
 
 StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,

@@ -190,6 +190,7 @@ std::uint64_t Store::publish(std::string_view name,
                              const std::vector<std::pair<std::string, Operand>>& tensors,
                              const PublishOptions& options) const {
   return internal::operation("publish", name, [&] {
+    const RetentionChange retention = internal::retention_for(options);
     std::deque<internal::Operands> operands(tensors.size());
     std::vector<ops::View> sources;
     std::vector<shm::LockRequest> requests;
@@ -210,7 +211,7 @@ std::uint64_t Store::publish(std::string_view name,
       const shm::LockSet locks = internal::lock_for_op(requests);
       plan.fill(draft);
     }
-    return draft.commit(true, options.if_version);
+    return draft.commit(true, options.if_version, retention);
   });
 }
 

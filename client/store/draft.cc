@@ -91,12 +91,19 @@ Bundle Draft::bundle() const {
   return make_bundle(store_, name_, {kind_, 0, allocated_.segment, contents_});
 }
 
-std::uint64_t Draft::commit(bool overwrite, std::optional<std::uint64_t> if_version) {
+std::uint64_t Draft::commit(bool overwrite, std::optional<std::uint64_t> if_version,
+                            const RetentionChange& retention) {
   if (committed_) fail_invalid("it has been committed already");
   const std::uint64_t version =
-      store_->commit(name_, kind_, allocated_, contents_, overwrite, if_version);
+      store_->commit(name_, kind_, allocated_, contents_, overwrite, if_version, retention);
   committed_ = true;
   return version;
+}
+
+void Draft::protect_if_sealed() const {
+  const shm::Segment& segment = *allocated_.segment;
+  if (segment.is_sealed() && segment.external() == nullptr)
+    segment.make_writes_private(store_->open_data(segment, 0, segment.data().size()).get());
 }
 
 void Draft::commit_all(std::span<const Draft> drafts, bool overwrite) {

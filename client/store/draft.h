@@ -44,7 +44,11 @@ class Draft {
   Bundle bundle() const;
 
   // Binds the name atomically, and returns the version. Can succeed only once.
-  std::uint64_t commit(bool overwrite = true, std::optional<std::uint64_t> if_version = {});
+  std::uint64_t commit(bool overwrite = true, std::optional<std::uint64_t> if_version = {},
+                       const RetentionChange& retention = {});
+
+  // For whoever may have kept views of a bundle that commit() has sealed, and could write to them.
+  void protect_if_sealed() const;
 
   // Binds the names of what many() has made: all of them, or none.
   static void commit_all(std::span<const Draft> drafts, bool overwrite);

@@ -82,6 +82,9 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
     Attached attached{kind, reference.version(),
                       client::attach(store.link(), reference.segment(), access),
                       proto::decode(reference.contents())};
+    // A staged bundle's reference may be claimed after the commit.
+    if (attached.segment && access == MapMode::kReadWrite && attached.segment->is_sealed())
+      attached.segment = client::attach(store.link(), reference.segment(), MapMode::kReadOnly);
     if (attached.segment)
       attached.segment = client::hold(store.link(), attached.segment, attached.contents);
     if (!attached.segment) {

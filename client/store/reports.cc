@@ -47,7 +47,12 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
                          listing.device(),
                          listing.lost(),
                          listing.atomic(),
-                         listing.undo_bytes()});
+                         listing.undo_bytes(),
+                         std::max(listing.keep(), 1U),
+                         listing.persist(),
+                         listing.evictable(),
+                         listing.disk_version(),
+                         listing.only_on_disk()});
     }
     request.set_page_token(response.next_page_token());
   } while (limit == 0 && !request.page_token().empty());
@@ -80,7 +85,10 @@ Status StoreImpl::status() {
           response.daemon_bytes(),
           response.catalog_bytes(),
           response.shm_free_bytes(),
-          response.shm_others_bytes()};
+          response.shm_others_bytes(),
+          response.earlier_bytes(),
+          response.data_dir(),
+          response.disk_bytes()};
 }
 
 LockReport StoreImpl::locks(std::string_view prefix) {

@@ -25,9 +25,17 @@ void check_prefix(std::string_view prefix) {
 
 MapMode access_for(bool readonly) { return readonly ? MapMode::kReadOnly : MapMode::kReadWrite; }
 
+void check_not_sealed(const Attached& attached) {
+  if (attached.segment->access() == MapMode::kReadOnly || !attached.segment->is_sealed()) return;
+  fail(ErrorCode::kPermissionDenied,
+       "a bundle with keep, persist or evictable can only be read; open it with readonly, or "
+       "publish a new version");
+}
+
 Tensor tensor_from(const std::shared_ptr<internal::StoreImpl>& store, std::string_view name,
                    Attached attached) {
   internal::check_kind(attached, EntryKind::kTensor, name);
+  check_not_sealed(attached);
   return make_tensor(store, std::move(attached.segment), std::string(name),
                      std::move(attached.contents.members.at(0)));
 }
@@ -214,9 +222,10 @@ std::vector<Entry> Store::list(std::string_view prefix) const {
 Bundle Store::bundle(std::string_view name, const BundleOptions& options) const {
   return operation("bundle", name, [&] {
     check_name(name);
-    Attached attached =
-        impl_->open(name, access_for(options.readonly), options.newer_than, options.timeout);
+    Attached attached = impl_->open(name, access_for(options.readonly), options.newer_than,
+                                    options.timeout, options.version);
     internal::check_kind(attached, EntryKind::kBundle, name);
+    check_not_sealed(attached);
     return make_bundle(impl_, name, std::move(attached));
   });
 }

@@ -62,6 +62,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
   return internal::operation("load", name, [&] {
     check_name(name);
     const internal::Place place = internal::place_for(options.device, options);
+    const RetentionChange retention = internal::retention_for(options);
     return with_context(quote(path), [&] {
       const formats::Located located = formats::locate(path);
       if (located.format == formats::Format::kPyTorch && options.load_pytorch)
@@ -83,7 +84,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
                               {kind, std::move(sizes), std::move(members), source->metadata}, place,
                               has_gaps ? internal::Initial::kZeros : internal::Initial::kAnything);
         if (loader.fill([&](std::size_t member) { return draft.member_view(member); }, on_progress))
-          return draft.commit();
+          return draft.commit(true, {}, retention);
       }
     });
   });

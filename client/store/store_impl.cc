@@ -23,6 +23,11 @@ namespace {
 // Far slower than any machine allocates.
 Timeout time_to_allocate(double bytes) { return std::chrono::duration<double>(bytes / 50e6); }
 
+// Likewise for a bundle that is only on disk.
+Timeout time_to_read(std::uint64_t bytes) {
+  return std::chrono::duration<double>(static_cast<double>(bytes) / 5e6);
+}
+
 // Likewise for a bundle's members.
 Timeout time_to_describe(std::size_t members) {
   return std::chrono::duration<double>(static_cast<double>(members) / 20e3);
@@ -264,15 +269,24 @@ std::shared_ptr<const shm::Segment> StoreImpl::current_slab(const std::string& p
 
 std::uint64_t StoreImpl::commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                                 const Contents& contents, bool overwrite,
-                                std::optional<std::uint64_t> if_revision) {
+                                std::optional<std::uint64_t> if_revision,
+                                const RetentionChange& retention) {
   v1::CommitRequest request;
   encode_commit(name, kind, allocated, contents, overwrite, request);
   if (if_revision) request.set_if_revision(*if_revision);
+  if (retention.keep) request.set_keep(*retention.keep);
+  if (retention.persist) request.set_persist(*retention.persist);
+  if (retention.evictable) request.set_evictable(*retention.evictable);
   request.set_request_id(random_u64());
   v1::CommitResponse response;
   crash_point("a client has filled");
   link_.call("Commit", request, response, {time_to_describe(contents.members.size())});
   crash_point("a client has committed");
+  if (retention.applied_to({}).seals() && !allocated.segment->is_sealed()) {
+    fail(ErrorCode::kUnsupported,
+         "it was published without keep, persist and evictable, for which the daemon is too old; "
+         "restart it");
+  }
   return response.revision();
 }
 
@@ -286,11 +300,12 @@ void StoreImpl::commit_many(std::span<const NewTensor> tensors, bool overwrite) 
 }
 
 Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t newer_than,
-                         Timeout timeout) {
+                         Timeout timeout, std::optional<std::uint64_t> version) {
   const Deadline deadline(timeout);
   v1::OpenRequest request;
   request.set_name(std::string(address));
   request.set_newer_than(newer_than);
+  if (version) request.set_version(*version);
   request.set_omit_shm_name(true);
   request.set_tracks_holds(true);
   const auto set_wait = [&] { request.set_wait_micros(wait_micros(timeout, deadline)); };
@@ -302,10 +317,14 @@ Attached StoreImpl::open(std::string_view address, MapMode access, std::uint64_t
   };
   const client::DeliveryOptions delivery{std::cref(set_mailbox), std::cref(on_delivery)};
   for (wire::PackedOpenResponse response;;) {
+    request.set_only_if_in_memory(response.bytes_to_read() == 0);
     link_.call("Open", request, response,
-               {.allowance = timeout,
+               {.allowance = client::sum(timeout, time_to_read(response.bytes_to_read())),
                 .before_attempt = std::cref(set_wait),
                 .delivery = wants_delivery_ ? &delivery : nullptr});
+    if (response.bytes_to_read() != 0) continue;
+    if (version && response.entry().revision() != *version)
+      fail(ErrorCode::kUnsupported, "the daemon is too old to keep versions; restart it");
     std::optional<Attached> attached = attach_entry(*response.mutable_entry(), access);
     if (!attached) continue;
     delivered.reset();
@@ -324,6 +343,7 @@ std::vector<Attached> StoreImpl::open_many(std::span<const std::string> addresse
   v1::OpenManyResponse response;
   std::vector<Attached> all;
   const auto attach_all = [&] {
+    if (response.bytes_to_read() != 0) return false;
     if (std::cmp_not_equal(response.entries_size(), addresses.size()))
       fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
     all.clear();
@@ -337,8 +357,9 @@ std::vector<Attached> StoreImpl::open_many(std::span<const std::string> addresse
   };
   const Timeout allowance = client::sum(timeout, time_to_describe(addresses.size()));
   for (; all.size() < addresses.size(); request.set_keep(true)) {
+    request.set_only_if_in_memory(response.bytes_to_read() == 0);
     link_.call("OpenMany", request, response,
-               {.allowance = allowance,
+               {.allowance = client::sum(allowance, time_to_read(response.bytes_to_read())),
                 .before_attempt = std::cref(set_wait),
                 .on_response = std::cref(attach_all)});
   }

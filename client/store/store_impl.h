@@ -14,6 +14,7 @@
 #include "client/store/recent_slabs.h"
 #include "core/contents.h"
 #include "core/fail.h"
+#include "core/retention.h"
 #include "shm/segment.h"
 
 namespace tensord::internal {
@@ -65,6 +66,13 @@ Place place_for(const Device& device, const Options& options) {
   return {device, options.cuda_sharing, options.atomic, options.undo_bytes};
 }
 
+// From those of publish() or load().
+template <typename Options>
+RetentionChange retention_for(const Options& options) {
+  return {options.keep ? std::optional(checked_keep(*options.keep)) : std::nullopt, options.persist,
+          options.evictable};
+}
+
 enum class Initial { kZeros, kAnything };
 
 // Thread-safe.
@@ -106,12 +114,12 @@ class StoreImpl {
 
   std::uint64_t commit(std::string_view name, EntryKind kind, const Allocated& allocated,
                        const Contents& contents, bool overwrite,
-                       std::optional<std::uint64_t> if_revision);
+                       std::optional<std::uint64_t> if_revision, const RetentionChange& retention);
 
   void commit_many(std::span<const NewTensor> tensors, bool overwrite);
 
-  Attached open(std::string_view address, MapMode access, std::uint64_t newer_than,
-                Timeout timeout);
+  Attached open(std::string_view address, MapMode access, std::uint64_t newer_than, Timeout timeout,
+                std::optional<std::uint64_t> version = {});
   // What is not a tensor has only its kind.
   std::vector<Attached> open_many(std::span<const std::string> addresses, MapMode access,
                                   Timeout timeout);

@@ -63,7 +63,8 @@ struct OpenOptions {
 struct BundleOptions {
   std::uint64_t newer_than = 0;
   Timeout timeout = kNoWait;  // How long to wait for the name, or for a newer version.
-  bool readonly = true;
+  bool readonly = true;       // One that has keep, persist or evictable cannot be written.
+  std::optional<std::uint64_t> version{};  // One that is kept, instead of the present one.
 };
 
 // What is left unset is 8 slots and kBlock for a new channel, and anything for an existing one.
@@ -100,6 +101,14 @@ struct PublishOptions {
   CudaSharing cuda_sharing = CudaSharing::kDefault;
   bool atomic = false;  // These two are as in StageOptions.
   std::optional<std::uint64_t> undo_bytes{};
+  // These three stay with the name until a later call gives them again. With any but 1, false and
+  // false, nobody can write to the bundle, so a version is always what was published.
+  std::optional<std::int64_t> keep{};  // How many versions stay in memory, with the present one.
+  // The daemon writes versions to its --data-dir in the background, and serves the last complete
+  // one after a reboot. Only for host memory.
+  std::optional<bool> persist{};
+  // When memory is short and nobody maps it, the name may go. With `persist`, only its memory goes.
+  std::optional<bool> evictable{};
 };
 
 struct LoadOptions {
@@ -120,6 +129,9 @@ struct LoadOptions {
   std::vector<std::string> skip{};
   bool atomic = false;  // These two are as in StageOptions.
   std::optional<std::uint64_t> undo_bytes{};
+  std::optional<std::int64_t> keep{};  // These three are as in PublishOptions.
+  std::optional<bool> persist{};
+  std::optional<bool> evictable{};
 };
 
 struct SaveOptions {

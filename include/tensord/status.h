@@ -32,6 +32,11 @@ struct Entry {
   bool lost = false;   // Its memory on a GPU went with an earlier daemon.
   bool atomic = false;
   std::uint64_t undo_bytes = 0;  // If so, the most that one write may change.
+  std::int64_t keep = 1;         // These three are as in PublishOptions.
+  bool persist = false;
+  bool evictable = false;
+  std::uint64_t disk_version = 0;  // The one that a reboot would leave, or 0.
+  bool only_on_disk = false;       // It takes no memory, and is read back when it is opened.
 };
 
 struct GpuStatus {
@@ -88,6 +93,9 @@ struct Status {
   std::uint64_t catalog_bytes = 0;  // With daemon_bytes, it has the descriptions.
   std::uint64_t shm_free_bytes = 0;
   std::uint64_t shm_others_bytes = 0;  // What other programs and stores have of /dev/shm.
+  std::uint64_t earlier_bytes = 0;     // The part of used_bytes that is earlier versions.
+  std::string data_dir{};              // The daemon's --data-dir, if it has one.
+  std::uint64_t disk_bytes = 0;        // The bundles' files there.
 };
 
 // One holder's lock on a tensor, or on members of a bundle.

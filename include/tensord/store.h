@@ -52,7 +52,8 @@ class TENSORD_API Store {
   Bundle claim_bundle(const std::string& reference) const;
   Channel claim_channel(const std::string& reference) const;
 
-  // Deletes a name. Its holders keep the memory until the last of them has gone.
+  // Deletes a name, with its earlier versions and its file. Its holders keep the memory until the
+  // last of them has gone.
   void remove(std::string_view name) const;
 
   // In the byte order of the names.
@@ -72,6 +73,18 @@ class TENSORD_API Store {
   std::uint64_t publish(std::string_view name,
                         const std::vector<std::pair<std::string, Operand>>& tensors,
                         const PublishOptions& options = {}) const;
+
+  // A bundle's versions that are kept, oldest first. The last is the present one.
+  std::vector<std::uint64_t> versions(std::string_view name) const;
+
+  // Publishes a kept version again, by default the one before the present one, without a copy.
+  // Returns the new version, which is higher than any before.
+  std::uint64_t rollback(std::string_view name,
+                         std::optional<std::uint64_t> version = std::nullopt) const;
+
+  // Waits until the present version of a bundle with `persist`, or a later one, is on disk, and
+  // returns that. A full disk is OutOfMemory, and a read-only one PermissionDenied.
+  std::uint64_t flush(std::string_view name, Timeout timeout = kForever) const;
 
   // The bundle of that name. If there is none, one of the racing callers runs its `publish`, which
   // must publish the name, while the others wait. If that throws or dies, another takes over.
@@ -126,7 +139,7 @@ class TENSORD_API Store {
   void ping() const;
 
   // Returns once the daemon has stopped. Without `purge`, the next daemon on this socket serves the
-  // tensors again.
+  // tensors again. What has `persist` is written to disk first, and stays there in either case.
   void shutdown(bool purge = false) const;
 
   // Stops and purges a temporary store now, if this process made it. Otherwise does nothing.

@@ -28,15 +28,31 @@ StageOptions to_options(const nb::dict& metadata, Handle if_version) {
   return options;
 }
 
+// From (keep, persist, evictable).
+template <typename Options>
+void set_retention(Options& options, const nb::tuple& retention) {
+  if (nb::isinstance<nb::bool_>(retention[0]))
+    raise_wrong_type("keep", "a number of versions", retention[0]);
+  if (!retention[0].is_none()) options.keep = to_integer(retention[0], "keep");
+  if (!retention[1].is_none()) options.persist = to_flag(retention[1]);
+  if (!retention[2].is_none()) options.evictable = to_flag(retention[2]);
+}
+
+std::optional<std::uint64_t> to_optional_version(Handle value) {
+  return value.is_none() ? std::nullopt : std::optional(to_version(value, "the version"));
+}
+
 // `tensors` maps keys to descriptions.
 std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
                       const nb::dict& metadata, Handle if_version, Handle dtype, Handle device,
-                      Handle sharing, Handle atomic, Handle undo_bytes) {
+                      Handle sharing, Handle atomic, Handle undo_bytes,
+                      const nb::tuple& retention) {
   const StageOptions staging = to_options(metadata, if_version);
   PublishOptions options{
       to_optional_device(device), staging.metadata, staging.if_version,       std::nullopt,
       to_sharing(sharing),        to_flag(atomic),  to_undo_bytes(undo_bytes)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
+  set_retention(options, retention);
   std::vector<Argument> sources;
   std::vector<std::pair<std::string, Operand>> members;
   for (const auto& [key, description] : tensors)
@@ -61,11 +77,28 @@ StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
 }
 
 Bundle open_bundle(const Store& store, Handle name, Handle newer_than, Handle timeout,
-                   Handle readonly) {
+                   Handle readonly, Handle version) {
   const BundleOptions options{newer_than.is_none() ? 0 : to_version(newer_than, "newer_than"),
-                              to_timeout(timeout), to_flag(readonly)};
+                              to_timeout(timeout), to_flag(readonly), to_optional_version(version)};
   return call(Work::kLong,
               [&, text = to_text(name, "the name")] { return store.bundle(text, options); });
+}
+
+std::vector<std::uint64_t> versions(const Store& store, Handle name) {
+  return call(Work::kLong, [&, text = to_text(name, "the name")] { return store.versions(text); });
+}
+
+std::uint64_t rollback(const Store& store, Handle name, Handle version) {
+  return call(Work::kLong,
+              [&, text = to_text(name, "the name"), to = to_optional_version(version)] {
+                return store.rollback(text, to);
+              });
+}
+
+std::uint64_t flush(const Store& store, Handle name, Handle timeout) {
+  return call(Work::kLong, [&, text = to_text(name, "the name"), limit = to_timeout(timeout)] {
+    return store.flush(text, limit);
+  });
 }
 
 nb::dict metadata_of(const Bundle& bundle, std::string_view prefix) {
@@ -98,7 +131,8 @@ Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publi
 // Returns the version and the warnings. A PyTorch checkpoint is left to the caller, who gets a list
 // of its files, each as (path, keys).
 nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
-                Handle sharing, const nb::list& skip, Handle atomic, Handle undo_bytes) {
+                Handle sharing, const nb::list& skip, Handle atomic, Handle undo_bytes,
+                const nb::tuple& retention) {
   std::vector<std::string> warnings;
   std::optional<std::vector<Shard>> pickles;
   LoadOptions options{.device = to_text(device, "the device"),
@@ -106,6 +140,7 @@ nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle d
                       .cuda_sharing = to_sharing(sharing),
                       .atomic = to_flag(atomic),
                       .undo_bytes = to_undo_bytes(undo_bytes)};
+  set_retention(options, retention);
   for (const Handle key : skip) options.skip.push_back(to_text(key, "each key to skip"));
   options.load_pytorch = [&](const std::vector<Shard>& files) {
     pickles = files;
@@ -160,16 +195,19 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
 
   connection
       .def("publish", publish, value, nb::arg(), nb::arg(), value, value, value, value, value,
-           value)
+           value, nb::arg())
       .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value, value, value)
-      .def("bundle", open_bundle, value, value, value, value)
+      .def("bundle", open_bundle, value, value, value, value, value)
+      .def("versions", versions, value)
+      .def("rollback", rollback, value, value)
+      .def("flush", flush, value, value)
       .def("get_or_publish", get_or_publish, value, nb::arg(), value)
       .def("claim_bundle",
            [](const Store& self, const nb::bytes& reference) {
              return call(Work::kLong,
                          [&, bytes = to_bytes(reference)] { return self.claim_bundle(bytes); });
            })
-      .def("load", load, value, nb::arg(), value, value, value, nb::arg(), value, value)
+      .def("load", load, value, nb::arg(), value, value, value, nb::arg(), value, value, nb::arg())
       .def(
           "save",
           [](const Store& self, Handle name, const nb::bytes& path, Handle format) {

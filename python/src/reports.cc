@@ -14,7 +14,8 @@ nb::list list(const Store& store, nb::handle prefix) {
     rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
                                entry.dtype == DType{} ? "" : to_string(entry.dtype),
                                to_tuple(entry.shape), entry.device, entry.lost, entry.atomic,
-                               entry.undo_bytes));
+                               entry.undo_bytes, entry.keep, entry.persist, entry.evictable,
+                               entry.disk_version, entry.only_on_disk));
   }
   return rows;
 }
@@ -41,7 +42,8 @@ nb::tuple status(const Store& store) {
                         s.stranded_bytes, s.pooled_bytes, s.tensor_count, s.bundle_count,
                         s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus,
                         holder_rows(s.holders), s.pinned_bytes, s.description_bytes, s.daemon_bytes,
-                        s.catalog_bytes, s.shm_free_bytes, s.shm_others_bytes);
+                        s.catalog_bytes, s.shm_free_bytes, s.shm_others_bytes, s.disk_bytes,
+                        s.earlier_bytes, from_bytes(s.data_dir));
 }
 
 }  // namespace

@@ -430,6 +430,7 @@ class Connection:
         sharing: str | None,
         atomic: bool,
         undo_bytes: int | str | None,
+        retention: tuple[int | None, bool | None, bool | None],
         /,
     ) -> int: ...
     def stage(
@@ -445,8 +446,17 @@ class Connection:
         /,
     ) -> Staging: ...
     def bundle(
-        self, name: str, newer_than: int | None, timeout: float | None, readonly: bool, /
+        self,
+        name: str,
+        newer_than: int | None,
+        timeout: float | None,
+        readonly: bool,
+        version: int | None,
+        /,
     ) -> Members: ...
+    def versions(self, name: str, /) -> builtins.list[int]: ...
+    def rollback(self, name: str, version: int | None, /) -> int: ...
+    def flush(self, name: str, timeout: float | None, /) -> int: ...
     def get_or_publish(
         self, name: str, publish: Callable[[], None], timeout: float | None, /
     ) -> Members: ...
@@ -471,6 +481,7 @@ class Connection:
         skip: builtins.list[str],
         atomic: bool,
         undo_bytes: int | str | None,
+        retention: tuple[int | None, bool | None, bool | None],
         /,
     ) -> tuple[int, builtins.list[str]] | builtins.list[Shard]: ...
     def save(self, name: str, path: bytes, format: str, /) -> None: ...
@@ -547,6 +558,11 @@ class Connection:
             bool,
             bool,
             int,
+            int,
+            bool,
+            bool,
+            int,
+            bool,
         ]
     ]: ...
     def status(
@@ -573,6 +589,9 @@ class Connection:
         int,
         int,
         int,
+        int,
+        int,
+        bytes,
     ]: ...
     def holders(self) -> builtins.list[_Holder]: ...
     def shutdown(self, purge: bool, /) -> None: ...

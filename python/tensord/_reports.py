@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -15,6 +16,8 @@ class Entry:
 
     `device` is "cpu" or a GPU's UUID. If `lost`, its memory there went with an earlier daemon.
     If it is `atomic`, `undo_bytes` is the most that one write may change.
+    `keep`, `persist` and `evictable` are as publish() set them. `disk_version` is the one that a
+    reboot would leave, or 0. What is `only_on_disk` takes no memory until it is opened.
     If only a newer library knows its kind, that is "unknown"; if its dtype, that is None.
     """
 
@@ -27,6 +30,11 @@ class Entry:
     lost: bool = False
     atomic: bool = False
     undo_bytes: int = 0
+    keep: int = 1
+    persist: bool = False
+    evictable: bool = False
+    disk_version: int = 0
+    only_on_disk: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,10 +74,11 @@ class Status:
     small tensors beside living ones. `holders` are the ten largest holders of what has no name.
     Apart from it are `pooled_bytes`, kept for reuse, and `description_bytes`: names, keys,
     shapes and metadata, which also count against the limit. Those are all of host memory.
-    `store_id` differs between daemons, and lasts until a purge.
+    `earlier_bytes` is the part of `used_bytes` that earlier versions take. `store_id` differs
+    between daemons, and lasts until a purge.
 
-    The last four change by themselves, so == ignores them: the daemon's resident memory, its
-    catalog's size, and what is free in /dev/shm or taken by others.
+    Five change by themselves, so == ignores them: the daemon's resident memory, its catalog's size,
+    what is free in /dev/shm or taken by others, and the size of the files in its `data_dir`.
     """
 
     version: str
@@ -93,29 +102,28 @@ class Status:
     catalog_bytes: int = field(default=0, compare=False)
     shm_free_bytes: int = field(default=0, compare=False)
     shm_others_bytes: int = field(default=0, compare=False)
+    disk_bytes: int = field(default=0, compare=False)
+    earlier_bytes: int = 0
+    data_dir: str | None = None
 
 
 def entries(connection: Connection, prefix: str) -> list[Entry]:
     return [
         Entry(
-            name,
-            kind,
-            nbytes,
-            DType(dtype) if kind == "tensor" and dtype else None,
-            shape if kind == "tensor" else None,
-            device,
-            lost,
-            atomic,
-            undo,
+            *row[:3],
+            DType(row[3]) if row[1] == "tensor" and row[3] else None,
+            row[4] if row[1] == "tensor" else None,
+            *row[5:],
         )
-        for name, kind, nbytes, dtype, shape, device, lost, atomic, undo in connection.list(prefix)
+        for row in connection.list(prefix)
     ]
 
 
 def status(connection: Connection) -> Status:
     fields = connection.status()
     gpus = tuple(GpuStatus(*gpu) for gpu in fields[13])
-    return Status(*fields[:13], gpus, tuple(Holder(*row) for row in fields[14]), *fields[15:])
+    largest = tuple(Holder(*row) for row in fields[14])
+    return Status(*fields[:13], gpus, largest, *fields[15:23], os.fsdecode(fields[23]) or None)
 
 
 def holders(connection: Connection) -> list[Holder]:

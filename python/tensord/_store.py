@@ -202,6 +202,9 @@ class Store:
         skip: str | Iterable[str] = (),
         atomic: bool = False,
         undo_bytes: int | str | None = None,
+        keep: int | None = None,
+        persist: bool | None = None,
+        evictable: bool | None = None,
     ) -> int:
         """Creates or replaces a bundle with a copy of a dict or a module. Returns its version.
 
@@ -210,6 +213,11 @@ class Store:
         value that cannot be stored is Unsupported, unless `skip` has its key or one above it.
         `if_version`, `atomic` and `undo_bytes` are as for stage(). The device is the tensors' own
         by default.
+
+        `keep` is how many versions stay in memory, with the present one. With `persist`, the daemon
+        writes them to disk in the background, and serves the last complete one after a reboot. If
+        it is `evictable`, it may go when memory is short and nobody maps it. These three stay with
+        the name until a later call gives them again, and such a bundle can only be read.
         """
         with _imports.lock:
             from tensord import _notes, _state
@@ -218,7 +226,10 @@ class Store:
             text = _as_dict(metadata, "the metadata")
             flat = _state.Flattened(tensors, text, _notes.keys_to_skip(skip))
         where = _optional_device(device) or flat.device()
-        return self._publish(name, flat, if_version, None, where, cuda_sharing, atomic, undo_bytes)
+        retention = keep, persist, evictable
+        return self._publish(
+            name, flat, if_version, None, where, cuda_sharing, atomic, undo_bytes, retention
+        )
 
     def _publish(
         self,
@@ -230,6 +241,7 @@ class Store:
         sharing: str | None,
         atomic: bool,
         undo_bytes: int | str | None,
+        retention: tuple[int | None, bool | None, bool | None],
     ) -> int:
         sources = {}
         for key, value in flat.tensors.items():
@@ -238,7 +250,16 @@ class Store:
             except Error as error:
                 raise type(error)(f"member {key!r}: {error}") from None
         return self._connection.publish(
-            name, sources, flat.metadata, if_version, floats, device, sharing, atomic, undo_bytes
+            name,
+            sources,
+            flat.metadata,
+            if_version,
+            floats,
+            device,
+            sharing,
+            atomic,
+            undo_bytes,
+            retention,
         )
 
     def stage(
@@ -282,9 +303,33 @@ class Store:
         newer_than: int | None = None,
         timeout: float | None = 0,
         readonly: bool = True,
+        *,
+        version: int | None = None,
     ) -> Bundle:
-        """Attaches to the current version. A timeout waits for one, or for a newer one."""
-        return Bundle(self._connection.bundle(name, newer_than, timeout, readonly))
+        """Attaches to the present version, or to one of versions().
+
+        A timeout waits for the name, or for a version that is `newer_than` that one.
+        """
+        return Bundle(self._connection.bundle(name, newer_than, timeout, readonly, version))
+
+    def versions(self, name: str) -> Sequence[int]:
+        """A bundle's versions that are kept, oldest first. The last is the present one."""
+        return self._connection.versions(name)
+
+    def rollback(self, name: str, version: int | None = None) -> int:
+        """Publishes a kept version again, without a copy. Returns the new, higher version.
+
+        By default that is the one before the present one, so a second rollback undoes the first.
+        """
+        return self._connection.rollback(name, version)
+
+    def flush(self, name: str, timeout: float | None = None) -> int:
+        """Waits until the present version, or a later one, is on disk. Returns that version.
+
+        The bundle must have `persist`. A full disk raises OutOfMemory, and a read-only one
+        PermissionDenied; the last complete version stays there.
+        """
+        return self._connection.flush(name, timeout)
 
     def get_or_publish(
         self,
@@ -373,13 +418,16 @@ class Store:
         skip: str | Iterable[str] = (),
         atomic: bool = False,
         undo_bytes: int | str | None = None,
+        keep: int | None = None,
+        persist: bool | None = None,
+        evictable: bool | None = None,
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
         A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles,
         whose floating-point tensors `dtype` converts. The content decides the format. An entry
         that cannot be kept is Unsupported, unless `skip` has its key or one above it. `atomic` and
-        `undo_bytes` are as for stage().
+        `undo_bytes` are as for stage(), and `keep`, `persist` and `evictable` as for publish().
         """
         with _imports.lock:
             from tensord import _notes
@@ -388,8 +436,9 @@ class Store:
         file = _path_bytes(path, "the file")
         floats = None if dtype is None else name_of(dtype)
         where = _optional_device(device) or "cpu"
+        retention = keep, persist, evictable
         loaded = self._connection.load(
-            name, file, where, floats, cuda_sharing, keys, atomic, undo_bytes
+            name, file, where, floats, cuda_sharing, keys, atomic, undo_bytes, retention
         )
         if isinstance(loaded, list):
             with context(f"load {name!r}: {os.fsdecode(file)!r}"):
@@ -398,7 +447,7 @@ class Store:
                     from tensord import _pytorch_files
                 flat = _pytorch_files.read(os.fsdecode(file), loaded, keys)
                 return self._publish(
-                    name, flat, None, floats, where, cuda_sharing, atomic, undo_bytes
+                    name, flat, None, floats, where, cuda_sharing, atomic, undo_bytes, retention
                 )
         version, skipped = loaded
         for message in skipped:
@@ -426,7 +475,7 @@ class Store:
             _pytorch_files.write(source, file)
 
     def delete(self, name: str) -> None:
-        """Removes a name. Its holders keep the memory until the last of them has gone."""
+        """Removes a name, its earlier versions and its file. Holders keep what they have mapped."""
         self._connection.delete(name)
 
     def list(self, prefix: str = "") -> Sequence[Entry]:

@@ -201,7 +201,7 @@ const LockRequest* LockSet::try_take(std::span<const LockRequest> sorted, LockWa
       }
     }
     for (const LockRequest& request : sorted) {
-      if (request.mode == Mode::kWrite) request.target->check_not_replaced();
+      if (request.mode == Mode::kWrite) request.target->check_writable();
     }
   } catch (...) {
     release();
@@ -224,9 +224,8 @@ bool LockSet::try_take_again(const Lockable& target, StorageLock lock, Mode mode
   } else if (!lock.try_write(self)) [[unlikely]] {
     return false;
   }
-  const bool is_usable =
-      (mode == Mode::kRead ? lock.confirm_read(record) : !target.is_replaced()) &&
-      !lock.is_marked_torn();
+  const bool is_usable = (mode == Mode::kRead ? lock.confirm_read(record) : target.is_writable()) &&
+                         !lock.is_marked_torn();
   // Only now, since an atomic operation waits for all earlier stores.
   run.first = key;
   run.mode = mode;

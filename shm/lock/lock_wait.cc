@@ -56,7 +56,7 @@ bool LockWait::poll(LockSet& locks) {
   while (true) {
     is_last_attempt_ = deadline_.expired() || suspect_at_.expired();
     if (blocker_ != nullptr) {
-      if (blocker_->mode == Mode::kWrite) blocker_->target->check_not_replaced();
+      if (blocker_->mode == Mode::kWrite) blocker_->target->check_writable();
       if (is_last_attempt_ || (next_probe_.expired() && !place().is_watched_by_older())) {
         reap_dead();
         next_probe_ = Deadline(kProbeInterval / 2);

@@ -39,6 +39,11 @@ void Lockable::fail_replaced() const {
        " has been replaced, so this one can only be read; open the rebound name again");
 }
 
+void Lockable::fail_sealed() const {
+  fail(ErrorCode::kPermissionDenied, label(),
+       " can only be read, since its bundle has keep, persist or evictable; publish a new version");
+}
+
 std::string Lockable::label() const { return name.empty() ? "an unnamed tensor" : quote(name); }
 
 Hazard::Hazard() {

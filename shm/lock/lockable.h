@@ -41,6 +41,14 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
   }
   bool is_replaced() const noexcept { return retired_.load() == kReplaced; }
 
+  // The same, or PermissionDenied if its bundle is sealed.
+  void check_writable() const {
+    check_not_replaced();
+    if (segment->is_sealed()) [[unlikely]]
+      fail_sealed();
+  }
+  bool is_writable() const noexcept { return !is_replaced() && !segment->is_sealed(); }
+
   const std::shared_ptr<const Segment> segment;
   const std::uint32_t index;  // Of the lock, which in an atomic segment is not the storage's own.
   const Storage storage;
@@ -51,6 +59,7 @@ class Lockable : public std::enable_shared_from_this<Lockable> {
   Lockable(std::shared_ptr<const Segment> segment, const Storage& storage, std::string name);
 
   [[noreturn]] void fail_replaced() const;
+  [[noreturn]] void fail_sealed() const;
 
   const std::atomic<std::uint32_t>& retired_;  // The header's or the cell's.
   mutable std::atomic<bool> was_protected_{false};

@@ -121,8 +121,10 @@ TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
     return shm::read_header(file.get(), 7);
   };
   EXPECT_EQ(read_back([](shm::Header&) {}).lock_count, 1);
-  EXPECT_ERROR(kUnsupported, "has format 3",
-               read_back([](shm::Header& h) { h.format_version = 3; }));
+  EXPECT_ERROR(kUnsupported, "has format 4",
+               read_back([](shm::Header& h) { h.format_version = 4; }));
+  EXPECT_EQ(read_back([](shm::Header& h) { h.format_version = 3; }).format_version,
+            shm::kSealedFormat);
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.format_version = 2; }));
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.undo_bytes = 64; }));
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.magic[0] = 0; }));
