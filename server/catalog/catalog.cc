@@ -30,6 +30,7 @@ constexpr const char* kSchema = R"(
 
 // Format 1 may lack these tables, and a daemon that does not know them passes them by.
 // `sent_pins` has the pins that have a sender, and `undo_logs` a row for each atomic segment.
+// `retentions` has one for each sealed entry, and `earlier_versions` the entries that these keep.
 constexpr const char* kAdditions = R"(
   CREATE TABLE IF NOT EXISTS unbindings (
     name_hash INTEGER PRIMARY KEY, first_version INTEGER NOT NULL, revision INTEGER NOT NULL,
@@ -39,6 +40,12 @@ constexpr const char* kAdditions = R"(
     session INTEGER NOT NULL, carrier INTEGER NOT NULL, is_needed_to_claim INTEGER NOT NULL,
     name BLOB, since_unix_micros INTEGER NOT NULL);
   CREATE TABLE IF NOT EXISTS undo_logs (segment INTEGER PRIMARY KEY, undo_bytes INTEGER NOT NULL);
+  CREATE TABLE IF NOT EXISTS retentions (
+    revision INTEGER PRIMARY KEY, keep INTEGER NOT NULL, persist INTEGER NOT NULL,
+    evictable INTEGER NOT NULL);
+  CREATE TABLE IF NOT EXISTS earlier_versions (
+    revision INTEGER PRIMARY KEY, name BLOB NOT NULL, kind INTEGER NOT NULL,
+    segment INTEGER NOT NULL, contents BLOB);
 )";
 
 std::uint64_t unix_micros(WallClock::time_point time) {
@@ -66,6 +73,21 @@ void insert_entry(Database& database, std::string_view name, std::uint64_t revis
                   const EntryRecord& entry, const std::string& contents) {
   database.run("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", revision, name,
                static_cast<std::uint64_t>(entry.kind), entry.segment, contents);
+  if (!entry.retention.seals()) return;
+  database.run("REPLACE INTO retentions VALUES (?, ?, ?, ?)", revision, entry.retention.keep,
+               std::uint64_t{entry.retention.persist}, std::uint64_t{entry.retention.evictable});
+}
+
+void remove_entry(Database& database, const Catalog::Rebinding& rebinding) {
+  for (const std::uint64_t version : rebinding.dropped_versions)
+    database.run("DELETE FROM earlier_versions WHERE revision = ?", version);
+  if (rebinding.keeps_replaced) {
+    database.run("REPLACE INTO earlier_versions SELECT * FROM entries WHERE revision = ?",
+                 rebinding.replaced);
+  }
+  if (rebinding.was_sealed)
+    database.run("DELETE FROM retentions WHERE revision = ?", rebinding.replaced);
+  database.run("DELETE FROM entries WHERE revision = ?", rebinding.replaced);
 }
 
 void insert_change(Database& database, const Change& change) {
@@ -100,6 +122,10 @@ void prepare_tables(Database& database, const Snapshot& snapshot) {
   for (const SegmentRecord& segment : snapshot.segments) insert_segment(database, segment);
   for (const auto& [name, entry] : snapshot.entries)
     insert_entry(database, name, entry.revision, entry, serialized(entry.contents));
+  for (const auto& [name, entry] : snapshot.earlier_versions) {
+    database.run("INSERT INTO earlier_versions VALUES (?, ?, ?, ?, ?)", entry.revision, name,
+                 static_cast<std::uint64_t>(entry.kind), entry.segment, serialized(entry.contents));
+  }
   for (const Change& change : snapshot.changes) insert_change(database, change);
   for (const Unbinding& unbinding : snapshot.unbindings) insert_unbinding(database, unbinding);
   for (const PinRecord& pin : snapshot.pins) insert_pin(database, pin);
@@ -169,6 +195,11 @@ std::uint64_t Catalog::change(std::span<const Rebinding> rebindings, RequestId r
     for (const auto& [name_hash, version] : first_versions_)
       forgotten->first_version = std::max(forgotten->first_version, version);
   }
+  // That of the entry which the i-th adds, or 0.
+  const auto added = [&](std::size_t i) -> std::uint64_t {
+    if (rebindings[i].entry == nullptr) return 0;
+    return rebindings[i].has_own_revision ? rebindings[i].entry->revision : first + i;
+  };
   const auto write = [&](Database& database) {
     if (forgotten) {
       database.run("DELETE FROM unbindings");
@@ -176,9 +207,10 @@ std::uint64_t Catalog::change(std::span<const Rebinding> rebindings, RequestId r
     }
     for (const Unbinding& unbinding : unbindings) insert_unbinding(database, unbinding);
     for (std::size_t i = 0; i < rebindings.size(); ++i) {
-      const auto& [name, replaced, entry, unbinding] = rebindings[i];
-      if (replaced != 0) database.run("DELETE FROM entries WHERE revision = ?", replaced);
-      if (entry != nullptr) insert_entry(database, name, first + i, *entry, contents[i]);
+      const Rebinding& each = rebindings[i];
+      if (each.replaced != 0) remove_entry(database, each);
+      if (each.entry != nullptr)
+        insert_entry(database, each.name, added(i), *each.entry, contents[i]);
     }
     insert_change(database, {last, request});
     crash_point("a change is written");
@@ -190,12 +222,19 @@ std::uint64_t Catalog::change(std::span<const Rebinding> rebindings, RequestId r
   }
   crash_point("a change is committed");
   for (std::size_t i = 0; i < rebindings.size(); ++i)
-    entry_sum_ += (rebindings[i].entry != nullptr ? first + i : 0) - rebindings[i].replaced;
+    entry_sum_ += added(i) - rebindings[i].replaced;
   file_->acknowledge({last, entry_sum_});
   remember(last, request);
   if (forgotten) first_versions_ = {{kEveryName, forgotten->first_version}};
   for (const Unbinding& unbinding : unbindings) remember(unbinding);
   return last;
+}
+
+void Catalog::skip_to(std::uint64_t revision) {
+  const MutexLock lock(mutex_);
+  file_->remove([&](Database& database) { insert_change(database, {revision, 0}); });
+  file_->acknowledge({revision, entry_sum_});
+  remember(revision, 0);
 }
 
 // All have the change's last revision, by which the next daemon knows to repeat their marks.

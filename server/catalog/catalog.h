@@ -42,11 +42,19 @@ class Catalog {
     std::uint64_t replaced = 0;            // The revision of the entry to remove, or 0.
     const EntryRecord* entry = nullptr;    // The entry to add, if any.
     std::optional<Unbinding> unbinding{};  // Of the removed one, without its name and revision.
+    bool has_own_revision =
+        false;                    // The entry comes back, and is stored under the one that it had.
+    bool was_sealed = false;      // Of the removed one.
+    bool keeps_replaced = false;  // As an earlier version.
+    std::vector<std::uint64_t> dropped_versions{};  // Earlier ones.
   };
 
   // Gives each the next revision, under which its entry is stored, and remembers the request.
   // Returns the last revision.
   std::uint64_t change(std::span<const Rebinding> rebindings, RequestId request);
+
+  // Goes on from a later revision.
+  void skip_to(std::uint64_t revision);
 
   // Above every version that the name's earlier tensors had. It is 0 for a new name until
   // kRememberedNames names have been unbound: those are then forgotten, and count for every name.

@@ -69,37 +69,29 @@ class Reader {
 
   void read_tables() {
     Snapshot& snapshot = result_.snapshot;
-    std::unordered_map<shm::SegmentId, std::size_t> positions;
     scan("SELECT id, kind, ticket, slot_count, data_bytes, gpu FROM segments", [&](const Row& row) {
       snapshot.segments.push_back(
           with_context("segment " + format_hex(row.integer(0)), [&] { return to_segment(row); }));
-      positions.emplace(row.integer(0), snapshot.segments.size() - 1);
+      positions_.emplace(row.integer(0), snapshot.segments.size() - 1);
     });
     if (has_table("undo_logs")) {
       scan("SELECT segment, undo_bytes FROM undo_logs", [&](const Row& row) {
-        if (!positions.contains(row.integer(0))) return;
-        shm::Header& header = snapshot.segments[positions[row.integer(0)]].header;
+        if (!positions_.contains(row.integer(0))) return;
+        shm::Header& header = snapshot.segments[positions_[row.integer(0)]].header;
         header = shm::make_header(header.id, header.lock_count, header.data_bytes, row.integer(1));
       });
     }
     std::unordered_set<std::string> names;
-    v1::Contents contents;
     scan("SELECT revision, name, kind, segment, contents FROM entries", [&](const Row& row) {
       std::string name = row.bytes(1);
       with_context([&] { return "cannot serve " + quote(name); },
                    [&] {
-                     check_name(name);
-                     if (!contents.ParseFromString(row.bytes(4)))
-                       fail_invalid("its record is unreadable");
-                     EntryRecord entry{static_cast<EntryKind>(row.integer(2)), row.integer(0),
-                                       row.integer(3), proto::decode(contents)};
-                     if (!positions.contains(entry.segment))
-                       fail_invalid("the record of its segment is gone");
-                     check_entry(entry, snapshot.segments[positions[entry.segment]]);
+                     EntryRecord entry = to_entry(name, row);
                      if (!names.insert(name).second) fail_invalid("the name is there twice");
                      snapshot.entries.emplace_back(std::move(name), std::move(entry));
                    });
     });
+    if (has_table("retentions")) read_versions();
     scan("SELECT position, revision, request_id FROM changes", [&](const Row& row) {
       snapshot.changes.push_back({row.integer(1), row.integer(2)});
     });
@@ -133,6 +125,40 @@ class Reader {
       result_.problems.push_back(quote(check.bytes(0)));
   }
 
+  EntryRecord to_entry(const std::string& name, const Row& row) {
+    check_name(name);
+    if (!contents_.ParseFromString(row.bytes(4))) fail_invalid("its record is unreadable");
+    EntryRecord entry{static_cast<EntryKind>(row.integer(2)), row.integer(0), row.integer(3),
+                      proto::decode(contents_)};
+    if (!positions_.contains(entry.segment)) fail_invalid("the record of its segment is gone");
+    check_entry(entry, result_.snapshot.segments[positions_[entry.segment]]);
+    return entry;
+  }
+
+  // Rows that belong to no entry are passed by: a daemon that does not know these tables leaves
+  // some.
+  void read_versions() {
+    Snapshot& snapshot = result_.snapshot;
+    std::unordered_map<std::uint64_t, Retention> retentions;
+    scan("SELECT revision, keep, persist, evictable FROM retentions", [&](const Row& row) {
+      retentions[row.integer(0)] = {checked_keep(static_cast<std::int64_t>(row.integer(1))),
+                                    row.integer(2) != 0, row.integer(3) != 0};
+    });
+    std::unordered_set<std::string> keeping;
+    for (auto& [name, entry] : snapshot.entries) {
+      if (entry.kind != EntryKind::kBundle || !retentions.contains(entry.revision)) continue;
+      entry.retention = retentions[entry.revision];
+      if (entry.retention.keep > 1) keeping.insert(name);
+    }
+    scan("SELECT revision, name, kind, segment, contents FROM earlier_versions ORDER BY revision",
+         [&](const Row& row) {
+           const std::string name = row.bytes(1);
+           if (!keeping.contains(name) || !positions_.contains(row.integer(3))) return;
+           with_context(str_cat("cannot serve version ", row.integer(0), " of ", quote(name)),
+                        [&] { snapshot.earlier_versions.emplace_back(name, to_entry(name, row)); });
+         });
+  }
+
   bool has_table(std::string_view name) {
     const std::string query =
         str_cat("SELECT count(*) FROM sqlite_master WHERE name = '", name, "'");
@@ -157,6 +183,8 @@ class Reader {
 
   sqlite::Database database_;
   Reading result_;
+  std::unordered_map<shm::SegmentId, std::size_t> positions_;  // In the snapshot's segments.
+  v1::Contents contents_;                                      // Its memory serves every row.
 };
 
 }  // namespace

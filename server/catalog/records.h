@@ -9,6 +9,7 @@
 
 #include "core/contents.h"
 #include "core/gpu_buffer.h"
+#include "core/retention.h"
 #include "shm/fd_protocol.h"
 
 namespace tensord::server {
@@ -33,6 +34,7 @@ struct EntryRecord {
   std::uint64_t revision = 0;
   shm::SegmentId segment = 0;
   Contents contents;
+  Retention retention{};
 };
 
 // Unlike the steady clock, it means the same to the next daemon in any namespace.
@@ -87,6 +89,8 @@ struct Snapshot {
   std::uint64_t store_id = 0;
   std::vector<SegmentRecord> segments;
   std::vector<std::pair<std::string, EntryRecord>> entries;
+  // Oldest first. Each name is that of a sealed entry.
+  std::vector<std::pair<std::string, EntryRecord>> earlier_versions;
   std::vector<Change> changes;
   std::vector<Unbinding> unbindings;
   std::vector<PinRecord> pins;

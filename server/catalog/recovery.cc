@@ -36,12 +36,17 @@ void drop_retired_entries(const Instance& instance, Snapshot& snapshot) {
       log_line(LogLevel::kError, "cannot serve ", quote(name), ": its record is out of date");
     return retired != 0;
   });
+  std::unordered_set<std::string_view> names;
+  for (const auto& [name, entry] : snapshot.entries) names.insert(name);
+  std::erase_if(snapshot.earlier_versions,
+                [&](const auto& named) { return !names.contains(named.first); });
 }
 
 // Any segment without a name may have had one in a record that is lost.
 void set_strays_aside(const Instance& instance, Snapshot& snapshot) {
   std::unordered_set<shm::SegmentId> named;
   for (const auto& [name, entry] : snapshot.entries) named.insert(entry.segment);
+  for (const auto& [name, entry] : snapshot.earlier_versions) named.insert(entry.segment);
   std::erase_if(snapshot.segments,
                 [&](const SegmentRecord& segment) { return !named.contains(segment.header.id); });
   snapshot.strays = SegmentFiles(instance, snapshot.store_id).list();

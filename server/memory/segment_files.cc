@@ -238,6 +238,20 @@ bool SegmentFiles::is_retired(shm::SegmentId id) const noexcept {
   }
 }
 
+void SegmentFiles::seal(shm::SegmentId id) const {
+  write_at(open_existing(id).get(), bytes_of(shm::kSealedFormat),
+           offsetof(shm::Header, format_version));
+}
+
+void SegmentFiles::reinstate(shm::SegmentId id, std::uint64_t version) const noexcept {
+  try {
+    const Fd fd = open_existing(id);
+    write_at(fd.get(), bytes_of(shm::short_version(version)), offsetof(shm::Header, reinstated_as));
+    write_at(fd.get(), bytes_of(std::uint32_t{0}), offsetof(shm::Header, retired));
+  } catch (const std::exception&) {  // Its handles then look stale.
+  }
+}
+
 std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells) const noexcept {
   LastFile none;
   return versions(cells, none);
@@ -252,6 +266,7 @@ std::optional<SegmentFiles::Versions> SegmentFiles::versions(const Cells& cells,
       versions.highest = std::max(versions.highest, cell.version.load());
       versions.sum += cell.version.load();
       versions.were_reported = versions.were_reported || cell.reported != 0;
+      versions.are_whole = versions.are_whole && cell.word().after_death() == 0;
     }
     return versions.highest < kUnreachable ? std::optional(versions) : std::nullopt;
   } catch (const std::exception&) {

@@ -73,10 +73,17 @@ class SegmentFiles {
               LastFile& last) const noexcept;
   bool is_retired(shm::SegmentId id) const noexcept;
 
+  // For a bundle: tells clients that nobody may write to it.
+  void seal(shm::SegmentId id) const;
+
+  // Undoes retire() for a sealed bundle, which has that version now. Best effort likewise.
+  void reinstate(shm::SegmentId id, std::uint64_t version) const noexcept;
+
   struct Versions {
     std::uint64_t highest = 0;
     std::uint64_t sum = 0;
     bool were_reported = false;  // See LockCell::reported.
+    bool are_whole = true;       // None is torn, or is being written.
   };
 
   // Nothing if the cells are gone, or hold what no counting could reach.
