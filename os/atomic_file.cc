@@ -46,7 +46,7 @@ AtomicFile::AtomicFile(const std::string& path) {
     throw os_error(error ? error.value() : ENOENT, "cannot resolve the path");
   path_ = target;
   folder_ = target.parent_path();
-  temporary_ = str_cat(folder_, "/.tensord-", format_hex(random_u64()));
+  temporary_ = str_cat(folder_, "/", kTemporaryPrefix, format_hex(random_u64()));
 
   if (struct stat old{}; stat(path_.c_str(), &old) == 0) {
     if (!S_ISREG(old.st_mode)) fail_invalid(quote(path_), " is not a regular file");

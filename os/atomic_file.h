@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <string_view>
 
 #include "os/file.h"
 
@@ -11,6 +12,9 @@ namespace tensord {
 // until commit(), so even a killed writer leaves nothing behind.
 class AtomicFile {
  public:
+  // How the name begins that it has before it is in place, if any.
+  static constexpr std::string_view kTemporaryPrefix = ".tensord-";
+
   // A symbolic link is followed.
   explicit AtomicFile(const std::string& path);
   AtomicFile(const AtomicFile&) = delete;

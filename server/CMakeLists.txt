@@ -1,5 +1,5 @@
 # The store, which knows nothing of gRPC.
-file(GLOB store CONFIGURE_DEPENDS catalog/*.cc memory/*.cc names/*.cc)
+file(GLOB store CONFIGURE_DEPENDS catalog/*.cc disk/*.cc memory/*.cc names/*.cc)
 add_library(tensord_server STATIC
   ${store} host/fd_store.cc host/instance.cc host/kept_files.cc host/log.cc state.cc)
 target_link_libraries(tensord_server

@@ -15,7 +15,7 @@ void Waiters::pause(std::unique_lock<std::mutex>& lock, Topic topic, const Deadl
   ours->topic = topic;
   ours->changed.wait_for(lock, deadline.remaining(kCancellationInterval));
   waiters_.erase(ours);
-  if (cancelled()) throw Interrupted();
+  if (cancelled && cancelled()) throw Interrupted();
 }
 
 void Waiters::wake(std::string_view name) {
