@@ -96,7 +96,7 @@ bool serve(Instance& instance, const DaemonOptions& options,
 
   std::atomic<bool> purge{false};
   const std::uint64_t budget = budget_for(options.memory_limit);
-  ServerState store(instance, budget, options.gpu, options.limits);
+  ServerState store(instance, budget, options.gpu, options.limits, options.data);
   unlink(purge_note_path(instance.socket()).c_str());  // The catalog has its numbers now.
   const auto metrics =
       options.metrics ? std::make_unique<Metrics>(store, *options.metrics) : nullptr;
@@ -132,10 +132,12 @@ bool serve(Instance& instance, const DaemonOptions& options,
   }
   const bool is_superseded = !upkeep.end();
   notify_stopping();
+  store.disk().finish();  // While clients are still served, since it may take long.
   rpc.drain();
   sockets->stop();
   tcp_listener = Fd();
   rpc.stop([&sockets] { sockets->disconnect_all(); });
+  store.disk().finish();
   if (is_superseded)
     fail(ErrorCode::kUnavailable, "its files were removed, and another daemon has taken its place");
   if (!purge && !options.owner) store.restorer().finish();

@@ -8,6 +8,7 @@
 
 #include "server/config/limits.h"
 #include "server/config/tcp_options.h"
+#include "server/disk/data_folder.h"
 #include "server/host/instance.h"
 #include "server/memory/gpu_memory.h"
 
@@ -15,6 +16,7 @@ namespace tensord::server {
 
 struct DaemonOptions {
   std::optional<std::uint64_t> memory_limit;
+  DataFolderOptions data;
   GpuOptions gpu;
   Limits limits;
   std::optional<TcpOptions> tcp;

@@ -10,6 +10,7 @@
 #include "os/socket_choice.h"
 #include "os/user_path.h"
 #include "server/config/config_file.h"
+#include "server/config/default_folders.h"
 #include "server/host/inheritance.h"
 #include "server/host/log.h"
 #include "server/host/upkeep.h"
@@ -47,9 +48,17 @@ void detach() {
   if (setsid() < 0 || chdir("/") != 0) fail_os("cannot detach");
 }
 
-void start(const Settings& settings) {
+// A client starts only this user's own daemon, or a temporary one, and names its socket.
+DataFolderOptions choose_data_folder(const DaemonOptions& options, bool is_per_user) {
+  if (options.owner) return {};
+  if (!options.data.path.empty()) return {options.data.path, options.is_detached};
+  return {is_per_user || options.is_detached ? users_data_folder() : services_data_folder(), true};
+}
+
+void start(Settings settings) {
   umask(0077);
-  const std::string socket = choose_socket(settings.socket).path;
+  const auto [socket, is_per_user] = choose_socket(settings.socket);
+  settings.daemon.data = choose_data_folder(settings.daemon, is_per_user);
   const std::string stranded = find_stranded_store(socket);
   if (settings.daemon.is_detached) {
     detach();

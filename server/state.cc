@@ -33,11 +33,13 @@ Fd open_liveness(const Instance& instance, const SegmentFiles& files) {
 }  // namespace
 
 ServerState::ServerState(const Instance& instance, std::uint64_t limit_bytes,
-                         const GpuOptions& gpu_options, const Limits& limits)
-    : ServerState(instance, recover(instance), limit_bytes, gpu_options, limits) {}
+                         const GpuOptions& gpu_options, const Limits& limits,
+                         const DataFolderOptions& data)
+    : ServerState(instance, recover(instance), limit_bytes, gpu_options, limits, data) {}
 
 ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
-                         const GpuOptions& gpu_options, const Limits& limits)
+                         const GpuOptions& gpu_options, const Limits& limits,
+                         const DataFolderOptions& data)
     : state_folder_(std::filesystem::path(recovery.catalog_path).parent_path()),
       catalog_(recovery.catalog_path, recovery.snapshot),
       files_(instance, catalog_.store_id()),
@@ -50,14 +52,15 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
       reclaimer_(
           catalog_, recovery.snapshot, segments_, handover_, files_, gpus_, budget_,
           [this](const cuda::Gpu* gpu, std::uint64_t bytes) {
-            return pins_.give_up_orphans(gpu, bytes);
+            return registry_.make_room(gpu, bytes) || pins_.give_up_orphans(gpu, bytes);
           },
           [this](bool is_of_tmpfs) {
             const Usage now = usage();
             return explain_shortage(now, holders(false, 4), is_of_tmpfs);
           }),
       allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
-      registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, limits),
+      disk_(data, files_, id()),
+      registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, disk_, limits),
       pins_(catalog_, recovery.snapshot.pins, segments_, reclaimer_, *liveness_),
       restorer_(segments_, files_, budget_, reclaimer_),
       janitor_(reclaimer_.start_janitor()) {}
@@ -65,12 +68,14 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
 Usage ServerState::usage() {
   pins_.expire();
   Usage usage = reclaimer_.usage();
+  usage.earlier_bytes = registry_.earlier_bytes();
   measure_machine(state_folder_, usage);
   return usage;
 }
 
 std::vector<Holder> ServerState::holders(bool with_named, std::size_t most) {
-  return survey_holders(segments_, pins_, with_named, most);
+  const auto written = disk_.kept_by_writer();
+  return survey_holders(segments_, pins_, written ? written->first : "", with_named, most);
 }
 
 Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,
@@ -99,7 +104,7 @@ std::optional<std::string> ServerState::reveal_shm_name(const Binding& binding) 
   if (segment.gpu || segment.header.undo_bytes != 0 || binding.record.kind == EntryKind::kChannel)
     return std::nullopt;
   segments_.expose(binding.lease);
-  segments_.bar_from_pool(binding.lease);
+  segments_.note_revealed(binding.lease);
   // Anyone could make a file under the name of one that was removed.
   if (!files_.is_in_place(binding.record.segment)) return std::nullopt;
   return "/" + files_.name_of(binding.record.segment);

@@ -12,7 +12,7 @@ namespace tensord::server {
 class ServerState {
  public:
   ServerState(const Instance& instance, std::uint64_t limit_bytes, const GpuOptions& gpu_options,
-              const Limits& limits);
+              const Limits& limits, const DataFolderOptions& data = {});
 
   std::uint64_t id() const noexcept { return catalog_.store_id(); }
   SegmentTable& segments() noexcept { return segments_; }
@@ -21,6 +21,7 @@ class ServerState {
   Handover& handover() noexcept { return handover_; }
   Allocator& allocator() noexcept { return allocator_; }
   Pins& pins() noexcept { return pins_; }
+  Disk& disk() noexcept { return disk_; }
   Registry& registry() noexcept { return registry_; }
   Restorer& restorer() noexcept { return restorer_; }
 
@@ -49,7 +50,7 @@ class ServerState {
 
  private:
   ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
-              const GpuOptions& gpu_options, const Limits& limits);
+              const GpuOptions& gpu_options, const Limits& limits, const DataFolderOptions& data);
 
   const std::string state_folder_;
   Catalog catalog_;
@@ -62,6 +63,7 @@ class ServerState {
   Handover handover_;
   Reclaimer reclaimer_;
   Allocator allocator_;
+  Disk disk_;
   Registry registry_;
   Pins pins_;
   Restorer restorer_;

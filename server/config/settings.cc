@@ -2,6 +2,8 @@
 
 #include <grp.h>
 
+#include <filesystem>
+
 #include "core/fail.h"
 #include "core/parse_number.h"
 
@@ -34,6 +36,15 @@ gid_t parse_group(const std::string& name) {
   const auto number = parse_number<gid_t>(name);
   if (!number || *number == static_cast<gid_t>(-1)) fail_invalid("there is no group ", quote(name));
   return *number;
+}
+
+std::string parse_folder(const std::string& text) {
+  if (text.empty()) fail_invalid("it is empty; give a folder");
+  const std::filesystem::path folder = std::filesystem::absolute(text);
+  std::error_code unknown;
+  if (exists(folder, unknown) && !is_directory(folder, unknown))
+    fail_invalid(quote(text), " is not a folder");
+  return folder.has_filename() ? folder : folder.parent_path();
 }
 
 std::string parse_log_level(const std::string& text) {
@@ -70,6 +81,10 @@ const std::vector<Setting>& all_settings() {
        "The most memory to hand out, such as 8GiB. Default: three quarters of\nthe least of "
        "/dev/shm, the cgroup's limit and RAM",
        [](S s, V v) { s.daemon.memory_limit = parse_limit(v); }},
+      {"data-dir", kPath, "FOLDER", "Options",
+       "Where bundles with persist are written. Default: $STATE_DIRECTORY, or\nfor this user's own "
+       "daemon ~/.local/state/tensord/HOSTNAME",
+       [](S s, V v) { s.daemon.data.path = parse_folder(v); }},
       {"group", kTextOrInteger, "NAME", "Options", "Also admit this group. Default: only this user",
        [](S s, V v) { s.group = parse_group(v); }},
       {"log-level", kText, "LEVEL", "Options", "debug, info, warning or error. Default: info",

@@ -54,6 +54,8 @@ Families measure(ServerState& store) {
   out.add("tensord_memory_pinned_bytes", "Of the unnamed: kept by unclaimed references.",
           usage.pinned_bytes);
   out.add("tensord_memory_stranded_bytes", "Of the used: holes in slabs.", usage.stranded_bytes);
+  out.add("tensord_memory_earlier_bytes", "Of the used: earlier versions of bundles.",
+          usage.earlier_bytes);
   out.add("tensord_memory_pooled_bytes", "Kept for reuse, spares included.", usage.pooled_bytes);
   out.add("tensord_memory_description_bytes",
           "Names, keys and metadata, which count against the limit too.", usage.description_bytes);
@@ -62,6 +64,14 @@ Families measure(ServerState& store) {
   out.add("tensord_shm_free_bytes", "Free in /dev/shm.", usage.shm_free_bytes);
   out.add("tensord_shm_others_bytes", "Of /dev/shm: taken by other programs and stores.",
           usage.shm_others_bytes);
+  out.add("tensord_evictions_total", "Bundles evicted to make room.", counts.evictions);
+  const Disk::Figures disk = store.disk().figures();
+  out.add("tensord_disk_bytes", "The bundles' files in the data folder.", disk.bytes);
+  out.add("tensord_disk_unwritten", "Bundles with persist whose present version is not on disk.",
+          disk.unwritten);
+  out.add("tensord_disk_writes_total", "Versions written to disk.", disk.writes);
+  out.add("tensord_disk_failures_total", "Writes to disk that failed.", disk.failures);
+  out.add("tensord_disk_set_aside_total", "Files that were damaged or in the way.", disk.set_aside);
   for (const GpuUsage& gpu : gpus)
     out.add("tensord_gpu_limit_bytes", "The budget on a GPU.", gpu.limit_bytes,
             {{"gpu", gpu.properties.uuid}});

@@ -11,6 +11,8 @@
 namespace tensord::server {
 namespace {
 
+constexpr std::size_t kLongestNotedPath = 800;  // Clients read the first KiB of the note.
+
 bool is_missing(const std::string& path) { return access(path.c_str(), F_OK) != 0; }
 
 std::string restart_note_for(const DaemonOptions& options) {
@@ -18,6 +20,9 @@ std::string restart_note_for(const DaemonOptions& options) {
   std::string note = pid_namespace() + "\n";
   if (options.owner) note += str_cat("--owner-pid=", *options.owner, "\n");
   if (options.memory_limit) note += str_cat("--memory-limit=", *options.memory_limit, "B\n");
+  const std::string& data = options.data.path;
+  if (!data.empty() && data.size() < kLongestNotedPath && data.find('\n') == std::string::npos)
+    note += str_cat("--data-dir=", data, "\n");
   return note;
 }
 

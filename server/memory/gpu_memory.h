@@ -36,6 +36,13 @@ struct MemorySpace {
   }
 };
 
+// What the segment takes on that GPU, or on the host if it is null.
+inline std::uint64_t bytes_on(const cuda::Gpu* gpu, const SegmentRecord& segment,
+                              std::uint64_t host_bytes) {
+  if (gpu == nullptr) return segment.gpu ? 0 : host_bytes;
+  return segment.gpu && segment.gpu->uuid == gpu->properties().uuid ? segment.gpu->bytes : 0;
+}
+
 struct GpuUsage {
   cuda::Properties properties;
   std::uint64_t limit_bytes = 0;

@@ -94,8 +94,11 @@ std::optional<shm::SegmentId> Reclaimer::make_room(std::uint64_t bytes, bool may
     if (const auto warm = may_recycle ? take_warm(bytes) : std::nullopt) return warm;
     const std::optional<Budget::Shortage> shortage = budget_.try_charge(bytes);
     if (!shortage) return std::nullopt;
-    if (is_last && !give_up_(nullptr, budget_.missing_for(bytes)))
-      fail(ErrorCode::kOutOfMemory, shortage->text, "; ", explain_(shortage->is_of_tmpfs));
+    if (is_last && !give_up_(nullptr, budget_.missing_for(bytes))) {
+      sweep(Probe::kAll);  // Another thread may have let go of enough since the last one.
+      if (pool_.bytes() == 0 && budget_.missing_for(bytes) != 0)
+        fail(ErrorCode::kOutOfMemory, shortage->text, "; ", explain_(shortage->is_of_tmpfs));
+    }
     if (attempt == 0 || is_last) {
       sweep(Probe::kAll);
       is_last = false;

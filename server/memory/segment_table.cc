@@ -219,9 +219,15 @@ void SegmentTable::expose(const Lease& lease) {
   if (lease.piece_ && !is_removed(*lease.row_)) lease.row_->sparse->expose(*lease.piece_);
 }
 
-void SegmentTable::bar_from_pool(const Lease& lease) {
+void SegmentTable::note_revealed(const Lease& lease) {
   const MutexLock lock(mutex_);
   lease.row_->may_be_pooled = false;
+  lease.row_->is_revealed = true;
+}
+
+bool SegmentTable::is_revealed(const Lease& lease) {
+  const MutexLock lock(mutex_);
+  return lease.row_->is_revealed;
 }
 
 std::optional<std::uint64_t> SegmentTable::freed_by(const Lease& lease, std::size_t lease_count) {

@@ -136,7 +136,8 @@ class SegmentTable {
   void expose(const Lease& lease);
 
   // For a segment that may be mapped by name, where the kernel tells us nothing of its users.
-  void bar_from_pool(const Lease& lease);
+  void note_revealed(const Lease& lease);
+  bool is_revealed(const Lease& lease);  // By this daemon.
 
   // What would be freed on the host if that many leases ended, of which this is one. Nothing if the
   // segment would stay.
@@ -173,6 +174,7 @@ class SegmentTable {
     Clock::time_point kept_until{};  // For a client on its way, or the kernels of one that died.
     bool was_found_unused = false;
     bool may_be_pooled = true;
+    bool is_revealed = false;
     bool is_adopted = false;
     bool is_logged_as_removed = false;
     // While it has no lease, or a loose piece:

@@ -60,9 +60,10 @@ std::string explain_shortage(const Usage& usage, const std::vector<Holder>& hold
     std::string where;
     const char* remedy;
   };
-  const std::uint64_t not_named = usage.unnamed_bytes + usage.stranded_bytes;
+  const std::uint64_t not_named = usage.unnamed_bytes + usage.stranded_bytes + usage.earlier_bytes;
   std::vector<Share> shares = {
       {usage.used_bytes - std::min(usage.used_bytes, not_named), "has a name", "delete tensors"},
+      {usage.earlier_bytes, "is earlier versions", "publish with a lower keep"},
       {usage.unnamed_bytes, "has no name" + held, "make its holders let go"},
       {usage.stranded_bytes, "is stranded in slabs", "replace the small tensors that keep them"},
       {usage.description_bytes, "is names, keys and metadata", "delete names"},

@@ -17,6 +17,7 @@ struct Usage {
   std::uint64_t deleted_bytes = 0;
   std::uint64_t pinned_bytes = 0;
   std::uint64_t stranded_bytes = 0;
+  std::uint64_t earlier_bytes = 0;
   std::uint64_t pooled_bytes = 0;
   std::uint64_t description_bytes = 0;
   std::uint64_t segment_count = 0;

@@ -133,6 +133,16 @@ Binding stage(SegmentTable& table, EntryRecord record, const shm::Ticket* ticket
   return {std::move(record), bytes, std::move(lease)};
 }
 
+void check_retention(const Binding& binding) {
+  const EntryRecord& record = binding.record;
+  if (record.retention.seals() && record.kind != EntryKind::kBundle)
+    fail_invalid("keep, persist and evictable are only for bundles, and this is one tensor");
+  if (record.retention.persist && binding.lease.record().gpu)
+    fail(ErrorCode::kUnsupported, "persist is only for host memory; give the device \"cpu\"");
+}
+
+void fail_not_found() { fail(ErrorCode::kNotFound, "nothing has this name"); }
+
 void fail_taken(const Binding& binding, std::string_view difference) {
   fail(ErrorCode::kAlreadyExists, "the name is taken by ", describe(binding.record), difference);
 }

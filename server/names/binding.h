@@ -54,6 +54,10 @@ Binding stage(Allocator& allocator, Blueprint blueprint);
 // The same for memory that has been allocated before. Throws as SegmentTable::lease() does.
 Binding stage(SegmentTable& table, EntryRecord record, const shm::Ticket* ticket);
 
+// Refuses a retention that this kind of thing, or its memory, cannot have.
+void check_retention(const Binding& binding);
+
+[[noreturn]] void fail_not_found();
 [[noreturn]] void fail_taken(const Binding& binding, std::string_view difference = {});
 
 }  // namespace tensord::server

@@ -10,7 +10,7 @@
 namespace tensord::server {
 
 struct Event {
-  std::string name;
+  std::string name;  // Empty for a revision that changes nothing for clients.
   EntryKind kind = EntryKind::kTensor;
   std::uint64_t revision = 0;
   bool deleted = false;

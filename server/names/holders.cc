@@ -30,8 +30,8 @@ Holder holder_for(const Mapper& mapper) {
 
 }  // namespace
 
-std::vector<Holder> survey_holders(SegmentTable& table, Pins& pins, bool with_named,
-                                   std::size_t most) {
+std::vector<Holder> survey_holders(SegmentTable& table, Pins& pins, std::string_view being_written,
+                                   bool with_named, std::size_t most) {
   std::vector<Holder> holders = pins.survey();
   if (!with_named)
     std::erase_if(holders, [](const Holder& each) { return each.state == Held::kNamed; });
@@ -48,6 +48,8 @@ std::vector<Holder> survey_holders(SegmentTable& table, Pins& pins, bool with_na
     const auto& [mapper, name, state] = key;
     if (!processes.contains(mapper)) processes[mapper] = holder_for(mapper);
     Holder& holder = holders.emplace_back(processes[mapper]);
+    if (mapper.is_call && !name.empty() && name == being_written)
+      holder.process = "the writer of the data folder";
     holder.name = name;
     holder.state = state;
     holder.nbytes = bytes;

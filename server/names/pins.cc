@@ -16,13 +16,6 @@ constexpr std::chrono::milliseconds kSenderInterval{500};
 // What a pin takes on the heap and in the catalog, apart from its name.
 constexpr std::uint64_t kPinBytes = 384;
 
-// Nothing if the segment takes no room there.
-std::uint64_t bytes_on(const cuda::Gpu* gpu, const SegmentRecord& segment,
-                       std::uint64_t host_bytes) {
-  if (gpu == nullptr) return segment.gpu ? 0 : host_bytes;
-  return segment.gpu && segment.gpu->uuid == gpu->properties().uuid ? segment.gpu->bytes : 0;
-}
-
 }  // namespace
 
 Pins::Pins(Catalog& catalog, const std::vector<PinRecord>& adopted, SegmentTable& table,

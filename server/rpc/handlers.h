@@ -35,6 +35,13 @@ void handle(const CallContext& call, const v1::ListHoldersRequest& request,
 void handle(const CallContext& call, const v1::StatusRequest& request,
             v1::StatusResponse& response);
 
+// On a bundle's versions.
+void handle(const CallContext& call, const v1::VersionsRequest& request,
+            v1::VersionsResponse& response);
+void handle(const CallContext& call, const v1::RollbackRequest& request,
+            v1::RollbackResponse& response);
+void handle(const CallContext& call, const v1::FlushRequest& request, v1::FlushResponse& response);
+
 // On values.
 void handle(const CallContext& call, const v1::ReadRequest& request,
             const Send<v1::ReadResponse>& send);
@@ -58,6 +65,15 @@ void handle(const CallContext& call, const v1::ListLocksRequest& request,
 template <typename Request>
 std::optional<std::uint64_t> if_version(const Request& request) {
   return request.has_if_version() ? std::optional(request.if_version()) : std::nullopt;
+}
+
+template <typename Request>
+RetentionChange retention_in(const Request& request) {
+  RetentionChange change;
+  if (request.has_keep()) change.keep = checked_keep(request.keep());
+  if (request.has_persist()) change.persist = request.persist();
+  if (request.has_evictable()) change.evictable = request.evictable();
+  return change;
 }
 
 template <typename Request>

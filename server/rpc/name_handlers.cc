@@ -40,6 +40,7 @@ void complete(const CallContext& call, const Binding& binding, bool omit_shm_nam
   out.set_kind(static_cast<v1::Kind>(binding.record.kind));
   out.set_revision(binding.record.revision);
   out.set_atomic(binding.lease.record().header.undo_bytes != 0);
+  out.set_sealed(binding.record.retention.seals());
   if (call.is_remote) return;
   encode(call.store, binding.lease, *out.mutable_segment());
   const std::optional<std::string> shm_name =
@@ -65,8 +66,60 @@ Registry::Commit decode(ServerState& store, const v1::CommitRequest& request) {
         {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
         &ticket);
   };
-  return {
-      request.name(), staged, {request.overwrite(), if_revision(request), request.request_id()}};
+  return {request.name(),
+          staged,
+          {request.overwrite(), if_revision(request), request.request_id(), retention_in(request)}};
+}
+
+template <typename Request>
+FromDisk from_disk(const Request& request) {
+  return request.only_if_in_memory() ? FromDisk::kRefuse : FromDisk::kRead;
+}
+
+BindingPtr look_up(const CallContext& call, const v1::OpenRequest& request, std::string_view name) {
+  Registry& registry = call.store.registry();
+  if (request.has_version()) {
+    if (request.newer_than() != 0 || request.wait_micros() != 0)
+      fail_invalid("a kept version is opened without a wait, and without newer_than");
+    return registry.open_version(name, request.version(), call.cancelled, from_disk(request));
+  }
+  if (!request.page_token().empty()) return registry.open(name);
+  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
+  return registry.open(name, request.newer_than(), wait, call.cancelled, from_disk(request));
+}
+
+void encode(const Retention& retention, v1::Listing& out) {
+  out.set_keep(retention.keep);
+  out.set_persist(retention.persist);
+  out.set_evictable(retention.evictable);
+}
+
+void encode(const ServerState& /*store*/, const Registry::Stored& stored, v1::Listing& out) {
+  out.set_kind(v1::KIND_BUNDLE);
+  out.set_revision(stored.version);
+  out.set_byte_size(stored.data_bytes);
+  out.set_member_count(stored.member_count);
+  out.set_device("cpu");
+  encode(stored.retention(), out);
+  out.set_only_on_disk(true);
+}
+
+void encode(const ServerState& store, const BindingPtr& binding, v1::Listing& out) {
+  const EntryRecord& record = binding->record;
+  out.set_kind(static_cast<v1::Kind>(record.kind));
+  out.set_revision(record.revision);
+  out.set_byte_size(binding->bytes);
+  out.set_member_count(record.contents.members.size());
+  const SegmentRecord& segment = binding->lease.record();
+  out.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
+  out.set_lost(store.gpus().is_lost(segment));
+  out.set_atomic(segment.header.undo_bytes != 0);
+  out.set_undo_bytes(segment.header.undo_bytes);
+  if (record.kind == EntryKind::kBundle) encode(record.retention, out);
+  if (record.kind != EntryKind::kTensor) return;
+  const Layout& layout = record.contents.members[0].layout;
+  out.set_dtype(static_cast<v1::DType>(layout.dtype));
+  out.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
 }
 
 }  // namespace
@@ -153,13 +206,14 @@ void handle(const CallContext& call, const v1::CommitManyRequest& request,
 
 void handle(const CallContext& call, const v1::OpenRequest& request, v1::OpenResponse& response) {
   const Address address = parse_address(request.name());
-  const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
   const bool is_first = request.page_token().empty();
   if (address.key && !is_first) fail_invalid("one member has only one page, and takes no token");
-  Registry& registry = call.store.registry();
-  const BindingPtr binding =
-      is_first ? registry.open(address.name, request.newer_than(), wait, call.cancelled)
-               : registry.open(address.name);
+  BindingPtr binding;
+  try {
+    binding = look_up(call, request, address.name);
+  } catch (const OnlyOnDisk& file) {
+    return response.set_bytes_to_read(file.bytes);
+  }
   // First, so that the client can map it while the reply is on its way.
   if (request.mailbox() != 0 && !call.is_remote) {
     call.store.handover().deliver(request.mailbox(), binding->lease, call.store.id(),
@@ -190,9 +244,15 @@ void handle(const CallContext& call, const v1::OpenManyRequest& request,
   for (const std::string& address : request.names())
     names.push_back(addresses.emplace_back(parse_address(address)).name);
   const std::chrono::duration<std::uint64_t, std::micro> wait(request.wait_micros());
-  std::vector<BindingPtr> bindings = call.store.registry().open_many(names, wait, call.cancelled);
-  call.running.hold_memory(call.running.held_memory() + kEntryBytes * names.size());
+  std::vector<BindingPtr> bindings;
   v1::OpenManyResponse response;
+  try {
+    bindings = call.store.registry().open_many(names, wait, call.cancelled, from_disk(request));
+  } catch (const OnlyOnDisk& files) {
+    response.set_bytes_to_read(files.bytes);
+    return send(response);
+  }
+  call.running.hold_memory(call.running.held_memory() + kEntryBytes * names.size());
   for (std::size_t i = 0; i < names.size(); ++i) {
     const EntryRecord& record = bindings[i]->record;
     const auto& key = addresses[i].key;
@@ -218,28 +278,17 @@ void handle(const CallContext& call, const v1::OpenManyRequest& request,
 void handle(const CallContext& call, const v1::ListRequest& request, v1::ListResponse& response) {
   const std::size_t limit =
       request.page_size() == 0 ? kLargestPage : std::min(request.page_size(), kLargestPage);
-  auto page = call.store.registry().list(request.prefix(), request.page_token(), limit + 1);
+  auto page =
+      call.store.registry().list_with_stored(request.prefix(), request.page_token(), limit + 1);
   if (page.size() > limit) {
     page.pop_back();
     response.set_next_page_token(page.back().first);
   }
-  for (const auto& [name, binding] : page) {
-    const EntryRecord& record = binding->record;
+  for (const auto& [name, listed] : page) {
     v1::Listing& listing = *response.add_listings();
     listing.set_name(name);
-    listing.set_kind(static_cast<v1::Kind>(record.kind));
-    listing.set_revision(record.revision);
-    listing.set_byte_size(binding->bytes);
-    listing.set_member_count(record.contents.members.size());
-    const SegmentRecord& segment = binding->lease.record();
-    listing.set_device(segment.gpu ? segment.gpu->uuid : "cpu");
-    listing.set_lost(call.store.gpus().is_lost(segment));
-    listing.set_atomic(segment.header.undo_bytes != 0);
-    listing.set_undo_bytes(segment.header.undo_bytes);
-    if (record.kind != EntryKind::kTensor) continue;
-    const Layout& layout = record.contents.members[0].layout;
-    listing.set_dtype(static_cast<v1::DType>(layout.dtype));
-    listing.mutable_shape()->Add(layout.shape.begin(), layout.shape.end());
+    std::visit([&](const auto& what) { encode(call.store, what, listing); }, listed);
+    if (listing.persist()) listing.set_disk_version(call.store.disk().version_of(name));
   }
 }
 
@@ -278,7 +327,7 @@ void handle(const CallContext& call, const v1::WatchRequest& request,
          registry.events_after(response.revision(), request.prefix(), call.cancelled)) {
       if (bytes > kSmallMessageBytes / 2) break;  // The rest come with the next.
       response.set_revision(event.revision);
-      if (!event.name.starts_with(request.prefix())) continue;
+      if (event.name.empty() || !event.name.starts_with(request.prefix())) continue;
       v1::Event& out = *response.add_events();
       out.set_type(event.deleted                      ? v1::EVENT_TYPE_DELETED
                    : event.kind == EntryKind::kBundle ? v1::EVENT_TYPE_PUBLISHED

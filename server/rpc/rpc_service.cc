@@ -154,6 +154,9 @@ class Service final : public grpc::Service {
     add({TENSORD_METHOD(List, unary), kControl});
     add({TENSORD_METHOD(Watch, sending), kWatch});
     add({TENSORD_METHOD(Delete, unary), kControl});
+    add({TENSORD_METHOD(Versions, unary), kControl});
+    add({TENSORD_METHOD(Rollback, unary), kControl});
+    add({TENSORD_METHOD(Flush, unary), kData});
     add({TENSORD_METHOD(Pin, unary), kControl, kLocal});
     add({TENSORD_METHOD(Unpin, unary), kControl, kLocal});
     add({TENSORD_METHOD(ListHolders, unary), kControl});

@@ -50,6 +50,9 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_catalog_bytes(usage.catalog_bytes);
   response.set_shm_free_bytes(usage.shm_free_bytes);
   response.set_shm_others_bytes(usage.shm_others_bytes);
+  response.set_earlier_bytes(usage.earlier_bytes);
+  if (!call.is_remote) response.set_data_dir(call.store.disk().folder().path());
+  response.set_disk_bytes(call.store.disk().figures().bytes);
   encode_holders(call.store.holders(false, 10), *response.mutable_holders());
   for (const GpuUsage& gpu : call.store.gpus().usage()) {
     v1::GpuStatus& out = *response.add_gpus();

@@ -49,6 +49,7 @@ void handle(const CallContext& call, const v1::ReadRequest& request,
   };
   ReadConditions conditions{request.allow_torn()};
   if (request.has_if_bundle_version()) conditions.bundle_version = request.if_bundle_version();
+  if (request.has_bundle_version()) conditions.kept_version = request.bundle_version();
   read_values(call, selection_in(request), conditions, describe, [&](std::string piece) {
     response.set_data(std::move(piece));
     send(response);
@@ -117,9 +118,9 @@ void handle(const CallContext& call, v1::PublishRequest& first,
       contents.members.push_back(proto::decode_spec(member));
     return contents;
   };
-  response.set_version(publish_values(call, first.name(), describe, space_for(call.store, first),
-                                      {true, if_version(first), first.request_id()},
-                                      data_of(first, receive)));
+  response.set_version(publish_values(
+      call, first.name(), describe, space_for(call.store, first),
+      {true, if_version(first), first.request_id(), retention_in(first)}, data_of(first, receive)));
 }
 
 void handle(const CallContext& call, const v1::LockRequest& request,

@@ -41,6 +41,9 @@ BindingPtr await_other_state(const CallContext& call, const std::string& name, c
   Registry& registry = call.store.registry();
   const std::uint64_t revision = known.store_id == call.store.id() ? known.revision : 0;
   while (true) {
+    // It cannot be written, and looking at it would keep it from being evicted.
+    if (registry.is_sealed_at(name, revision))
+      return registry.open(name, revision, kForever, call.cancelled);
     BindingPtr binding = registry.open(name, 0, kForever, call.cancelled);
     const Cells cells = cells_of(*binding);
     if (binding->record.revision != revision || count_writes(call, cells) != known.version)
@@ -102,6 +105,15 @@ void read_values(const CallContext& call, const Selection& selection,
                  const std::function<void(const Layout&, std::uint64_t, std::uint64_t)>& describe,
                  const std::function<void(std::string)>& send) {
   stream_values(call, send, [&](DataCall& data, ValueStream& stream) {
+    if (conditions.kept_version) {
+      if (!selection.lock_token.empty())
+        fail_invalid("give bundle_version or lock_token, not both");
+      const std::string name(parse_address(selection.address).name);
+      data.attachments.set_bindings({{name, with_context(quote(name), [&] {
+                                        return call.store.registry().open_version(
+                                            name, *conditions.kept_version, call.cancelled);
+                                      })}});
+    }
     const Target target = select(call, data, selection);
     const std::uint64_t bundle_version = parse_address(selection.address).key ? target.revision : 0;
     if (conditions.bundle_version && *conditions.bundle_version != bundle_version) {

@@ -22,6 +22,8 @@ struct Stamp {
 struct ReadConditions {
   bool allow_torn = false;
   std::optional<std::uint64_t> bundle_version{};
+  std::optional<std::uint64_t>
+      kept_version{};  // Of the bundle, to read instead of the present one.
 };
 
 // Calls `describe` with the layout, the version and the bundle's version or 0, and then `send` as
