@@ -1,14 +1,15 @@
 #include "server/disk/data_folder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <filesystem>
+#include <thread>
 
 #include "core/names.h"
 #include "os/atomic_file.h"
+#include "os/file_lock.h"
 #include "os/random.h"
 #include "server/host/log.h"
 
@@ -31,6 +32,19 @@ void make_folder(const fs::path& path) {
   if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST)
     fail_os("cannot create ", quote(path.native()));
   if (access(path.parent_path().c_str(), R_OK) == 0) sync_folder(path.parent_path());
+}
+
+// On the folder itself, which works on a read-only disk too. That can only be a shared lock, so
+// each daemon takes one and then looks for others. One that was killed may take a moment to let go.
+Fd lock_folder(const std::string& path) {
+  using namespace std::chrono_literals;
+  for (const Deadline deadline(2s); !deadline.expired();) {
+    if (Fd folder = open_file(path, O_RDONLY | O_DIRECTORY);
+        try_lock_byte(folder.get(), 0, Sharing::kShared) && !is_byte_locked(folder.get(), 0))
+      return folder;
+    std::this_thread::sleep_for(1ms * (10 + random_u64() % 10));
+  }
+  fail(ErrorCode::kUnavailable, "another daemon has it; give each its own --data-dir");
 }
 
 bool is_at(const Fd& file, const std::string& path) {
@@ -95,11 +109,7 @@ void DataFolder::claim() {
   if (lock_ && is_at(lock_, path())) return;
   with_context("cannot use the data folder " + quote(path()), [this]() TENSORD_REQUIRES(mutex_) {
     make_folder(path());
-    // On the folder itself, which works on a read-only disk too.
-    Fd folder = open_file(path(), O_RDONLY | O_DIRECTORY);
-    if (flock(folder.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
-      fail(ErrorCode::kUnavailable, "another daemon has it; give each its own --data-dir");
-    lock_ = std::move(folder);
+    lock_ = lock_folder(path());
   });
   was_claimed_ = true;
 }
