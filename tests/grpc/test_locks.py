@@ -13,11 +13,11 @@ import pytest
 import tensord
 import tensord_pb2 as pb
 from harness import (
-    BUILD,
     DIRECT,
     MIB,
     PATIENCE,
     eventually,
+    hooked,
     keeps_readers_out,
     refused,
     running,
@@ -290,13 +290,7 @@ def test_a_stop_waits_for_no_lock_that_has_ended(daemon, x):
 def test_a_stop_lets_a_change_that_has_begun_finish(launch, tmp_path, call):
     hold = tmp_path / "hold"
     hold.touch()
-    hook = {
-        "LD_PRELOAD": str(BUILD / "lib/libcrash_hook.so"),
-        "ASAN_OPTIONS": "verify_asan_link_order=0",
-        "TENSORD_TEST_WAIT_AT": "values are written",
-        "TENSORD_TEST_WAIT_FILE": str(hold),
-    }
-    daemon = launch(env=hook)
+    daemon = launch(env=hooked(wait_at="values are written", wait_file=hold))
     x = daemon.store.create("x", 1)
 
     def is_refusing():

@@ -6,35 +6,13 @@
 #include <set>
 
 #include "shm/format.h"
+#include "tests/support/crash_points.h"
 #include "tests/support/store_test.h"
 
 namespace tensord::test {
 namespace {
 
 using CrashPoints = StoreTest;
-using Variables = std::vector<std::pair<const char*, std::string>>;
-
-// For a new process.
-void set_variables(const Variables& variables) {
-  // NOLINTNEXTLINE(concurrency-mt-unsafe): it has one thread
-  for (const auto& [name, value] : variables) setenv(name, value.c_str(), 1);
-}
-
-void start_hooked(Daemon& daemon, Variables variables, bool wait = true) {
-  variables.emplace_back("LD_PRELOAD", program("../lib/libcrash_hook.so"));
-  variables.emplace_back("ASAN_OPTIONS", "verify_asan_link_order=0");
-  daemon.kill();
-  daemon.launch([&] { set_variables(variables); });
-  if (wait) daemon.await();
-}
-
-std::string point_in(const std::string& log) {
-  constexpr std::string_view kMark = "crashed where ";
-  const std::size_t start = log.find(kMark);
-  return start == std::string::npos
-             ? log
-             : log.substr(start + kMark.size(), log.find('\n', start) - start - kMark.size());
-}
 
 // Large enough for a segment of its own, which the next one can reuse.
 std::uint64_t publish(const Store& store, int value) {

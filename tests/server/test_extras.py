@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import tensord
 from harness import MIB, PATIENCE, eventually
-from test_observability import scrape
 
 fork = multiprocessing.get_context("fork")
 PAGE_OF_ONES = np.ones(4096, "u1")
@@ -39,7 +38,7 @@ def test_few_small_tensors_need_an_allocation(launch, name):
     daemon = launch("--metrics", "127.0.0.1:0")
     sources = [np.ones(4000 + i % 90, "u1") for i in range(1000)]
     _held = [daemon.store.put(name, source, overwrite=True) for source in sources]
-    assert scrape(daemon)["rpc_duration_seconds_count Allocate"] < 250
+    assert daemon.metrics()["rpc_duration_seconds_count Allocate"] < 250
 
 
 def test_no_storage_is_handed_out_twice_among_threads_and_children(daemon):

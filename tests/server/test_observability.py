@@ -1,6 +1,5 @@
 """Metrics, top and info."""
 
-import http.client
 import json
 import os
 import pty
@@ -9,18 +8,6 @@ import subprocess
 
 import numpy as np
 from harness import MIB, TENSORCTL, eventually, refused, running
-from prometheus_client.parser import text_string_to_metric_families
-
-
-def scrape(daemon):
-    connection = http.client.HTTPConnection(re.search(r"http://(\S+)/metrics", daemon.log)[1])
-    connection.request("GET", "/metrics")
-    families = text_string_to_metric_families(connection.getresponse().read().decode())
-    return {
-        " ".join([s.name.removeprefix("tensord_"), *s.labels.values()]): s.value
-        for f in families
-        for s in f.samples
-    }
 
 
 def test_metrics_follow_the_store(launch):
@@ -37,7 +24,7 @@ def test_metrics_follow_the_store(launch):
         daemon.add("nothing")
     with daemon.holder("store.open('y').read()"):
         daemon.tear(odd)
-        now = scrape(daemon)
+        now = daemon.metrics()
     status = store.status()
     expected = {
         "memory_limit_bytes": 64 * MIB,
@@ -65,7 +52,7 @@ def test_metrics_follow_the_store(launch):
     store.open("y").zero_()
     daemon.kill()
     daemon.start()
-    now = scrape(daemon)
+    now = daemon.metrics()
     assert (now["recoveries_total"], now["torn_tensors"], now["memory_deleted_bytes"]) == (
         2,
         0,
@@ -74,7 +61,7 @@ def test_metrics_follow_the_store(launch):
     del held, unnamed
     store.create("pooled", MIB)
     store.delete("pooled")
-    now = scrape(daemon)
+    now = daemon.metrics()
     assert now["memory_deleted_bytes"] == 0
     assert now["memory_pooled_bytes"] > 4 * MIB
 

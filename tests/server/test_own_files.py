@@ -11,7 +11,17 @@ import grpc
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, DIRECT, MIB, PATIENCE, TOKEN, Daemon, each_remaining, eventually, running
+from harness import (
+    DIRECT,
+    MIB,
+    PATIENCE,
+    TOKEN,
+    Daemon,
+    each_remaining,
+    eventually,
+    hooked,
+    running,
+)
 from tensord_pb2_grpc import TensorServiceStub
 
 
@@ -188,9 +198,7 @@ def test_the_catalog_shrinks_after_a_deletion(daemon):
     "point", ["a catalog is copied", "a catalog's copy is whole", "a catalog's log is removed"]
 )
 def test_a_daemon_may_die_while_the_catalog_shrinks(launch, token_file, point):
-    hook = {"TENSORD_TEST_WAIT_AT": point, "TENSORD_TEST_WAIT_FILE": str(token_file)}
-    hook |= {"LD_PRELOAD": str(BUILD / "lib/libcrash_hook.so")}
-    daemon = launch(env=hook | {"ASAN_OPTIONS": "verify_asan_link_order=0"})
+    daemon = launch(env=hooked(wait_at=point, wait_file=token_file))
     swell_and_empty(daemon)
     eventually(lambda: "waiting where" in daemon.log)
     daemon.kill()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
-from harness import BUILD, MIB, PATIENCE, eventually, open_files, refused
+from harness import MIB, PATIENCE, eventually, hooked, open_files, refused
 
 
 def segment_files(daemon):
@@ -81,10 +81,7 @@ def test_one_that_is_mapped_is_not_copied_even_if_it_was_mapped_by_name(daemon):
 
 
 def test_a_write_during_the_copy_is_not_lost(launch, token_file):
-    hook = {"TENSORD_TEST_WAIT_AT": "a removed segment is copied"}
-    hook |= {"TENSORD_TEST_WAIT_FILE": str(token_file)}
-    hook |= {"LD_PRELOAD": str(BUILD / "lib/libcrash_hook.so")}
-    daemon = launch(env=hook | {"ASAN_OPTIONS": "verify_asan_link_order=0"})
+    daemon = launch(env=hooked(wait_at="a removed segment is copied", wait_file=token_file))
     daemon.store.create("x", MIB)
     remove_segments(daemon)
     eventually(lambda: "waiting where" in daemon.log)

@@ -12,7 +12,6 @@ import tensord
 import tensord_pb2 as pb
 from harness import MIB, PATIENCE, eventually
 from test_extras import mapped_bytes
-from test_observability import scrape
 
 fork = multiprocessing.get_context("fork")
 SMALL, LARGE = 200_000, 4 * MIB
@@ -42,7 +41,7 @@ def test_a_loop_of_ops_seldom_calls_the_daemon(launch, size):
     for _ in range(250):
         x = (x + 1).clone()
     assert holds_only(x, 250)
-    assert scrape(daemon)["rpc_duration_seconds_count Allocate"] < 25
+    assert daemon.metrics()["rpc_duration_seconds_count Allocate"] < 25
 
 
 @both_sizes

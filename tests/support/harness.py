@@ -1,4 +1,5 @@
 import contextlib
+import http.client
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 import tensord
 import tensord_pb2 as pb
+from prometheus_client.parser import text_string_to_metric_families
 from tensord_pb2_grpc import TensorServiceStub
 
 SOURCE = Path(__file__).parents[2]
@@ -83,6 +85,20 @@ def state_folder(pid):
     raise AssertionError("the daemon has no folder in /dev/shm")
 
 
+def wipe(state):
+    """Removes a dead daemon's folder in /dev/shm, and its segments."""
+    shutil.rmtree(state)
+    for path in state.parent.glob(f"{state.name}[-.]*"):
+        path.unlink()
+
+
+def hooked(**settings):
+    """A daemon's environment, with the settings of tests/support/crash_hook.cc in lower case."""
+    variables = {f"TENSORD_TEST_{name.upper()}": str(value) for name, value in settings.items()}
+    hook = str(BUILD / "lib/libcrash_hook.so")
+    return variables | {"LD_PRELOAD": hook, "ASAN_OPTIONS": "verify_asan_link_order=0"}
+
+
 def scalar(value):
     field = "int_value" if isinstance(value, int) else "double_value"
     return pb.Operand(scalar=pb.Scalar(**{field: value}))
@@ -113,6 +129,12 @@ class Daemon:
         self.process.kill()
         self.process.wait()
 
+    def lose_memory(self):
+        """Kills it, and removes all that a reboot would."""
+        state = self.state
+        self.kill()
+        wipe(state)
+
     def close(self):
         if self.process.poll() is not None:
             assert self.process.returncode in (0, -9), self.log
@@ -133,6 +155,16 @@ class Daemon:
     @property
     def address(self):
         return re.search(r"serves gRPC on (\S+),", self.log)[1]
+
+    def metrics(self):
+        connection = http.client.HTTPConnection(re.search(r"http://(\S+)/metrics", self.log)[1])
+        connection.request("GET", "/metrics")
+        families = text_string_to_metric_families(connection.getresponse().read().decode())
+        return {
+            " ".join([s.name.removeprefix("tensord_"), *s.labels.values()]): s.value
+            for f in families
+            for s in f.samples
+        }
 
     def ctl(self, *words, **options):
         return run(TENSORCTL, "--socket", self.socket, *words, **options)
