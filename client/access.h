@@ -24,6 +24,7 @@ struct Access {
   static const auto& value(const Operand& operand) { return operand.value_; }
   static StoreImpl& impl(const Store& store) { return *store.impl_; }
   static const BundleImpl& impl(const Bundle& bundle) { return *bundle.impl_; }
+  static const std::shared_ptr<StoreImpl>& shared_impl(const Store& store) { return store.impl_; }
   static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
   static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
   static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }

@@ -4,6 +4,7 @@
 
 #include "client/bundle/bundle_impl.h"
 #include "client/bundle/keys.h"
+#include "client/bundle/uncleared.h"
 
 namespace tensord {
 
@@ -23,6 +24,28 @@ const std::vector<Bundle::Item>& items_of(const internal::BundleImpl& impl) {
     for (std::size_t i = 0; i < impl.contents.size(); ++i)
       items.emplace_back(impl.contents.key(i), impl.tensor_at(i));
     return items;
+  });
+}
+
+internal::Outline outline_of(std::string_view name, const std::vector<MemberSpec>& members) {
+  internal::Outline outline{EntryKind::kBundle};
+  for (const MemberSpec& spec : members) {
+    with_context([&] { return str_cat("stage ", quote(name), ": member ", quote(spec.key)); },
+                 [&] { outline.add(spec.key, spec.shape, spec.dtype); });
+  }
+  return outline;
+}
+
+StagedBundle stage_outline(const Store& store, std::string_view name, internal::Outline outline,
+                           const StageOptions& options, internal::Initial initial) {
+  return internal::operation("stage", name, [&] {
+    const RetentionChange retention = internal::retention_for(options);
+    outline.metadata = options.metadata;
+    internal::Draft draft(internal::Access::shared_impl(store), name, std::move(outline),
+                          internal::place_for(options.device, options), initial);
+    const Bundle bundle = draft.bundle();
+    return internal::Access::staged(std::make_unique<internal::Staging>(
+        internal::Staging{std::move(draft), bundle, options.if_version, retention}));
   });
 }
 
@@ -123,7 +146,7 @@ const Bundle& StagedBundle::members() const { return checked(staging_).members; 
 std::uint64_t StagedBundle::commit() {
   internal::Staging& staging = checked(staging_);
   return internal::operation("commit", staging.members.name(), [&] {
-    const std::uint64_t version = staging.draft.commit(true, staging.if_version);
+    const std::uint64_t version = staging.draft.commit(true, staging.if_version, staging.retention);
     staging.draft.protect_if_sealed();
     return version;
   });
@@ -131,26 +154,21 @@ std::uint64_t StagedBundle::commit() {
 
 StagedBundle Store::stage(std::string_view name, const std::vector<MemberSpec>& members,
                           const StageOptions& options) const {
-  internal::Outline outline{EntryKind::kBundle};
-  for (const MemberSpec& spec : members) {
-    with_context([&] { return str_cat("stage ", quote(name), ": member ", quote(spec.key)); },
-                 [&] { outline.add(spec.key, spec.shape, spec.dtype); });
-  }
-  return stage_placed(name, outline.sizes, outline.members, options);
+  return stage_outline(*this, name, outline_of(name, members), options, internal::Initial::kZeros);
 }
 
 StagedBundle Store::stage_placed(std::string_view name,
                                  const std::vector<std::uint64_t>& storage_sizes,
                                  const std::vector<PlacedMember>& members,
                                  const StageOptions& options) const {
-  return internal::operation("stage", name, [&] {
-    internal::Draft draft(impl_, name,
-                          {EntryKind::kBundle, storage_sizes, members, options.metadata},
-                          internal::place_for(options.device, options), internal::Initial::kZeros);
-    const Bundle bundle = draft.bundle();
-    return internal::Access::staged(std::make_unique<internal::Staging>(
-        internal::Staging{std::move(draft), bundle, options.if_version}));
-  });
+  return stage_outline(*this, name, {EntryKind::kBundle, storage_sizes, members}, options,
+                       internal::Initial::kZeros);
+}
+
+StagedBundle internal::stage_uncleared(const Store& store, std::string_view name,
+                                       const std::vector<MemberSpec>& members,
+                                       const StageOptions& options) {
+  return stage_outline(store, name, outline_of(name, members), options, Initial::kAnything);
 }
 
 }  // namespace tensord

@@ -50,6 +50,7 @@ struct Staging {
   Draft draft;
   Bundle members;
   std::optional<std::uint64_t> if_version;
+  RetentionChange retention;
 };
 
 inline StagedBundle Access::staged(std::unique_ptr<Staging> staging) {

@@ -66,7 +66,7 @@ Place place_for(const Device& device, const Options& options) {
   return {device, options.cuda_sharing, options.atomic, options.undo_bytes};
 }
 
-// From those of publish() or load().
+// From those of publish(), stage() or load().
 template <typename Options>
 RetentionChange retention_for(const Options& options) {
   return {options.keep ? std::optional(checked_keep(*options.keep)) : std::nullopt, options.persist,

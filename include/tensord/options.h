@@ -91,6 +91,9 @@ struct StageOptions {
   // write guard on any of them is a transaction over them all.
   bool atomic = false;
   std::optional<std::uint64_t> undo_bytes{};
+  std::optional<std::int64_t> keep{};  // These three are as in PublishOptions.
+  std::optional<bool> persist{};
+  std::optional<bool> evictable{};
 };
 
 struct PublishOptions {

@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "client/bundle/keys.h"
+#include "client/bundle/uncleared.h"
 #include "python/src/argument.h"
 #include "python/src/exports.h"
 
@@ -64,15 +65,17 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
 
 StagedBundle stage(const Store& store, Handle name, const nb::dict& layout,
                    const nb::dict& metadata, Handle if_version, Handle device, Handle sharing,
-                   Handle atomic, Handle undo_bytes) {
+                   Handle atomic, Handle undo_bytes, const nb::tuple& retention, bool is_cleared) {
   StageOptions options = to_options(metadata, if_version);
   options.device = to_text(device, "the device");
   options.cuda_sharing = to_sharing(sharing);
   options.atomic = to_flag(atomic);
   options.undo_bytes = to_undo_bytes(undo_bytes);
+  set_retention(options, retention);
   const std::vector<MemberSpec> members = to_specs(layout);
   return call(Work::kLong, [&, text = to_text(name, "the name")] {
-    return store.stage(text, members, options);
+    return is_cleared ? store.stage(text, members, options)
+                      : internal::stage_uncleared(store, text, members, options);
   });
 }
 
@@ -196,7 +199,8 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
   connection
       .def("publish", publish, value, nb::arg(), nb::arg(), value, value, value, value, value,
            value, nb::arg())
-      .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value, value, value)
+      .def("stage", stage, value, nb::arg(), nb::arg(), value, value, value, value, value,
+           nb::arg(), nb::arg())
       .def("bundle", open_bundle, value, value, value, value, value)
       .def("versions", versions, value)
       .def("rollback", rollback, value, value)

@@ -443,6 +443,8 @@ class Connection:
         sharing: str | None,
         atomic: bool,
         undo_bytes: int | str | None,
+        retention: tuple[int | None, bool | None, bool | None],
+        is_cleared: bool,
         /,
     ) -> Staging: ...
     def bundle(

@@ -273,6 +273,9 @@ class Store:
         cuda_sharing: str | None = None,
         atomic: bool = False,
         undo_bytes: int | str | None = None,
+        keep: int | None = None,
+        persist: bool | None = None,
+        evictable: bool | None = None,
     ) -> StagedBundle:
         """The next version of a bundle, to fill in place inside a `with` block.
 
@@ -281,6 +284,7 @@ class Store:
 
         `atomic` and `undo_bytes` are as for create(). The members then have one lock and one
         version, and the outermost write() block on any of them is a transaction over them all.
+        `keep`, `persist` and `evictable` are as for publish().
         """
         members = _specs(layout, "the layout")
         text = _as_dict(metadata, "the metadata")
@@ -294,6 +298,8 @@ class Store:
                 cuda_sharing,
                 atomic,
                 undo_bytes,
+                (keep, persist, evictable),
+                True,
             )
         )
 

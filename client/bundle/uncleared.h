@@ -1,0 +1,13 @@
+// For the Python package, where it knows that every element will be written.
+#pragma once
+
+#include <tensord/store.h>
+
+namespace tensord::internal {
+
+// As Store::stage(), but the members may hold anything, which saves a pass over warm memory.
+TENSORD_API StagedBundle stage_uncleared(const Store& store, std::string_view name,
+                                         const std::vector<MemberSpec>& members,
+                                         const StageOptions& options);
+
+}  // namespace tensord::internal
