@@ -19,7 +19,7 @@ endfunction()
 # These four go through the public interface alone.
 tensord_add_tests(client_tests
   client/atomic_test.cc client/bundle_test.cc client/channel_test.cc client/crash_test.cc client/lock_test.cc
-  client/store_test.cc client/tensor_test.cc)
+  client/store_test.cc client/tensor_test.cc client/versions_test.cc)
 
 tensord_add_tests(formats_tests formats/files_test.cc)
 
@@ -29,7 +29,7 @@ add_dependencies(cli_tests tensorctl make_checkpoint update_weights)
 
 tensord_add_tests(daemon_tests
   server/container_test.cc server/crash_point_test.cc server/daemon_test.cc server/damage_test.cc
-  server/memory_test.cc support/crash_hook.cc)
+  server/disk_crash_test.cc server/memory_test.cc support/crash_hook.cc)
 target_link_libraries(daemon_tests PRIVATE PkgConfig::sqlite)
 add_dependencies(daemon_tests crash_hook)
 

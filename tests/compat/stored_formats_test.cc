@@ -25,6 +25,8 @@ TEST(SegmentFormat, Version1IsPinned) {
                      offsetof(Header, id), offsetof(Header, data_offset),
                      offsetof(Header, data_bytes), offsetof(Header, retired), sizeof(Header)}),
             (Offsets{8, 12, 16, 24, 32, 40, 64}));
+  EXPECT_EQ((Offsets{offsetof(Header, reinstated_as), shm::short_version(0x1'0000'0004)}),
+            (Offsets{52, 6}));
   EXPECT_EQ((Offsets{offsetof(LockCell, version), offsetof(LockCell, reader_groups),
                      offsetof(LockCell, signal), offsetof(LockCell, seat),
                      offsetof(LockCell, arrivals), offsetof(LockCell, since), sizeof(LockCell)}),

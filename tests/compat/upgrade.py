@@ -277,3 +277,13 @@ def test_neither_side_of_the_release_takes_an_atomic_tensor_for_an_ordinary_one(
     new.do("store.create('t', 4, atomic=True)")
     assert old.run("store.open('t')") == "Unsupported"
     assert old.get("[entry.name for entry in store.list()]") == ["t"]
+
+
+def test_neither_side_of_the_release_takes_a_sealed_bundle_for_an_ordinary_one(machine):
+    old, new = machine.peer(RELEASE), machine.peer(BUILD)
+    assert new.run("store.publish('run', {}, keep=2)") == "Unsupported"
+    assert new.run("store.versions('run')") == "Unsupported"
+    machine.upgrade()
+    new.do("store.publish('run', {'step': 2}, keep=2)")
+    assert new.get("len(store.versions('run'))") == 2
+    assert old.run("store.bundle('run', readonly=False)") == "Unsupported"

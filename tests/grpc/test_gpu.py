@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensord_pb2 as pb
-from harness import BUILD, MIB, TENSORCTL, run
+from harness import BUILD, MIB, TENSORCTL, refused, run
 
 SIMULATED = {"LD_LIBRARY_PATH": str(BUILD / "simulated"), "CUDA_VISIBLE_DEVICES": "0"}
 pytestmark = pytest.mark.skipif(not (BUILD / "simulated").exists(), reason="needs the CUDA Toolkit")
@@ -56,3 +56,24 @@ def test_values_travel_to_and_from_a_gpu(launch, token_file, sharing):
     )
     assert copy.store.list()[0].device.startswith("GPU-")
     np.testing.assert_array_equal(copy.read("b:k"), values)
+
+
+def test_a_gpus_bundles_keep_versions_and_are_evicted_but_do_not_persist(launch, tmp_path):
+    daemon = launch("--cuda-memory-limit", "8MiB", "--data-dir", tmp_path, env=SIMULATED)
+
+    def publish(name, value, **fields):
+        members = [pb.Member(key="k", dtype=pb.D_TYPE_UINT8, shape=[2 * MIB])]
+        data = bytes([value]) * (2 * MIB)
+        request = pb.PublishRequest(name=name, members=members, device="cuda", data=data, **fields)
+        return daemon.rpc.Publish(iter([request]))
+
+    with refused("UNIMPLEMENTED", "only for host memory"):
+        publish("run", 1, persist=True)
+    daemon.store.publish("host", {"w": np.ones(MIB)}, evictable=True)
+    for value in (1, 2):
+        publish("run", value, keep=2)
+    for name in "abcd":
+        publish(name, 3, evictable=True)
+    assert [entry.name for entry in daemon.store.list()] == ["c", "d", "host", "run"]
+    daemon.store.rollback("run")
+    assert (daemon.read("run:k", "uint8") == 1).all()

@@ -1,4 +1,6 @@
 // The daemon's store under many threads and without gRPC, where ThreadSanitizer can judge it.
+#include <filesystem>
+#include <random>
 #include <thread>
 
 #include "server/catalog/catalog_reader.h"
@@ -50,6 +52,65 @@ TEST(StoreThreads, EveryChangeIsSeenOnceAndAllMemoryReturns) {
     }
     for (const char* name : {"shared", "model"}) registry.remove(name, std::nullopt, 0);
     EXPECT_EQ(store.usage().used_bytes, 0);
+  }
+  instance.purge();
+}
+
+// Each bundle's bytes are one number, which its metadata has too.
+TEST(StoreThreads, BundlesMoveBetweenMemoryAndDiskAndStayWhole) {
+  constexpr std::int64_t kBytes = 2 << 20;
+  const test::TemporaryFolder folder;
+  const Instance instance(folder / "socket", std::nullopt);
+  {
+    ServerState store(instance, 8 * kBytes, {}, {}, {folder / "data"});
+    Registry& registry = store.registry();
+    const Cancelled never = [] { return false; };
+    const auto publish = [&](const std::string& name, int value, bool persist) {
+      Blueprint blueprint =
+          tensor_blueprint(contiguous_layout({kBytes}, DType::kUInt8), value, {}, false);
+      blueprint.kind = EntryKind::kBundle;
+      blueprint.contents.metadata["value"] = std::to_string(value);
+      registry.commit(name, [&] { return stage(store.allocator(), blueprint); },
+                      {.overwrite = true, .retention = {2, persist, true}});
+    };
+    std::atomic<int> checked = 0;
+    const auto check = [&](const BindingPtr& binding) {
+      std::uint8_t last = 0;
+      read_at(store.files().open_existing(binding->record.segment).get(), writable_bytes_of(last),
+              binding->lease.record().header.data_offset + kBytes - 1);
+      EXPECT_EQ(std::to_string(last), binding->record.contents.metadata.at("value"));
+      ++checked;
+    };
+    const auto work = [&](unsigned seed) {
+      std::minstd_rand random(seed);
+      for (int round = 0; round < 100; ++round) {
+        const std::string name = std::to_string(random() % 6);
+        try {
+          switch (random() % 10) {
+            case 0: registry.remove(name, std::nullopt, 0); break;
+            case 1: registry.rollback(name, std::nullopt, 0); break;
+            case 2: registry.flush(name, kForever, never); break;
+            case 3:
+            case 4:
+            case 5: check(registry.open(name)); break;
+            default: publish(name, round, random() % 8 != 0);
+          }
+        } catch (const Error& error) {
+          EXPECT_NE(error.code(), ErrorCode::kUnavailable) << error.what();
+        }
+      }
+    };
+    {
+      std::vector<std::jthread> threads;
+      for (const unsigned seed : {1, 2, 3}) threads.emplace_back(work, seed);
+    }
+    EXPECT_GT(checked, 0);
+    EXPECT_GT(registry.counts().evictions, 0);
+    for (const auto& [name, listed] : registry.list_with_stored("", "", 10))
+      registry.remove(name, std::nullopt, 0);
+    EXPECT_TRUE(test::eventually([&] { return store.usage().used_bytes == 0; }));
+    EXPECT_EQ(registry.counts().bundles, 0);
+    EXPECT_TRUE(std::filesystem::is_empty(folder / "data"));
   }
   instance.purge();
 }

@@ -256,3 +256,29 @@ def test_a_daemon_keeps_none_of_its_first_clients_restrictions(machine):
         ]
 
     assert settings(machine.pid()) == settings(1)
+
+
+def test_a_users_own_daemon_has_a_data_folder_that_is_made_when_it_is_needed(machine):
+    machine.make_folder("/tmp/home")
+    home = {"env": {"HOME": "/tmp/home"}}
+    folder = machine.path(f"/tmp/home/.local/state/tensord/{os.uname().nodename}")
+    machine.path("/tmp/empty.safetensors").write_bytes(b"\2" + bytes(7) + b"{}")
+    machine.run("tensorctl load plain /tmp/empty.safetensors", **home)
+    assert list(machine.path("/tmp/home").iterdir()) == []
+    machine.end(machine.pid(), "KILL")
+    # Whoever starts it again, it keeps its folder.
+    machine.run("tensorctl load run /tmp/empty.safetensors --persist; tensorctl flush run")
+    assert (len(list(folder.iterdir())), folder.stat().st_mode & 0o777) == (1, 0o700)
+    machine.run("tensorctl shutdown --purge")
+    machine.run("tensorctl create x --shape 1", **home)
+    assert [entry["name"] for entry in json.loads(machine.run("tensorctl --json ls"))] == [
+        "run",
+        "x",
+    ]
+
+
+def test_a_user_without_a_home_has_a_daemon_that_cannot_persist(machine):
+    machine.path("/tmp/empty.safetensors").write_bytes(b"\2" + bytes(7) + b"{}")
+    error = machine.run("tensorctl load run /tmp/empty.safetensors --persist", status=1)
+    assert 'cannot use the data folder "/.local/state/tensord/' in error
+    machine.run("tensorctl load run /tmp/empty.safetensors --keep 2")
