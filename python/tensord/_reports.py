@@ -108,15 +108,13 @@ class Status:
 
 
 def entries(connection: Connection, prefix: str) -> list[Entry]:
-    return [
-        Entry(
-            *row[:3],
-            DType(row[3]) if row[1] == "tensor" and row[3] else None,
-            row[4] if row[1] == "tensor" else None,
-            *row[5:],
-        )
-        for row in connection.list(prefix)
-    ]
+    found = []
+    for row in connection.list(prefix):
+        name, kind, nbytes, dtype, shape = row[:5]
+        known = DType(dtype) if kind == "tensor" and dtype else None
+        rest = row[5:]
+        found.append(Entry(name, kind, nbytes, known, shape if kind == "tensor" else None, *rest))
+    return found
 
 
 def status(connection: Connection) -> Status:

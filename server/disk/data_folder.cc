@@ -107,9 +107,9 @@ void DataFolder::claim() {
   }
   const MutexLock lock(mutex_);
   if (lock_ && is_at(lock_, path())) return;
-  with_context("cannot use the data folder " + quote(path()), [this]() TENSORD_REQUIRES(mutex_) {
+  lock_ = with_context("cannot use the data folder " + quote(path()), [this] {
     make_folder(path());
-    lock_ = lock_folder(path());
+    return lock_folder(path());
   });
   was_claimed_ = true;
 }

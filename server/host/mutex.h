@@ -11,6 +11,9 @@
 #endif
 #define TENSORD_GUARDED_BY(mutex) TENSORD_THREAD_SAFETY(guarded_by(mutex))
 #define TENSORD_REQUIRES(mutex) TENSORD_THREAD_SAFETY(requires_capability(mutex))
+// For a lambda that is run at once under its maker's lock, by a function that knows nothing of
+// that.
+#define TENSORD_UNDER_MAKERS_LOCK TENSORD_THREAD_SAFETY(no_thread_safety_analysis)
 
 namespace tensord::server {
 

@@ -130,7 +130,7 @@ std::uint64_t Registry::commit_all(std::span<const Commit> commits, RequestId re
   if (updates.size() == 1) await_file_removal(lock, updates[0].name);
   if (const auto revision = catalog_.revision_made_by(request)) return *revision;
   for (std::size_t i = 0; i < commits.size(); ++i) {
-    with_name_if(says_which, commits[i].name, [&]() TENSORD_REQUIRES(mutex_) {
+    with_name_if(says_which, commits[i].name, [&]() TENSORD_UNDER_MAKERS_LOCK {
       check_and_complete(commits[i], *updates[i].binding);
     });
   }
@@ -216,7 +216,7 @@ std::vector<BindingPtr> Registry::open_many(std::span<const std::string_view> na
     for (; in_a_row > 0; --in_a_row)  // Waiting must not keep their memory.
       found[(i + names.size() - in_a_row) % names.size()].reset();
     if (is_stored) {
-      read.push_back(with_context(quote(names[i]), [&]() TENSORD_REQUIRES(mutex_) {
+      read.push_back(with_context(quote(names[i]), [&]() TENSORD_UNDER_MAKERS_LOCK {
         return read_back(lock, std::string(names[i]), cancelled, from_disk);
       }));
     } else {
