@@ -21,6 +21,7 @@ BLOCKS = {
     "docs/atomic.md": (2, 0),
     "docs/bundles.md": (2, 0),
     "docs/channels.md": (3, 0),
+    "docs/checkpoints.md": (3, 0),
     "docs/cuda.md": (0, 2),
     "docs/files.md": (2, 0),
     "docs/locks.md": (3, 0),
@@ -76,8 +77,9 @@ def test_every_python_block_is_counted():
 
 
 @pytest.mark.parametrize("page", [page for page, (runs, _) in BLOCKS.items() if runs])
-def test_the_python_runs(page, daemon, tmp_path):
-    run_python_of(page, daemon, tmp_path)
+def test_the_python_runs(page, launch, tmp_path_factory):
+    daemon = launch("--memory-limit", "1GiB", "--data-dir", tmp_path_factory.mktemp("data"))
+    run_python_of(page, daemon, tmp_path_factory.mktemp("page"))
 
 
 def test_the_readmes_cpp_shares_a_tensor_with_its_python(daemon, tmp_path):
