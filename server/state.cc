@@ -54,10 +54,7 @@ ServerState::ServerState(const Instance& instance, Recovery recovery, std::uint6
           [this](const cuda::Gpu* gpu, std::uint64_t bytes) {
             return registry_.make_room(gpu, bytes) || pins_.give_up_orphans(gpu, bytes);
           },
-          [this](bool is_of_tmpfs) {
-            const Usage now = usage();
-            return explain_shortage(now, holders(false, 4), is_of_tmpfs);
-          }),
+          [this](bool is_of_tmpfs) { return explain(is_of_tmpfs); }),
       allocator_(catalog_, segments_, reclaimer_, budget_, files_, gpus_),
       disk_(data, files_, id()),
       registry_(catalog_, recovery.snapshot, segments_, allocator_, files_, gpus_, disk_, limits),
@@ -76,6 +73,18 @@ Usage ServerState::usage() {
 std::vector<Holder> ServerState::holders(bool with_named, std::size_t most) {
   const auto written = disk_.kept_by_writer();
   return survey_holders(segments_, pins_, written ? written->first : "", with_named, most);
+}
+
+std::string ServerState::explain(bool is_of_tmpfs) {
+  const Usage now = usage();
+  const std::map<std::string, std::uint64_t> sizes = registry_.evictable();
+  Evictable evictable;
+  for (const auto& [name, bytes] : sizes) evictable.bytes += bytes;
+  if (!sizes.empty()) evictable.holders = holders(true, SIZE_MAX);
+  std::erase_if(evictable.holders, [&](const Holder& holder) {
+    return holder.state != Held::kNamed || !sizes.contains(holder.name);
+  });
+  return explain_shortage(now, holders(false, 4), evictable, is_of_tmpfs);
 }
 
 Allocation ServerState::allocate_for_client(std::optional<EntryKind> kind, const MemorySpace& space,

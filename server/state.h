@@ -52,6 +52,8 @@ class ServerState {
   ServerState(const Instance& instance, Recovery recovery, std::uint64_t limit_bytes,
               const GpuOptions& gpu_options, const Limits& limits, const DataFolderOptions& data);
 
+  std::string explain(bool is_of_tmpfs);  // As Reclaimer::Explain.
+
   const std::string state_folder_;
   Catalog catalog_;
   SegmentFiles files_;

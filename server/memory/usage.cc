@@ -16,6 +16,7 @@ namespace {
 std::string describe_holder(const Holder& holder) {
   const std::string what = holder.state == Held::kSlabs     ? "slabs"
                            : holder.state == Held::kUnnamed ? "unnamed tensors"
+                           : holder.state == Held::kNamed   ? quote(holder.name)
                            : holder.name.empty()            ? "deleted tensors"
                                                             : "deleted " + quote(holder.name);
   const std::string who = holder.process.empty() ? "an unknown process" : holder.process;
@@ -23,6 +24,16 @@ std::string describe_holder(const Holder& holder) {
                           : holder.has_gone           ? "a forked child of " + who
                                                       : who;
   return str_cat(format_bytes(holder.nbytes), " of ", what, " held by ", how);
+}
+
+// In parentheses, or nothing.
+std::string describe_largest(const std::vector<Holder>& holders) {
+  constexpr std::size_t kMostNamed = 3;
+  std::string held;
+  for (std::size_t i = 0; i < std::min(holders.size(), kMostNamed); ++i)
+    held += (i == 0 ? " (" : ", ") + describe_holder(holders[i]);
+  if (!held.empty()) held += holders.size() > kMostNamed ? ", and more in tensorctl holders)" : ")";
+  return held;
 }
 
 }  // namespace
@@ -48,23 +59,20 @@ void measure_machine(const std::string& state_folder, Usage& usage) {
 }
 
 std::string explain_shortage(const Usage& usage, const std::vector<Holder>& holders,
-                             bool is_of_tmpfs) {
-  constexpr std::size_t kMostNamed = 3;
-  std::string held;
-  for (std::size_t i = 0; i < std::min(holders.size(), kMostNamed); ++i)
-    held += (i == 0 ? " (" : ", ") + describe_holder(holders[i]);
-  if (!held.empty()) held += holders.size() > kMostNamed ? ", and more in tensorctl holders)" : ")";
-
+                             const Evictable& evictable, bool is_of_tmpfs) {
   struct Share {
     std::uint64_t bytes;
     std::string where;
     const char* remedy;
   };
-  const std::uint64_t not_named = usage.unnamed_bytes + usage.stranded_bytes + usage.earlier_bytes;
+  const std::uint64_t others =
+      usage.unnamed_bytes + usage.stranded_bytes + usage.earlier_bytes + evictable.bytes;
   std::vector<Share> shares = {
-      {usage.used_bytes - std::min(usage.used_bytes, not_named), "has a name", "delete tensors"},
+      {usage.used_bytes - std::min(usage.used_bytes, others), "has a name", "delete tensors"},
+      {evictable.bytes, "is evictable" + describe_largest(evictable.holders),
+       evictable.holders.empty() ? "delete tensors" : "make its holders let go"},
       {usage.earlier_bytes, "is earlier versions", "publish with a lower keep"},
-      {usage.unnamed_bytes, "has no name" + held, "make its holders let go"},
+      {usage.unnamed_bytes, "has no name" + describe_largest(holders), "make its holders let go"},
       {usage.stranded_bytes, "is stranded in slabs", "replace the small tensors that keep them"},
       {usage.description_bytes, "is names, keys and metadata", "delete names"},
       {is_of_tmpfs ? usage.shm_others_bytes : 0, "is taken by other programs or stores",

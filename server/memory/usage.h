@@ -31,9 +31,15 @@ struct Usage {
 // tmpfs.
 void measure_machine(const std::string& state_folder, Usage& usage);
 
+// The evictable bundles that a shortage has left, and who holds them, largest first.
+struct Evictable {
+  std::uint64_t bytes = 0;
+  std::vector<Holder> holders;
+};
+
 // For OutOfMemory: who has the memory, and what to do about it. `holders` are those of what has no
 // name, largest first.
 std::string explain_shortage(const Usage& usage, const std::vector<Holder>& holders,
-                             bool is_of_tmpfs);
+                             const Evictable& evictable, bool is_of_tmpfs);
 
 }  // namespace tensord::server

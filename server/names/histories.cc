@@ -62,6 +62,7 @@ void Histories::note_use(std::string_view name) {
 std::uint64_t Histories::earlier_bytes() const {
   std::uint64_t bytes = 0;
   for (const auto& [name, history] : histories_) {
+    if (history.earlier.empty()) continue;
     std::unordered_set counted = {history.present};  // After a rollback, two versions share one.
     for (const BindingPtr& binding : history.earlier) {
       if (counted.insert(binding->record.segment).second)

@@ -113,6 +113,9 @@ class Registry {
   // As Disk::flush(), for the present version.
   std::uint64_t flush(const std::string& name, Timeout timeout, const Cancelled& cancelled);
 
+  // The evictable names in memory, with the sizes of their present versions.
+  std::map<std::string, std::uint64_t> evictable();
+
   // Lets go of that many bytes on the GPU, or on the host if it is null, and returns true; or else
   // of none. It evicts names, and waits for the disk if that would help.
   bool make_room(const cuda::Gpu* gpu, std::uint64_t bytes);

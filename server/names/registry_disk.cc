@@ -85,6 +85,14 @@ BindingPtr Registry::read_back(MutexLock& lock, const std::string& name, const C
   return binding;
 }
 
+std::map<std::string, std::uint64_t> Registry::evictable() {
+  std::map<std::string, std::uint64_t> sizes;
+  const MutexLock lock(mutex_);
+  for (const std::string& name : histories_.evictable())
+    sizes[name] = shm::file_bytes(find(name)->lease.record().header);
+  return sizes;
+}
+
 bool Registry::make_room(const cuda::Gpu* gpu, std::uint64_t bytes) {
   const Deadline deadline(time_to_wait_for_disk(bytes));
   NameSet confirmed;

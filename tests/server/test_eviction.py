@@ -87,7 +87,9 @@ def test_one_that_is_on_disk_comes_back_as_it_was_and_no_watcher_hears(daemon):
     assert [load(store, name) for name in names(store)] == [*b"bcde"]
     assert "error" not in daemon.log
     held = [store.bundle(name) for name in "cde"]
-    with pytest.raises(tensord.OutOfMemory, match="cannot read it back"):
+    with pytest.raises(
+        tensord.OutOfMemory, match=r'cannot read it back.* is evictable .* of "c" held by pid'
+    ):
         store.bundle("b")
     del held, bundle
     assert load(store, "b") == ord("b")
