@@ -53,6 +53,17 @@ std::int64_t parse_integer(const std::string& text) {
   throw UsageError("\"" + text + "\" is not a whole number of 64 bits");
 }
 
+std::uint64_t parse_version(const std::string& text) {
+  if (const auto value = typed_number<std::uint64_t>(text)) return *value;
+  throw UsageError("\"" + text + "\" is not a version; `tensorctl versions` lists them");
+}
+
+Timeout parse_timeout(const std::string& text) {
+  const auto seconds = typed_number<double>(text);
+  if (seconds && *seconds >= 0) return std::chrono::duration<double>(*seconds);
+  throw UsageError("\"" + text + "\" is not a timeout; write seconds, such as 30 or 0.5");
+}
+
 Scalar parse_scalar(const std::string& text) {
   if (text == "true" || text == "True") return true;
   if (text == "false" || text == "False") return false;

@@ -19,6 +19,11 @@ std::vector<std::string> split(const std::string& text, char separator);
 
 std::int64_t parse_integer(const std::string& text);
 
+std::uint64_t parse_version(const std::string& text);
+
+// Seconds, such as "30" or "0.5".
+Timeout parse_timeout(const std::string& text);
+
 // "3", "-1.5e3", "inf", "true" or "1+2j".
 Scalar parse_scalar(const std::string& text);
 

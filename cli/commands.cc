@@ -2,7 +2,6 @@
 
 #include <unistd.h>
 
-#include <algorithm>
 #include <iostream>
 #include <utility>
 
@@ -55,6 +54,13 @@ std::optional<std::uint64_t> undo_bytes_of(const Invocation& call) {
   return as_usage([&] { return parse_bytes(call.undo_bytes); });
 }
 
+template <typename T>
+Json or_null(const std::optional<T>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
 // One line that is redrawn, if a load or a pull is large or slow enough to need it, and erased at
 // the end.
 class ProgressLine {
@@ -80,15 +86,42 @@ class ProgressLine {
   bool shown_ = false;
 };
 
+// Unlike an open, this reads nothing back from disk.
+std::optional<Entry> find_entry(const Store& store, const std::string& name) {
+  const std::vector<Entry> entries = store.list(name);
+  if (entries.empty() || entries[0].name != name) return std::nullopt;
+  return entries[0];
+}
+
 Json describe_name(const Store& store, const std::string& name) {
   try {
     return describe(store.open(name, {.readonly = true}));
   } catch (const Error& error) {
-    const std::vector<Entry> entries =
-        error.code() == ErrorCode::kInvalidArgument ? store.list(name) : std::vector<Entry>();
-    if (entries.empty() || entries[0].name != name) throw;
-    return entries[0].kind == EntryKind::kChannel ? describe(store.channel(name))
-                                                  : describe(store.bundle(name));
+    if (error.code() != ErrorCode::kInvalidArgument) throw;
+    const std::optional<Entry> entry = find_entry(store, name);
+    if (!entry) throw;
+    if (entry->kind == EntryKind::kChannel) return describe(store.channel(name));
+    const Bundle bundle = store.bundle(name);
+    // A daemon that is too old to list versions keeps only one.
+    return describe(bundle, *entry,
+                    entry->keep > 1 ? store.versions(name) : std::vector{bundle.version()});
+  }
+}
+
+bool is_sealed(const Entry& entry) { return entry.keep > 1 || entry.persist || entry.evictable; }
+
+// The library's remedy for a sealed bundle is to open it read-only, which is none for an op.
+Tensor open_for_op(const Store& store, const std::string& address) {
+  try {
+    return store.open(address);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kPermissionDenied) throw;
+    const std::optional<Entry> entry = find_entry(store, address.substr(0, address.find(':')));
+    if (!entry || !is_sealed(*entry)) throw;
+    throw std::runtime_error(
+        "op: " + quote(entry->name) +
+        " has keep, persist or evictable, so it can only be read; save it, and load that file "
+        "under another name for a copy that can be changed");
   }
 }
 
@@ -107,13 +140,12 @@ void warn(const std::string& warning) { print_error("warning: " + warning); }
 void report_arrival(const Invocation& call, const Store& store, const char* verb,
                     std::uint64_t version) {
   Json report = {{"version", version}};
-  for (const Entry& entry : store.list(call.name)) {
-    if (entry.name != call.name) continue;
-    report.update(describe(entry));
-    if (call.json) break;
-    std::cout << verb << ' ' << entry.name << ": " << entry.member_count
-              << (entry.member_count == 1 ? " tensor, " : " tensors, ")
-              << format_bytes(entry.nbytes) << ", version " << version << '\n';
+  if (const std::optional<Entry> entry = find_entry(store, call.name)) {
+    report.update(describe(*entry));
+    if (!call.json)
+      std::cout << verb << ' ' << entry->name << ": " << entry->member_count
+                << (entry->member_count == 1 ? " tensor, " : " tensors, ")
+                << format_bytes(entry->nbytes) << ", version " << version << '\n';
   }
   acknowledge(call, report);
 }
@@ -128,12 +160,13 @@ void run_ls(const Invocation& call) {
   for (const auto& [key, usual] : {std::pair<const char*, Json>("device", "cpu"),
                                    {"lost", false},
                                    {"atomic", false},
-                                   {"undo_bytes", nullptr}}) {
-    const auto is_usual = [key = key, &usual = usual](const Json& entry) {
-      return entry[key] == usual;
-    };
-    if (call.json || !std::all_of(entries.begin(), entries.end(), is_usual)) continue;
-    for (Json& entry : entries) entry.erase(key);
+                                   {"undo_bytes", nullptr},
+                                   {"keep", 1},
+                                   {"persist", false},
+                                   {"disk_version", nullptr},
+                                   {"evictable", false},
+                                   {"only_on_disk", false}}) {
+    if (!call.json) drop_column_if_usual(entries, key, usual);
   }
   print(call, entries);
 }
@@ -175,7 +208,7 @@ void run_create(const Invocation& call) {
 void run_op(const Invocation& call) {
   const auto apply = parse_op(call.op, call.words);
   const Store store = connect(call.socket);
-  const Tensor tensor = store.open(call.name);
+  const Tensor tensor = open_for_op(store, call.name);
   {
     const DeferredStop stop;  // A death under the write lock would tear the tensor.
     apply(store, apply_slice(tensor, call.slice));
@@ -188,12 +221,21 @@ void run_load(const Invocation& call) {
   options.skip = call.skip;
   options.atomic = call.atomic;
   options.undo_bytes = undo_bytes_of(call);
+  if (call.keep) options.keep = parse_integer(*call.keep);
+  options.persist = call.persist;
+  options.evictable = call.evictable;
   const Store store = connect(call.socket);
   options.load_pytorch = [&](const std::vector<Shard>& /*files*/) {
-    std::vector<std::string> words = {
-        "load",         store.socket(), call.name,         call.file,
-        call.device,    call.dtype,     call.cuda_sharing, call.atomic ? "atomic" : "",
-        call.undo_bytes};
+    const Json keywords = {{"device", call.device},
+                           {"dtype", or_null(call.dtype)},
+                           {"cuda_sharing", or_null(call.cuda_sharing)},
+                           {"atomic", options.atomic},
+                           {"undo_bytes", or_null(options.undo_bytes)},
+                           {"keep", or_null(options.keep)},
+                           {"persist", or_null(options.persist)},
+                           {"evictable", or_null(options.evictable)}};
+    std::vector<std::string> words = {"load", store.socket(), call.name, call.file,
+                                      keywords.dump()};
     words.insert(words.end(), call.skip.begin(), call.skip.end());
     return std::stoull(run_python_helper(words));
   };
@@ -230,6 +272,26 @@ void run_save(const Invocation& call) {
     store.save(call.name, call.file, {call.format});
   }
   acknowledge(call, {{"name", call.name}, {"file", call.file}});
+}
+
+void run_versions(const Invocation& call) {
+  const std::vector<std::uint64_t> versions = connect(call.socket).versions(call.name);
+  if (call.json) return print_json(std::cout, versions);
+  for (const std::uint64_t version : versions) std::cout << version << '\n';
+}
+
+void run_rollback(const Invocation& call) {
+  const auto version = call.version ? std::optional(parse_version(*call.version)) : std::nullopt;
+  const Store store = connect(call.socket);
+  report_arrival(call, store, "rolled back", store.rollback(call.name, version));
+}
+
+void run_flush(const Invocation& call) {
+  const Timeout timeout = call.timeout ? parse_timeout(*call.timeout) : kForever;
+  const std::uint64_t version = connect(call.socket).flush(call.name, timeout);
+  acknowledge(call, {{"name", call.name}, {"version", version}});
+  if (!call.json)
+    std::cout << "flushed " << call.name << ": version " << version << " is on disk\n";
 }
 
 void run_watch(const Invocation& call) {

@@ -1,6 +1,7 @@
 // What tensorctl's commands do, once the command line has been read.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,11 @@ struct Invocation {
   std::string from;
   std::string token_file;
   std::string tls_ca;
+  std::optional<std::string> version;
+  std::optional<std::string> timeout;
+  std::optional<std::string> keep;
+  std::optional<bool> persist;
+  std::optional<bool> evictable;
   bool atomic = false;
   bool follow = false;
   bool once = false;
@@ -43,6 +49,9 @@ void run_op(const Invocation& call);
 void run_load(const Invocation& call);
 void run_pull(const Invocation& call);
 void run_save(const Invocation& call);
+void run_versions(const Invocation& call);
+void run_rollback(const Invocation& call);
+void run_flush(const Invocation& call);
 void run_watch(const Invocation& call);
 void run_rm(const Invocation& call);
 void run_status(const Invocation& call);

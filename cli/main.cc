@@ -69,6 +69,27 @@ class CommandLine {
     command->add_option(name, value, help)->required()->type_name("");
   }
 
+  // Bound to the variable itself, an empty word would count as none. A script whose variable is
+  // unset would then get the default, and no error.
+  static CLI::Option* optional(CLI::App* command, const std::string& name,
+                               std::optional<std::string>& value, const std::string& help) {
+    return command->add_option_function<std::string>(
+        name, [&value](const std::string& word) { value = word; }, help);
+  }
+
+  // --NAME and --no-NAME. With neither, the value stays unset.
+  static void add_switch(CLI::App* command, const std::string& name, std::optional<bool>& value,
+                         const std::string& help_on, const std::string& help_off) {
+    const auto add = [&](const std::string& flag, bool on, const std::string& help) {
+      return command
+          ->add_flag_callback(
+              flag, [&value, on] { value = on; }, help)
+          ->disable_flag_override();
+    };
+    CLI::Option* const on = add("--" + name, true, help_on);
+    add("--no-" + name, false, help_off)->excludes(on);
+  }
+
   void add_device_options(CLI::App* command) {
     command->add_option("--device", call_.device, "cpu, cuda or cuda:N. Default: cpu")
         ->type_name("DEVICE");
@@ -84,6 +105,17 @@ class CommandLine {
                      "The most that one write may change, such as 64MiB. Default: everything")
         ->type_name("SIZE")
         ->needs(atomic);
+  }
+
+  void add_retention_options(CLI::App* command) {
+    optional(command, "--keep", call_.keep,
+             "How many versions stay in memory, with the present one")
+        ->type_name("N");
+    add_switch(command, "persist", call_.persist,
+               "Write it to the daemon's --data-dir, so that it outlasts a reboot",
+               "Keep it in memory alone, and delete its file");
+    add_switch(command, "evictable", call_.evictable,
+               "Let it go when memory is short and nobody maps it", "Never evict it");
   }
 
   void add_reading_commands() {
@@ -111,6 +143,10 @@ class CommandLine {
     save->add_option("--format", call_.format,
                      "safetensors, npy, npz, hdf5 or pytorch, whatever the extension")
         ->type_name("FORMAT");
+
+    required(command("versions", "List the versions that are kept of a bundle", run_versions,
+                     "Oldest first. The last is the present one."),
+             "NAME", call_.name, "A bundle");
 
     command("watch", "Report creations, publications and deletions as they happen", run_watch,
             "With --json, each is one line.")
@@ -160,7 +196,9 @@ class CommandLine {
     CLI::App* const load = command(
         "load", "Load a file or a model's folder", run_load,
         "safetensors, .npz, HDF5 and PyTorch's checkpoints become a bundle, and .npy a tensor.\n"
-        "An existing one is replaced atomically, and its readers keep the old version.");
+        "An existing one is replaced atomically, and its readers keep the old version.\n"
+        "--keep, --persist and --evictable are for bundles. They stay with the name until they\n"
+        "are given again, and such a bundle can only be read.");
     required(load, "NAME", call_.name, "The name to give it");
     required(load, "FILE", call_.file, "The file to read");
     load->add_option("--dtype", call_.dtype, "Convert the floating-point tensors to this")
@@ -170,6 +208,21 @@ class CommandLine {
         ->allow_extra_args(false);
     add_device_options(load);
     add_atomic_options(load);
+    add_retention_options(load);
+
+    CLI::App* const rollback =
+        command("rollback", "Make a kept version of a bundle the present one", run_rollback,
+                "Nothing is copied. It gets a new and higher version, so a second rollback\n"
+                "undoes the first.");
+    required(rollback, "NAME", call_.name, "A bundle that keeps earlier versions");
+    optional(rollback, "VERSION", call_.version, "Default: the one before the present one")
+        ->type_name("");
+
+    CLI::App* const flush =
+        command("flush", "Wait until a bundle's present version is on disk", run_flush);
+    required(flush, "NAME", call_.name, "A bundle that persists");
+    optional(flush, "--timeout", call_.timeout, "Fail after this long; 0 only asks. Default: never")
+        ->type_name("SECONDS");
 
     CLI::App* const pull =
         command("pull", "Copy a tensor or a bundle from another daemon", run_pull,
@@ -190,7 +243,7 @@ class CommandLine {
 
     // As a fixed count that it never reaches, or the parser would read a name such as "[a]" as a
     // list and one such as "ls" as a command.
-    command("rm", "Delete names. Their memory goes with its last holder", run_rm)
+    command("rm", "Delete names and their files. Memory goes with its last holder", run_rm)
         ->formatter(std::make_shared<ListFormatter>())
         ->add_option("NAME", call_.words, "One or more names")
         ->required()
@@ -202,7 +255,7 @@ class CommandLine {
 
     command("shutdown", "Stop the daemon", run_shutdown)
         ->add_flag("--purge", call_.purge,
-                   "Also delete every tensor. Otherwise the next start serves them again");
+                   "Also free all memory, so that the next start serves only what is on disk");
   }
 
   CLI::App app_{"Inspects and changes the tensors that tensord keeps in shared memory.",

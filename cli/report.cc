@@ -59,6 +59,10 @@ void print_table(std::ostream& out, const Json& objects) {
   print_rows(out, rows);
 }
 
+Json disk_version_of(const Entry& entry) {
+  return entry.disk_version == 0 ? Json() : Json(entry.disk_version);
+}
+
 }  // namespace
 
 Json describe(const Tensor& tensor) {
@@ -74,7 +78,8 @@ Json describe(const Tensor& tensor) {
           {"torn", tensor.torn()}};
 }
 
-Json describe(const Bundle& bundle) {
+Json describe(const Bundle& bundle, const Entry& entry,
+              const std::vector<std::uint64_t>& versions) {
   Json members = Json::array();
   std::uint64_t bytes = 0;
   for (const auto& [key, tensor] : bundle) {
@@ -92,6 +97,11 @@ Json describe(const Bundle& bundle) {
           {"device", bundle.size() > 0 ? Json(to_string(bundle.begin()->second.device())) : Json()},
           {"nbytes", bytes},
           {"atomic", bundle.atomic()},
+          {"keep", entry.keep},
+          {"versions", versions},
+          {"persist", entry.persist},
+          {"disk_version", disk_version_of(entry)},
+          {"evictable", entry.evictable},
           {"metadata", bundle.metadata()},
           {"members", std::move(members)}};
 }
@@ -128,7 +138,12 @@ Json describe(const Entry& entry) {
           {"device", entry.device},
           {"lost", entry.lost},
           {"atomic", entry.atomic},
-          {"undo_bytes", entry.atomic ? Json(entry.undo_bytes) : Json()}};
+          {"undo_bytes", entry.atomic ? Json(entry.undo_bytes) : Json()},
+          {"keep", entry.kind == EntryKind::kBundle ? Json(entry.keep) : Json()},
+          {"persist", entry.persist},
+          {"disk_version", disk_version_of(entry)},
+          {"evictable", entry.evictable},
+          {"only_on_disk", entry.only_on_disk}};
 }
 
 Json describe(const Status& status) {
@@ -142,6 +157,7 @@ Json describe(const Status& status) {
           {"pid", status.pid},
           {"limit_bytes", status.limit_bytes},
           {"used_bytes", status.used_bytes},
+          {"earlier_bytes", status.earlier_bytes},
           {"unnamed_bytes", status.unnamed_bytes},
           {"deleted_bytes", status.deleted_bytes},
           {"pinned_bytes", status.pinned_bytes},
@@ -152,6 +168,8 @@ Json describe(const Status& status) {
           {"catalog_bytes", status.catalog_bytes},
           {"shm_free_bytes", status.shm_free_bytes},
           {"shm_others_bytes", status.shm_others_bytes},
+          {"data_dir", status.data_dir.empty() ? Json() : Json(status.data_dir)},
+          {"disk_bytes", status.disk_bytes},
           {"tensor_count", status.tensor_count},
           {"bundle_count", status.bundle_count},
           {"channel_count", status.channel_count},
@@ -184,6 +202,12 @@ Json describe(const std::vector<Holder>& holders) {
                     {"gone", each.has_gone}});
   }
   return rows;
+}
+
+void drop_column_if_usual(Json& table, const char* key, const Json& usual) {
+  const auto is_usual = [&](const Json& row) { return row[key].is_null() || row[key] == usual; };
+  if (!std::all_of(table.begin(), table.end(), is_usual)) return;
+  for (Json& row : table) row.erase(key);
 }
 
 void print_json(std::ostream& out, const Json& report) {

@@ -12,12 +12,16 @@ namespace tensord::cli {
 using Json = nlohmann::ordered_json;
 
 Json describe(const Tensor& tensor);
-Json describe(const Bundle& bundle);
+// `entry` is its name's, and `versions` are those that are kept.
+Json describe(const Bundle& bundle, const Entry& entry, const std::vector<std::uint64_t>& versions);
 Json describe(const Channel& channel);
 Json describe(const Entry& entry);
 Json describe(const Status& status);
 Json describe(const std::vector<HeldLock>& locks);
 Json describe(const std::vector<Holder>& holders);
+
+// Takes a column out of a list of objects, if it is `usual` or null in all of them.
+void drop_column_if_usual(Json& table, const char* key, const Json& usual);
 
 void print_json(std::ostream& out, const Json& report);
 

@@ -19,6 +19,8 @@ constexpr std::size_t kLargestShown = 10;
 
 Json survey(const Store& store) {
   std::vector<Entry> entries = store.list();
+  const std::size_t only_on_disk =
+      std::erase_if(entries, [](const Entry& entry) { return entry.only_on_disk; });
   std::stable_sort(entries.begin(), entries.end(),
                    [](const Entry& a, const Entry& b) { return a.nbytes > b.nbytes; });
   entries.resize(std::min(entries.size(), kLargestShown));
@@ -27,18 +29,21 @@ Json survey(const Store& store) {
     largest.push_back({{"name", entry.name},
                        {"kind", to_string(entry.kind)},
                        {"nbytes", entry.nbytes},
-                       {"device", entry.device}});
+                       {"device", entry.device},
+                       {"keep", entry.kind == EntryKind::kBundle ? Json(entry.keep) : Json()}});
   LockReport report = store.locks();
   std::stable_sort(report.held.begin(), report.held.end(),
                    [](const HeldLock& a, const HeldLock& b) { return a.held_for > b.held_for; });
   return {{"status", describe(store.status())},
+          {"only_on_disk_count", only_on_disk},
           {"largest", std::move(largest)},
           {"locks", describe(report.held)},
           {"torn", report.torn},
           {"truncated", report.truncated}};
 }
 
-void draw(std::ostream& out, const Json& report) {
+void draw(std::ostream& out, Json report) {
+  drop_column_if_usual(report["largest"], "keep", 1);
   const Json& status = report["status"];
   const auto size = [&status](const char* key) { return format_bytes(status[key]); };
   out << "tensors: " << status["tensor_count"] << ", bundles: " << status["bundle_count"]
@@ -46,9 +51,14 @@ void draw(std::ostream& out, const Json& report) {
       << size("limit_bytes") << " used, " << size("description_bytes") << " in descriptions, "
       << size("pooled_bytes") << " pooled\nof the used: " << size("unnamed_bytes") << " unnamed ("
       << size("deleted_bytes") << " deleted, " << size("pinned_bytes") << " pinned), "
-      << size("stranded_bytes") << " stranded\ndaemon: " << size("daemon_bytes")
+      << size("stranded_bytes") << " stranded, " << size("earlier_bytes")
+      << " in earlier versions\ndaemon: " << size("daemon_bytes")
       << ", catalog: " << size("catalog_bytes") << ", /dev/shm: " << size("shm_free_bytes")
       << " free, " << size("shm_others_bytes") << " taken by others\n";
+  if (!status["data_dir"].is_null())
+    out << "disk: " << size("disk_bytes") << " in "
+        << printable(status["data_dir"].get<std::string>())
+        << ", bundles only there: " << report["only_on_disk_count"] << '\n';
   for (const Json& gpu : status["gpus"])
     out << printable(gpu["uuid"].get<std::string>()) << ": " << format_bytes(gpu["used_bytes"])
         << " of " << format_bytes(gpu["limit_bytes"]) << " used\n";

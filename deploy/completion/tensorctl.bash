@@ -33,7 +33,10 @@ _tensord_complete() {
     _tensord_offer < <("$program" --help | sed -nE '/^Subcommands:/,/^$/s/^  ([a-z]+) .*/\1/p')
   elif [[ $command == op && $positionals == 1 ]]; then
     _tensord_offer < <("$program" op --help | grep -oE '\b([a-z_]+_|clear_torn)\b' | sort -u)
-  elif [[ $command == rm || ($command == @(ls|info|cat|op|load|save|watch|pull) && $positionals == 0) ]]; then
+  elif [[ $command == rollback && $positionals == 1 ]]; then
+    "$program" "${socket[@]}" status >/dev/null 2>&1 || return 0
+    _tensord_offer < <("$program" "${socket[@]}" versions -- "${COMP_WORDS[COMP_CWORD - 1]}" 2>/dev/null)
+  elif [[ $command == rm || ($command == @(ls|info|cat|op|load|save|watch|pull|versions|rollback|flush) && $positionals == 0) ]]; then
     # Unlike ls, status never starts a daemon.
     "$program" "${socket[@]}" status >/dev/null 2>&1 || return 0
     _tensord_offer < <("$program" "${socket[@]}" ls | sed -nE '2,$s/  +(tensor|bundle|channel)  .*//p')

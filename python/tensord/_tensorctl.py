@@ -1,5 +1,6 @@
 """The program that tensorctl runs to load or save one of PyTorch's checkpoints."""
 
+import json
 import sys
 import warnings
 
@@ -8,38 +9,15 @@ import torch  # noqa: F401  (tensorctl tells by the ImportError what to install)
 from tensord import Error, connect
 
 
-def main(
-    verb: str,
-    socket: str,
-    name: str,
-    path: str,
-    device: str = "cpu",
-    dtype: str = "",
-    sharing: str = "",
-    atomic: str = "",
-    undo_bytes: str = "",
-    *skip: str,
-) -> None:
-    """Prints the version, or the reason for a failure."""
+def main(verb: str, socket: str, name: str, path: str, keywords: str = "{}", *skip: str) -> None:
+    """Prints the version, or the reason for a failure. `keywords` are load()'s, in JSON."""
     warnings.showwarning = lambda message, *_, **__: print(
         f"tensorctl: warning: {message}", file=sys.stderr
     )
     try:
         store = connect(socket)
         if verb == "load":
-            print(
-                store.load(
-                    name,
-                    path,
-                    dtype=dtype or None,
-                    device=device,
-                    cuda_sharing=sharing or None,
-                    skip=skip,
-                    atomic=bool(atomic),
-                    undo_bytes=undo_bytes or None,
-                ),
-                end="",
-            )
+            print(store.load(name, path, skip=skip, **json.loads(keywords)), end="")
         else:
             store.save(name, path, format="pytorch")
     except Error as error:

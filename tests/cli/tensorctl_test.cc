@@ -306,8 +306,8 @@ TEST_P(GentleStop, ThePythonHelperEndsFirst) {
 }
 
 TEST_F(Tensorctl, EveryCommandHasHelp) {
-  for (const char* command :
-       {"ls", "info", "cat", "create", "op", "load", "save", "rm", "status", "watch", "shutdown"}) {
+  for (const char* command : {"ls", "info", "cat", "create", "op", "load", "save", "rm", "status",
+                              "watch", "shutdown", "versions", "rollback", "flush"}) {
     EXPECT_THAT(text({"--help"}), HasSubstr(std::string("\n  ") + command + " "));
     EXPECT_THAT(text({command, "--help"}), HasSubstr(std::string("Usage: tensorctl ") + command));
   }

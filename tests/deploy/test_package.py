@@ -85,4 +85,9 @@ def test_completion(root, daemon, tmp_path, shell):
     assert complete("tensord --tls") == ["--tls-cert", "--tls-key"]
     assert complete("tensorctl --json info ") == names
     assert complete("tensorctl op weights addc") == ["addcdiv_", "addcmul_"]
+    assert complete("tensorctl load --no") == ["--no-persist", "--no-evictable"]
+    versions = [str(daemon.store.publish("run", {}, keep=2)) for _ in range(2)]
+    for command in ("versions", "rollback", "flush"):
+        assert complete(f"tensorctl {command} r") == ["run"]
+    assert complete("tensorctl rollback run ") == versions
     assert not list(tmp_path.iterdir())
