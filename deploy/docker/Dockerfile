@@ -29,8 +29,12 @@ RUN groupadd --gid 7411 tensord \
     && apt-get update \
     && apt-get install --yes --no-install-recommends /packages/*.deb ca-certificates \
     && rm -rf /packages /var/lib/apt/lists/* \
-    && install -d -o tensord -g tensord -m 0750 /run/tensord
+    && install -d -o tensord -g tensord -m 0750 /run/tensord \
+    && install -d -o tensord -g tensord -m 0700 /var/lib/tensord
 USER 7411:7411
 ENV TENSORD_SOCKET=/run/tensord/tensord.sock
+# For the bundles that persist: mount a volume there. Unlike --data-dir, this yields to the
+# configuration, and lets a daemon start that cannot write there.
+ENV STATE_DIRECTORY=/var/lib/tensord
 HEALTHCHECK --interval=10s --timeout=15s CMD ["tensorctl", "status"]
 CMD ["tensord", "--config", "/etc/tensord/tensord.toml", "--group", "tensord"]

@@ -3,6 +3,8 @@
 #
 # The tensors are in a folder of the host's /dev/shm, so they outlast the daemon's container:
 #   docker compose -f deploy/docker/compose.yaml up --detach --no-deps --force-recreate tensord
+#
+# Bundles that persist are in the volume "data", which outlasts a reboot. `down --volumes` deletes it.
 name: tensord
 
 x-image: &image
@@ -31,9 +33,10 @@ services:
     <<: [*image, *confined]
     command: [tensord, --group, tensord, --memory-limit, 1GiB]
     restart: on-failure
+    stop_grace_period: 2m # It first finishes its writes to disk. Raise this with the memory limit.
     depends_on:
       prepare: { condition: service_completed_successfully }
-    volumes: [*memory, "socket:/run/tensord"]
+    volumes: [*memory, "socket:/run/tensord", "data:/var/lib/tensord"]
 
   # Any image and any user will do, given the volume and the group.
   worker:
@@ -60,3 +63,4 @@ services:
 
 volumes:
   socket:
+  data:

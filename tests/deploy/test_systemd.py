@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 
+import numpy as np
 import pytest
 from harness import PATIENCE, SOURCE, TENSORCTL, TENSORD, run, running
 
@@ -56,6 +57,22 @@ def test_the_unit_is_hardened_and_the_template_is_the_same():
     assert template.splitlines() == settings("tensord.service")
 
 
+def test_each_unit_has_a_private_data_folder_and_time_to_write_to_it():
+    assert "StateDirectory=tensord-%i" in settings("tensord@.service")
+    unit = dict(line.split("=", 1) for line in settings("tensord.service"))
+    assert (unit["StateDirectory"], unit["StateDirectoryMode"]) == ("tensord", "0700")
+    assert "--data-dir" not in unit["ExecStart"]
+    assert unit["TimeoutStopSec"] == "10min"
+
+
+def test_the_configurations_data_folder_wins_over_the_units(launch, tmp_path):
+    env = {"STATE_DIRECTORY": str(tmp_path / "units")}
+    assert launch(env=env).store.status().data_dir == env["STATE_DIRECTORY"]
+    (tmp_path / "tensord.toml").write_text('data_dir = "chosen"')
+    daemon = launch("--config", tmp_path / "tensord.toml", env=env)
+    assert daemon.store.status().data_dir == str(tmp_path / "chosen")
+
+
 def test_the_unit_allows_every_system_call_that_the_daemon_makes(launch, token_file, tmp_path):
     def expand(name):
         lines = run("systemd-analyze", "syscall-filter", name).stdout.splitlines()[1:]
@@ -73,7 +90,11 @@ def test_the_unit_allows_every_system_call_that_the_daemon_makes(launch, token_f
         "--metrics",
         "127.0.0.1:0",
     ]
-    daemon = launch(*flags, prefix=["strace", "-f", "-o", trace])
+    env = {"STATE_DIRECTORY": str(tmp_path / "data")}
+    daemon = launch(*flags, env=env, prefix=["strace", "-f", "-o", trace])
+    daemon.store.publish("run", {"w": np.zeros(2**21)}, persist=True)
+    daemon.store.flush("run")
+    daemon.store.delete("run")
     daemon.store.create("x", 2**22)
     daemon.add("x")
     daemon.write("x", daemon.read("x"))
@@ -82,7 +103,7 @@ def test_the_unit_allows_every_system_call_that_the_daemon_makes(launch, token_f
     daemon.process.wait(PATIENCE)
     daemon.prefix = ()
     made = set(re.findall(r"^\d+ +(\w+)\(", trace.read_text(), re.M))
-    assert "fallocate" in made
+    assert {"fallocate", "sync_file_range"} <= made
     assert "SystemCallFilter=@system-service" in settings("tensord.service")
     assert made - expand("@system-service") == set()
 

@@ -7,12 +7,13 @@ from guest import attempt, sh  # noqa: E402
 
 @pytest.fixture
 def package():
-    """Today's package is installed. Afterwards no unit of it runs, and the stores are gone."""
+    """Today's package is installed. Afterwards no unit of it runs, and its tensors are gone."""
     if attempt("test -e /guest/installed").returncode != 0:
         sh("dpkg --install /guest/today.deb && touch /guest/installed")
     yield
     attempt("""systemctl stop 'tensord*'; systemctl reset-failed
         rm -rf /dev/shm/tensord-* /run/tensord /run/tensord-*
+        [ -e /guest/rebooting ] || rm -rf /var/lib/tensord /var/lib/tensord-*
         if [ -e /run/systemd/system.control ]; then systemctl revert tensord; fi
         rmdir /run/systemd/system.control""")
 

@@ -53,6 +53,13 @@ def write_safetensors(path, data=b"\1\2\3"):
     Path(path).write_bytes(len(header).to_bytes(8, "little") + header + data)
 
 
+def persist(name, data, tensorctl="tensorctl"):
+    """Loads a bundle that persists, and returns its version. It may not be on disk yet."""
+    write_safetensors("/srv/models/run.safetensors", data)
+    command = f"{tensorctl} --json load {name} /srv/models/run.safetensors --persist"
+    return json.loads(sh(command))["version"]
+
+
 class Client:
     """A running client.cc."""
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from guest import attempt, create, sh, wait_until
+from guest import attempt, create, persist, sh, wait_until
 
 COMPOSE = "/guest/docker-compose -f /guest/deploy/docker/compose.yaml"
 
@@ -35,6 +35,30 @@ def test_the_image_obeys_its_limit_and_admits_only_its_group():
     assert inspect("daemon")["State"]["ExitCode"] == 0
 
 
+def start(options):
+    """A new container in which the daemon serves, and the command for its tensorctl."""
+    sh("mkdir -p /srv/models")
+    container = sh(f"docker run --detach --network none --volume /srv/models:/srv/models {options}")
+    wait_until(lambda: attempt(f"docker exec {container} tensorctl status").returncode == 0)
+    return container, f"docker exec {container} tensorctl"
+
+
+def test_a_bundle_that_persists_outlasts_the_container():
+    options = "--read-only --tmpfs /run/tensord:uid=7411 --volume data:/var/lib/tensord tensord"
+    container, tensorctl = start(options)
+    persist("run", b"\4\5", tensorctl)
+    sh(f"docker stop {container} && docker rm {container}")
+    _, tensorctl = start(options)
+    assert sh(f"{tensorctl} cat run:w") == "[4, 5]"
+
+
+def test_another_user_without_a_data_volume_has_all_but_the_disk():
+    _, tensorctl = start("--read-only --user 1234 --tmpfs /run/tensord:uid=1234 tensord tensord")
+    create("x", 7, tensorctl)
+    with pytest.raises(AssertionError, match="cannot use the data folder"):
+        persist("run", b"\4\5", tensorctl)
+
+
 @pytest.mark.skipif(not Path("/guest/docker-compose").exists(), reason="Compose needs micromamba")
 def test_the_compose_examples_workers_ride_through():
     def counts(worker):
@@ -52,6 +76,9 @@ def test_the_compose_examples_workers_ride_through():
     workers = sh(f"{COMPOSE} ps --quiet worker").split()
     assert len(workers) == 2
     both_count_on()
+    daemon = inspect("tensord-tensord-1")
+    assert daemon["Config"]["StopTimeout"] == 120
+    assert sh("stat -c '%a %u' /var/lib/docker/volumes/tensord_data/_data") == "700 7411"
 
     sh(f"{COMPOSE} up --detach --no-build --no-deps --force-recreate tensord")
     both_count_on()

@@ -2,7 +2,18 @@
 
 from pathlib import Path
 
-from guest import as_user, attempt, client, create, sh, show, status, wait_until, write_safetensors
+from guest import (
+    as_user,
+    attempt,
+    client,
+    create,
+    persist,
+    sh,
+    show,
+    status,
+    wait_until,
+    write_safetensors,
+)
 
 
 def test_it_starts_confined_and_ready(service):
@@ -30,6 +41,29 @@ def test_tensors_outlast_a_kill_a_restart_and_a_stop(service):
     assert sh("tensorctl cat counter") == "[3]"
 
 
+def test_a_bundle_that_persists_outlasts_a_purge(service):
+    assert sh("stat -c '%a %U' /var/lib/tensord") == "700 tensord"
+    create("x", 1)
+    persist("run", b"\4\5")
+    sh("tensorctl shutdown --purge && systemctl restart tensord")
+    assert (status()["tensor_count"], sh("tensorctl cat run:w")) == (0, "[4, 5]")
+
+
+def test_another_data_folder_needs_the_sandboxs_leave(package):
+    drop_in = Path("/run/systemd/system.control/tensord.service.d/data.conf")
+    sh("install -d -o tensord -g tensord -m 0700 /srv/tensord")
+    sh("""echo 'data_dir = "/srv/tensord"' >>/etc/tensord/tensord.toml""")
+    sh("systemctl start tensord; sed -i '$d' /etc/tensord/tensord.toml")
+    persist("run", b"\4\5")
+    assert "Read-only file system" in attempt("tensorctl flush run").stderr
+
+    drop_in.parent.mkdir(parents=True)
+    drop_in.write_text("[Service]\nReadWritePaths=/srv/tensord\n")
+    sh("""echo 'data_dir = "/srv/tensord"' >>/etc/tensord/tensord.toml""")
+    sh("systemctl daemon-reload; systemctl restart tensord; sed -i '$d' /etc/tensord/tensord.toml")
+    sh("tensorctl flush run && rm /srv/tensord/run-*.bundle")
+
+
 def test_the_watchdog_replaces_a_frozen_daemon(service):
     create("x", 7)
     sh("systemctl kill -s STOP tensord")
@@ -53,6 +87,11 @@ def test_a_tenant_has_a_store_of_its_own(service):
     create("x", 2, f"{as_user('tenant')} {acme}")
     assert (sh("tensorctl cat x"), sh(f"{acme} cat x")) == ("[1]", "[2]")
     assert attempt(f"{as_user('tensord')} {acme} ls").returncode == 1
+
+    persist("run", b"\4\5", acme)
+    sh(f"{acme} flush run && ls /var/lib/tensord-acme/run-*.bundle")
+    for user in ("tensord", "tenant"):
+        assert "denied" in attempt(f"{as_user(user)} ls /var/lib/tensord-acme").stderr
 
 
 def test_the_preload_unit_starts_the_daemon_and_loads_once(package):

@@ -4,7 +4,7 @@ import random
 import re
 from pathlib import Path
 
-from guest import attempt, client, create, sh, show, write_safetensors
+from guest import attempt, client, create, persist, sh, show, write_safetensors
 
 CONFIGURATION = Path("/etc/tensord/tensord.toml")
 
@@ -47,6 +47,7 @@ def test_upgrade_from_the_release_under_a_client_that_holds_a_lock(package):
         old.do("add counter")
 
     assert "300.0 MiB" in sh("tensorctl status")
+    assert "/var/lib/tensord" in sh("tensorctl status")
     for _ in range(2):  # The second daemon reads what the first has made of the release's catalog.
         assert sh("tensorctl cat counter") == "[42]"
         assert [name for name in data if bytes_of(name) != data[name]] == []
@@ -60,3 +61,11 @@ def test_removal_stops_and_disables_the_daemon(package):
     assert attempt("ls /etc/systemd/system/*/tensord*").stdout == ""
     assert not CONFIGURATION.exists()
     assert not Path("/run/tensord").exists()
+
+
+def test_a_purge_of_the_package_leaves_the_bundles_on_disk(service):
+    persist("run", b"\4\5")
+    assert "/var/lib/tensord are kept" in sh("rm /guest/installed && dpkg --purge tensord")
+    sh("rm -r /dev/shm/tensord-* && dpkg --install /guest/today.deb && touch /guest/installed")
+    sh("systemctl start tensord")
+    assert sh("tensorctl cat run:w") == "[4, 5]"

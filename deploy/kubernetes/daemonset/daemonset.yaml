@@ -16,6 +16,8 @@ spec:
         prometheus.io/port: "7412"
     spec:
       automountServiceAccountToken: false
+      # The daemon first finishes its writes to disk. Raise this with the memory limit.
+      terminationGracePeriodSeconds: 120
       # Nodes with GPUs often keep other pods off with this taint, and their workers need a daemon.
       tolerations:
         - { key: nvidia.com/gpu, operator: Exists, effect: NoSchedule }
@@ -30,18 +32,24 @@ spec:
         runAsGroup: 7411
         seccompProfile: { type: RuntimeDefault }
       initContainers:
-        # The kubelet makes both folders for root alone.
+        # The kubelet makes these folders for root, and lets everyone list them.
         - name: prepare
           image: tensord
-          command: [chown, "tensord:tensord", /run/tensord, /dev/shm]
+          command:
+            - sh
+            - -ec
+            - |
+              chown tensord:tensord /run/tensord /dev/shm /var/lib/tensord
+              chmod 0700 /var/lib/tensord
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            capabilities: { drop: [ALL], add: [CHOWN] }
+            capabilities: { drop: [ALL], add: [CHOWN, FOWNER] }
           volumeMounts:
             - { name: socket, mountPath: /run/tensord }
             - { name: memory, mountPath: /dev/shm }
+            - { name: data, mountPath: /var/lib/tensord }
       containers:
         - name: tensord
           image: tensord
@@ -66,6 +74,7 @@ spec:
           volumeMounts:
             - { name: socket, mountPath: /run/tensord }
             - { name: memory, mountPath: /dev/shm }
+            - { name: data, mountPath: /var/lib/tensord }
             - { name: config, mountPath: /etc/tensord, readOnly: true }
       volumes:
         - name: socket
@@ -73,5 +82,8 @@ spec:
         # On the node, so that the tensors outlast the pod.
         - name: memory
           hostPath: { path: /dev/shm/tensord-node, type: DirectoryOrCreate }
+        # For the bundles that persist. They outlast the node's reboot, but no other node has them.
+        - name: data
+          hostPath: { path: /var/lib/tensord, type: DirectoryOrCreate }
         - name: config
           configMap: { name: tensord }

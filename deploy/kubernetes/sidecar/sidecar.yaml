@@ -5,6 +5,8 @@ metadata:
 spec:
   template:
     spec:
+      # For the workers to end, and then for the daemon to finish its writes to disk.
+      terminationGracePeriodSeconds: 120
       initContainers:
         # With this restart policy it starts before the workers, and stops after them.
         - name: tensord
@@ -28,9 +30,14 @@ spec:
           volumeMounts:
             - { name: socket, mountPath: /run/tensord }
             - { name: memory, mountPath: /dev/shm }
+            - { name: data, mountPath: /var/lib/tensord }
       volumes:
         - name: socket
           hostPath: null
           emptyDir: {}
         - name: memory
           emptyDir: { medium: Memory, sizeLimit: 1280Mi }
+        # For the bundles that persist. They outlast the node's reboot, but not the pod: for that,
+        # use a StatefulSet with a claim of this name for each pod, and fsGroup 7411.
+        - name: data
+          emptyDir: {}

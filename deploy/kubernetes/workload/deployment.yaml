@@ -25,6 +25,8 @@ spec:
             - sh
             - -c
             - |
+              # A container's first process would ignore SIGTERM, and use up a sidecar's time to stop.
+              trap 'exit 0' TERM
               # A call waits for a daemon that is being replaced. If that takes too long, try again.
               while true; do
                 tensorctl create counter --shape 1 --dtype int64 --exist-ok &&
