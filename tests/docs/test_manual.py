@@ -23,6 +23,7 @@ BLOCKS = {
     "docs/channels.md": (3, 0),
     "docs/checkpoints.md": (3, 0),
     "docs/cuda.md": (0, 2),
+    "docs/distributed-checkpoints.md": (1, 0),
     "docs/files.md": (2, 0),
     "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),
