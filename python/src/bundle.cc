@@ -4,10 +4,14 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <unordered_map>
+
 #include "client/bundle/keys.h"
+#include "client/bundle/private_copies.h"
 #include "client/bundle/uncleared.h"
 #include "python/src/argument.h"
 #include "python/src/exports.h"
+#include "python/src/new_array.h"
 
 namespace tensord::python {
 namespace {
@@ -111,6 +115,20 @@ nb::dict metadata_of(const Bundle& bundle, std::string_view prefix) {
   return metadata;
 }
 
+// For each member, a copy of its storage as an array of `byte`. Tied members get the same array.
+nb::list private_copies(const Bundle& bundle, Handle byte) {
+  const auto starts = call(Work::kLong, [&] { return internal::private_copies(bundle); });
+  std::unordered_map<const void*, nb::object> made;
+  nb::list arrays;
+  for (auto start = starts.begin(); const auto& [key, member] : bundle) {
+    nb::object& array = made[start->get()];
+    if (!array.is_valid()) array = new_array(*start, member.storage().shape(), byte);
+    arrays.append(array);
+    ++start;
+  }
+  return arrays;
+}
+
 // Calls Python from within a call to the library.
 template <typename... Arguments>
 void call_back(const nb::callable& function, Arguments... arguments) {
@@ -190,6 +208,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
              for (const auto& [key, tensor] : self) tensors[nb::cast(key)] = nb::cast(tensor);
              return tensors;
            })
+      .def("private_copies", private_copies)
       .def("writable_exports", [](const Bundle& self) { return Export::of(self); });
   nb::class_<StagedBundle>(module, "Staging")
       .def_prop_ro("members", [](const StagedBundle& self) { return self.members(); })

@@ -119,8 +119,7 @@ class Bundle(Mapping[str, Tensor]):
     def _builder(self, metadata: dict[str, str], copy: bool = False) -> Builder:
         with _imports.lock:
             from tensord import _leaves, _rebuild
-        tensors = self._tensors
-        leaves = _leaves.Copies(tensors) if copy else _leaves.Views(self._members, tensors)
+        leaves = (_leaves.Copies if copy else _leaves.Views)(self._members, self._tensors)
         return _rebuild.Builder(leaves, metadata)
 
     def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:

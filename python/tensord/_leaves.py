@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +27,7 @@ class Views:
         self._members = members
         self._exports: dict[str, Export] = {}
         self._tensors = tensors
-        self._copies = Copies(tensors)
+        self._copies = Copies(members, tensors)
 
     def keys(self) -> Mapping[str, Tensor]:
         return self._tensors
@@ -50,10 +49,12 @@ class Views:
 class Copies:
     """Each storage is copied once, so that ties and strides stay. The caller holds the locks."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, members: Members, tensors: Mapping[str, Tensor]) -> None:
+        self._members = members
         self._tensors = tensors
-        self._storages: dict[tuple[int, int], Any] = {}  # Bytes, of the library that asked first.
-        self._on_gpu: dict[tuple[int, int], Any] = {}  # What only PyTorch can have.
+        self._of_host: dict[str, NDArray[np.uint8]] = {}  # By key. They are all made at once.
+        self._of_gpu: dict[tuple[int, int], NDArray[np.uint8]] = {}  # By the storage's place.
+        self._torch_storages: dict[tuple[int, int], torch.UntypedStorage] = {}  # Likewise.
 
     def keys(self) -> Mapping[str, Tensor]:
         return self._tensors
@@ -68,18 +69,18 @@ class Copies:
             raise Unsupported(f"{key!r} is {member.dtype}, which this PyTorch lacks")
         storage = member._storage()
         place = storage.data_ptr(), storage.numel()
-        copies = self._on_gpu if storage.is_cuda else self._storages
-        if place not in copies or storage.numel() == 0:
+        if place not in self._torch_storages or storage.numel() == 0:
             if storage.is_cuda:
-                copies[place] = storage.torch().clone()
+                data = storage.torch().clone()
                 wait_for_torch(storage.device)
+            elif storage.numel() == 0:
+                data = torch.empty(0, device="cpu")
             else:
-                copies[place] = torch.empty(place[1], dtype=torch.uint8, device="cpu")
-                ctypes.memmove(copies[place].data_ptr(), *place)
-        data = copies[place]
-        data = torch.from_numpy(data) if isinstance(data, np.ndarray) else data
+                data = torch.from_numpy(self._bytes(key))
+            self._torch_storages[place] = data.untyped_storage()
+        copy = self._torch_storages[place]
         layout = member.storage_offset(), member.shape, member.stride()
-        return torch.empty(0, dtype=dtype, device=data.device).set_(data.untyped_storage(), *layout)
+        return torch.empty(0, dtype=dtype, device=copy.device).set_(copy, *layout)
 
     def array(self, key: str) -> NDArray[Any]:
         member = self._tensors[key]
@@ -87,16 +88,25 @@ class Copies:
         dtype = from_ml_dtypes(name) if name in NOT_IN_NUMPY else np.dtype(name)
         if member.numel() == 0:
             return np.empty(member.shape, dtype)
-        storage = member._storage()
-        place = storage.data_ptr(), storage.numel()
-        if place not in self._storages:
-            data = snapshot(storage) if storage.is_cuda else storage.numpy()
-            self._storages[place] = data.copy()
         offset, strides = member.storage_offset(), member.stride()
         return np.ndarray(
             member.shape,
             dtype,
-            np.asarray(self._storages[place]),
+            self._bytes(key),
             offset * dtype.itemsize,
             [stride * dtype.itemsize for stride in strides],
         )
+
+    def _bytes(self, key: str) -> NDArray[np.uint8]:
+        """The copy of the member's storage in host memory."""
+        member = self._tensors[key]
+        if member.is_cuda:
+            storage = member._storage()
+            place = storage.data_ptr(), storage.numel()
+            if place not in self._of_gpu:
+                self._of_gpu[place] = snapshot(storage).copy()
+            return self._of_gpu[place]
+        if not self._of_host:
+            copies = self._members.private_copies(np.dtype(np.uint8))
+            self._of_host = dict(zip(self._tensors, copies, strict=True))
+        return self._of_host[key]
