@@ -47,7 +47,6 @@ std::optional<std::uint64_t> to_optional_version(Handle value) {
   return value.is_none() ? std::nullopt : std::optional(to_version(value, "the version"));
 }
 
-// `tensors` maps keys to descriptions.
 std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
                       const nb::dict& metadata, Handle if_version, Handle dtype, Handle device,
                       Handle sharing, Handle atomic, Handle undo_bytes,
@@ -60,8 +59,10 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
   set_retention(options, retention);
   std::vector<Argument> sources;
   std::vector<std::pair<std::string, Operand>> members;
-  for (const auto& [key, description] : tensors)
-    members.emplace_back(to_text(key, "each key"), sources.emplace_back(description).get());
+  for (const auto& [key, value] : tensors) {
+    const Argument& source = sources.emplace_back(value, "describe_member", key);
+    members.emplace_back(to_text(key, "each key"), source.get());
+  }
   return call(Work::kLong, [&, text = to_text(name, "the name")] {
     return store.publish(text, members, options);
   });

@@ -11,7 +11,7 @@ import numpy as np
 from tensord import _imports
 from tensord._cuda import device_of, read_interface, wait_for_torch
 from tensord._dtypes import NOT_IN_NUMPY, OPAQUE, Kind, decode, holder_of, kind_of, name_of
-from tensord._errors import InvalidArgument, Unsupported, WrongType, context
+from tensord._errors import Error, InvalidArgument, Unsupported, WrongType, context
 from tensord._lists import Listed, is_list, is_number
 from tensord._native import Message, Tensor
 
@@ -105,6 +105,13 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
 def describe_one_of_many(value: object, name: str) -> Tensor | Description:
     with context(f"put_many: {name!r}"):
         return describe(value, None)
+
+
+def describe_member(value: object, key: str) -> Tensor | Description:
+    try:  # context() would take as long as the rest.
+        return value if isinstance(value, Description) else describe(value, None)
+    except Error as error:
+        raise type(error)(f"member {key!r}: {error}") from None
 
 
 def describe_message(value: Any, dtype: str) -> Tensor | Description:

@@ -423,7 +423,7 @@ class Connection:
     def publish(
         self,
         name: str,
-        tensors: dict[str, Tensor | Description],
+        tensors: dict[str, object],
         metadata: dict[str, str],
         if_version: int | None,
         floats: str | None,

@@ -240,7 +240,8 @@ class Flattened:
         """It is metadata if it can be. Otherwise it is its own node."""
         if prefix is None or (key := prefix[:-1]) in self.metadata or key.startswith("tensord."):
             return value
-        text = value if isinstance(value, str) else json.dumps(value)
+        # An int's digits are its JSON, in a tenth of the time. A random state has hundreds.
+        text = str(value) if type(value) in (str, int) else json.dumps(value)
         try:
             size = len(key.encode()) + len(text.encode())
         except UnicodeEncodeError:  # Such as a file's name that is not UTF-8.

@@ -11,12 +11,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from tensord import _imports, _native, _reports
-from tensord._arrays import Description, describe
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
 from tensord._dtypes import name_of
-from tensord._errors import AlreadyExists, Conflict, Error, InvalidArgument, WrongType, context
+from tensord._errors import AlreadyExists, Conflict, InvalidArgument, WrongType, context
 from tensord._native import Tensor
 from tensord._reports import Entry, Holder, Status
 from tensord._views import handle
@@ -243,15 +242,9 @@ class Store:
         undo_bytes: int | str | None,
         retention: tuple[int | None, bool | None, bool | None],
     ) -> int:
-        sources = {}
-        for key, value in flat.tensors.items():
-            try:
-                sources[key] = value if isinstance(value, Description) else describe(value, None)
-            except Error as error:
-                raise type(error)(f"member {key!r}: {error}") from None
         return self._connection.publish(
             name,
-            sources,
+            flat.tensors,
             flat.metadata,
             if_version,
             floats,
