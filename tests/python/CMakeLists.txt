@@ -19,6 +19,7 @@ foreach(example feed_training hogwild parameter_server serve_model shared_datase
   tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
 endforeach()
 tensord_add_python_test(example.read_frames ${Python_EXECUTABLE} examples/python/read_frames.py $<TARGET_FILE:send_frames>)
+tensord_add_python_test(example.resume_training ${Python_EXECUTABLE} examples/python/resume_training.py $<TARGET_FILE:tensord>)
 
 foreach(way source git)
   tensord_add_python_test(install.${way} tests/python/install_test.sh ${way})
