@@ -12,8 +12,9 @@ from atomic_cases import atomic_cases
 from bundle_cases import bundle_cases, report_attaching, report_growth
 from call_cases import call_cases
 from channel_cases import channel_cases
+from checkpoint_cases import checkpoint_rows, report_checkpoints
 from lock_cases import lock_cases
-from memory_cases import large_put_cases, report_small_tensors
+from memory_cases import PAUSE, large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
 from op_cases import op_cases, report_ops
 from scale_cases import report_scale
@@ -31,8 +32,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/benchmark")
     parser.add_argument("words", nargs="?", default="", help="only the rows whose title has this")
     parser.add_argument("--chart", default="build/benchmarks.svg", help="where a full run draws")
+    parser.add_argument("--pause", type=float, default=PAUSE, help="seconds between checkpoints")
     parser.add_argument("--program", required=True, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    daemon = str(Path(options.program).with_name("tensord"))
     with tensord.temporary() as store:
         cases = (
             *tensor_cases(store),
@@ -46,7 +49,9 @@ def main() -> None:
             *channel_cases(store),
         )
         ours = (measure(case) for case in cases if options.words in case.title)
-        rows = report(itertools.chain(cpp_rows(options.program, options.words), ours))
+        checkpoints = checkpoint_rows(daemon, options.words, options.pause)
+        rows = report(itertools.chain(cpp_rows(options.program, options.words), ours, checkpoints))
+        report_checkpoints(daemon, options.words)
         report_ops(store, options.words)
         if options.words:
             return
@@ -55,7 +60,7 @@ def main() -> None:
         report_attaching(store)
         report_growth(store)
     report_small_tensors()
-    report_scale(str(Path(options.program).with_name("tensord")))
+    report_scale(daemon)
     subprocess.run([options.program, "--figures"], check=True)
     chart.draw(rows, options.chart)
     print(f"The chart is in {options.chart}.")
