@@ -17,6 +17,7 @@ from lock_cases import lock_cases
 from memory_cases import PAUSE, large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
 from op_cases import op_cases, report_ops
+from pretrained_cases import pretrained_cases, report_pretrained_memory
 from scale_cases import report_scale
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
@@ -44,6 +45,7 @@ def main() -> None:
             *call_cases(store),
             *large_put_cases(store),
             *model_cases(store),
+            *pretrained_cases(store),
             *bundle_cases(store),
             *lock_cases(store),
             *channel_cases(store),
@@ -59,6 +61,7 @@ def main() -> None:
         report_memory(store)
         report_attaching(store)
         report_growth(store)
+    report_pretrained_memory()
     report_small_tensors()
     report_scale(daemon)
     subprocess.run([options.program, "--figures"], check=True)

@@ -40,6 +40,7 @@ from tensord._native import (
     set_num_threads,
 )
 from tensord._pickling import set_pickle_lifetime
+from tensord._pretrained import from_pretrained
 from tensord._reports import Entry, GpuStatus, Holder, Status
 from tensord._sharing import share_memory_
 from tensord._store import Store, connect, temporary
@@ -78,6 +79,7 @@ __all__ = [
     "cat",
     "connect",
     "distributed",
+    "from_pretrained",
     "get_num_threads",
     "handle",
     "lock",
