@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 WORKERS = 4
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(["pretrained_cases", "tensord._transformers"])
+LATE_IMPORTS = [f"tensord._{name}" for name in ("transformers", "torch", "leaves", "rebuild")]
+context.set_forkserver_preload(["pretrained_cases", *LATE_IMPORTS])
 transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 
 

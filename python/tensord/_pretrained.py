@@ -10,7 +10,7 @@ from tensord import _imports
 from tensord._errors import Unsupported, WrongType, context
 from tensord._store import Store, connect
 
-LEAST_TRANSFORMERS = (5, 27)
+LEAST_TRANSFORMERS = (5, 20)
 
 
 def from_pretrained(
@@ -31,9 +31,15 @@ def from_pretrained(
         raise WrongType(f"the name must be a model's id or folder, not {type(name).__name__}")
     if not isinstance(store, Store | None):
         raise WrongType(f"store must be a tensord.Store, not {type(store).__name__}")
-    _require_transformers()
-    with _imports.lock:
-        from tensord import _transformers
+    version = _require_transformers()
+    try:
+        with _imports.lock:
+            from tensord import _transformers
+    except (AttributeError, ImportError) as error:
+        raise Unsupported(
+            f"from_pretrained does not know the loader of transformers {version} ({error}); "
+            "upgrade tensord, or use an earlier transformers"
+        ) from error
 
     load = getattr(cls, "from_pretrained", cls)
     with context(f"from_pretrained {os.fspath(name)!r}"):
@@ -42,14 +48,15 @@ def from_pretrained(
         )
 
 
-def _require_transformers() -> None:
-    """Imports its loader, which like PyTorch is not for under `_imports.lock`."""
+def _require_transformers() -> str:
+    """Imports its loader, and returns its version. Like require_torch, not for under the lock."""
     _imports.require_torch("from_pretrained")
     try:
-        version = importlib.import_module("transformers").__version__
+        version: str = importlib.import_module("transformers").__version__
     except ImportError as error:
         raise Unsupported(f"from_pretrained needs transformers: {error}") from error
     if tuple(map(int, version.split(".")[:2])) < LEAST_TRANSFORMERS:
         least = ".".join(map(str, LEAST_TRANSFORMERS))
         raise Unsupported(f"from_pretrained needs transformers {least} or later, not {version}")
     importlib.import_module("transformers.modeling_utils")
+    return version

@@ -26,9 +26,9 @@ from transformers import PreTrainedModel, core_model_loading
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.utils.loading_report import LoadStateDictInfo
 
-from tensord import _model_keys, _native
+from tensord import _conversion_table, _model_keys, _native
 from tensord._bundle import Bundle, StagedBundle
-from tensord._errors import AlreadyExists, Conflict, NotFound, Unsupported
+from tensord._errors import AlreadyExists, Conflict, NotFound, OutOfMemory, Unsupported
 from tensord._places import Place, is_ordinary, is_strided, places_in, storage_id
 from tensord._regions import Cast, Packing, unpack
 from tensord._store import Store
@@ -36,6 +36,9 @@ from tensord._store import Store
 _ATTEMPTS = 3
 _NOTE = "tensord.pretrained"  # The bundle's metadata that has the rest of the loading's outcome.
 _OWN_METHOD = "load it with the class's own method"
+
+_their_load: Any = PreTrainedModel._load_pretrained_model
+_their_read: Any = core_model_loading.spawn_materialize
 
 # While transformers builds a model it changes process-wide settings, such as the default dtype. So
 # calls take turns, and a fork waits for the one that is under way. The fork must do so before it
@@ -71,6 +74,7 @@ def run_sharing(load: Callable[[], object], store: Store) -> object:
         return result
 
     with _turn:
+        _conversion_table.build()
         for _ in range(_ATTEMPTS):
             try:
                 return contextvars.copy_context().run(attempt)
@@ -134,11 +138,18 @@ def _state_of(model: torch.nn.Module) -> dict[str, Place]:
 def _stage(store: Store, name: str, packing: Packing, metadata: dict[str, str]) -> StagedBundle:
     """As Store.stage(..., evictable=True), without the time that clearing it would take."""
     retention, is_cleared = (None, None, True), False
-    return StagedBundle(
-        store._connection.stage(
+    try:
+        staging = store._connection.stage(
             name, packing.layout(), metadata, None, "cpu", None, False, None, retention, is_cleared
         )
-    )
+    except OutOfMemory as error:
+        held = [
+            f"{each.name!r} ({each.nbytes / 2**20:.1f} MiB) by pid {each.pid}"
+            for each in store.holders()
+            if each.state == "named"
+        ]
+        raise OutOfMemory(f"{error}; in use: {', '.join(held[:3]) or 'no name'}") from None
+    return StagedBundle(staging)
 
 
 def _load(
@@ -221,10 +232,6 @@ def _refuse_what_cannot_be_shared(model: Any, state_dict: object, options: Any) 
     for path, part in model.named_modules():
         if type(part).set_extra_state is not torch.nn.Module.set_extra_state:
             raise Unsupported(f"{path or 'the model'} has extra state; {_OWN_METHOD}")
-
-
-_their_load: Any = PreTrainedModel._load_pretrained_model
-_their_read: Any = core_model_loading.spawn_materialize
 
 
 @functools.wraps(_their_load)

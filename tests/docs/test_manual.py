@@ -27,6 +27,7 @@ BLOCKS = {
     "docs/files.md": (2, 0),
     "docs/locks.md": (3, 0),
     "docs/machines.md": (1, 0),
+    "docs/models.md": (1, 2),
     "docs/python.md": (2, 0),
     "docs/states.md": (2, 0),
 }

@@ -39,6 +39,8 @@ def _compare(ours, theirs, path, partners, seen):
     if isinstance(ours, torch.Tensor):
         assert _form_of(ours) == _form_of(theirs), path
         assert torch.equal(_bits_of(ours), _bits_of(theirs)), path
+    if "_hooks" in path.rpartition(".")[2] and isinstance(ours, dict):  # Keyed by serial numbers.
+        ours, theirs = list(ours.values()), list(theirs.values())
     parts, their_parts = _parts_of(ours), _parts_of(theirs)
     assert list(parts) == list(their_parts), path
     for name, part in parts.items():

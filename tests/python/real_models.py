@@ -1,4 +1,4 @@
-"""from_pretrained on published models, and with the packages that CI lacks. See scripts/test-models."""
+"""from_pretrained on published models, and with packages that CI lacks: scripts/test-models."""
 
 import pytest
 import tensord
@@ -18,7 +18,11 @@ MODELS = [
     ("AutoModelForSequenceClassification", "distilbert/distilbert-base-uncased", TEXT),
     ("AutoModelForImageClassification", "microsoft/resnet-50", IMAGE),
     ("AutoModel", "facebook/dinov2-small", IMAGE),
-    ("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny", {"input_features": torch.randn(1, 80, 3000)} | DECODER),
+    (
+        "AutoModelForSpeechSeq2Seq",
+        "openai/whisper-tiny",
+        {"input_features": torch.randn(1, 80, 3000)} | DECODER,
+    ),
     ("AutoModelForCTC", "facebook/wav2vec2-base-960h", {"input_values": torch.randn(1, 4000)}),
 ]
 

@@ -18,8 +18,14 @@ import torch
 import transformers
 from likeness import assert_alike
 from support import PATIENCE, finish, fork, interrupt_at, run_python
-from tensord import _model_keys, _regions, _transformers
-from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from tensord import _conversion_table, _model_keys, _regions, _transformers
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    GPT2Config,
+    GPT2LMHeadModel,
+    conversion_mapping,
+)
 
 transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)  # Its thread pool hangs in a child, if the parent used it.
@@ -584,3 +590,12 @@ def test_a_new_interpreter_attaches_and_can_fork_after_loading(store, tmp_path):
         assert os.wait()[1] == 0
     """)
     assert len(store.list()) == 2
+
+
+def test_the_table_of_conversions_is_transformers_own(monkeypatch):
+    expected = conversion_mapping._build_checkpoint_conversion_mapping()
+    monkeypatch.setattr(conversion_mapping, "_checkpoint_conversion_mapping_cache", None)
+    _conversion_table.build()
+    assert conversion_mapping._checkpoint_conversion_mapping_cache.keys() == expected.keys()
+    for kind, entries in expected.items():
+        assert_alike(conversion_mapping.get_checkpoint_conversion_mapping(kind), entries)
