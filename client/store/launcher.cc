@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <optional>
 #include <sstream>
 #include <thread>
 
@@ -57,6 +58,23 @@ void launch(const std::string& socket, const std::vector<std::string>& arguments
        "cannot start a daemon: ", complaint.substr(reason, complaint.find('\n', reason) - reason));
 }
 
+// Those of the daemon that has died, if this process may start it again.
+std::optional<std::vector<std::string>> noted_arguments(const std::string& socket) {
+  const std::string folder = state_folder_path(socket);
+  if (!has_store(socket)) return std::nullopt;
+  const Fd note = open_state_file(folder + kRestartFile);
+  const Fd owner = open_state_file(folder + kOwnerFile);
+  if (!note || (owner && !is_byte_locked(owner.get(), 0))) return std::nullopt;
+  std::string text(1024, 0);
+  text.resize(read_at(note.get(), std::as_writable_bytes(std::span(text)), 0));
+  std::istringstream lines(text);
+  // From another container, the daemon would not find its owner, and would end with that container.
+  if (std::string line; !getline(lines, line) || line != pid_namespace()) return std::nullopt;
+  std::vector<std::string> arguments;
+  for (std::string line; getline(lines, line);) arguments.push_back(line);
+  return arguments;
+}
+
 }  // namespace
 
 bool is_daemon_expected(const std::string& socket) {
@@ -68,20 +86,10 @@ bool is_daemon_expected(const std::string& socket) {
 }
 
 bool restart_daemon(const std::string& socket, const Deadline& deadline) {
-  const std::string folder = state_folder_path(socket);
-  if (!has_store(socket) || is_daemon_running(socket)) return false;
-  const Fd note = open_state_file(folder + kRestartFile);
-  const Fd owner = open_state_file(folder + kOwnerFile);
-  if (!note || (owner && !is_byte_locked(owner.get(), 0))) return false;
-  std::string text(1024, 0);
-  text.resize(read_at(note.get(), std::as_writable_bytes(std::span(text)), 0));
-  std::istringstream lines(text);
-  // From another container, the daemon would not find its owner, and would end with that container.
-  if (std::string line; !getline(lines, line) || line != pid_namespace()) return false;
-  std::vector<std::string> arguments;
-  for (std::string line; getline(lines, line);) arguments.push_back(line);
-  launch(socket, arguments, deadline);
-  return true;
+  if (is_daemon_running(socket)) return false;
+  const auto arguments = noted_arguments(socket);
+  if (arguments) launch(socket, *arguments, deadline);
+  return arguments.has_value();
 }
 
 void ensure_daemon(const std::string& socket, const std::vector<std::string>& arguments) {
@@ -97,7 +105,7 @@ void ensure_daemon(const std::string& socket, const std::vector<std::string>& ar
       fail(ErrorCode::kUnavailable, "the daemon did not start; see ", log_file_path(socket));
     }
     std::this_thread::sleep_for(std::chrono::milliseconds(std::min(20 * attempt, 500)));
-    launch(socket, arguments, deadline);
+    launch(socket, noted_arguments(socket).value_or(arguments), deadline);
   }
 }
 

@@ -8,9 +8,9 @@
 
 namespace tensord::client {
 
-// Returns once a daemon listens on the socket: a detached one started with these extra arguments,
-// or one that was there first. The program is $TENSORD_DAEMON, else the one installed with this
-// library, else "tensord" on the PATH.
+// Returns once a daemon listens on the socket: one that was there first, or a detached one. That
+// has the extra arguments of the one that has died there, or else these. The program is
+// $TENSORD_DAEMON, else the one installed with this library, else "tensord" on the PATH.
 void ensure_daemon(const std::string& socket, const std::vector<std::string>& arguments);
 
 // Whether a daemon has served the socket, or it is the system's, and it has not been purged.
