@@ -27,7 +27,7 @@ transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
 def model_folder() -> tempfile.TemporaryDirectory[str]:
     """The sizes and the float32 file of openai-community/gpt2, without the download."""
     folder = tempfile.TemporaryDirectory()
-    GPT2LMHeadModel(GPT2Config()).save_pretrained(folder.name)  # type: ignore[no-untyped-call]
+    GPT2LMHeadModel(GPT2Config()).save_pretrained(folder.name)
     return folder
 
 

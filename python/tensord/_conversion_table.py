@@ -30,7 +30,7 @@ class _Entry:
 def build() -> None:
     """Runs their builder, with _Entry in place of its two commonest classes."""
     names = vars(conversion_mapping)
-    if names["_checkpoint_conversion_mapping_cache"] is None:
+    if names.get("_checkpoint_conversion_mapping_cache", "kept elsewhere") is None:
         kinds = ("WeightRenaming", "WeightConverter")
         lazy = {kind: functools.partial(_Entry, names[kind]) for kind in kinds}
         code = names["_build_checkpoint_conversion_mapping"].__code__

@@ -70,7 +70,8 @@ def name_for(
         list(model.state_dict(keep_vars=True)),
         _describe(model.config, "config"),
         _describe(options.weight_mapping, "the conversions of its weights"),
-        (options.dtype, options.dtype_plan, options.weights_only, options.disable_mmap),
+        sorted(options.dtype_plan.items()),  # It has the order of a set.
+        (options.dtype, options.weights_only, options.disable_mmap),
         stamps,
     )
     digest = hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -28,7 +28,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from tensord import _conversion_table, _model_keys, _native
 from tensord._bundle import Bundle, StagedBundle
-from tensord._errors import AlreadyExists, Conflict, NotFound, OutOfMemory, Unsupported
+from tensord._errors import AlreadyExists, Conflict, Error, NotFound, OutOfMemory, Unsupported
 from tensord._places import Place, is_ordinary, is_strided, places_in, storage_id
 from tensord._regions import Cast, Packing, unpack
 from tensord._store import Store
@@ -125,6 +125,8 @@ def _share_weights(call: _Call, model: Any, files: list[str], options: Any) -> L
         raise _StartOver(f"{name!r} was deleted before it could be opened") from None
     try:
         return _attach(bundle, model, places, options)
+    except Error:
+        raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise AlreadyExists(
             f"the name {name!r} is taken by a bundle that is not this model ({error!r}); delete it"
@@ -132,7 +134,9 @@ def _share_weights(call: _Call, model: Any, files: list[str], options: Any) -> L
 
 
 def _state_of(model: torch.nn.Module) -> dict[str, Place]:
-    return {key: place for key, place in places_in(model).items() if place.kind != "attribute"}
+    """Its parameters and buffers. Those of a module that it has under two names count once."""
+    places = {(id(each.owner), each.name): (key, each) for key, each in places_in(model).items()}
+    return {key: place for key, place in places.values() if place.kind != "attribute"}
 
 
 def _stage(store: Store, name: str, packing: Packing, metadata: dict[str, str]) -> StagedBundle:
@@ -156,7 +160,8 @@ def _load(
     call: _Call, model: Any, files: list[str], options: Any, empty: Mapping[str, torch.Tensor]
 ) -> tuple[Packing, str]:
     """Runs transformers' loader. Returns the tensors that it set, and the note for _attach()."""
-    call.casts = casts = {}
+    casts: dict[int, tuple[torch.Tensor, Cast]] = {}
+    call.casts = casts
     try:
         info, _ = _their_load(model, None, files, options)
     finally:
@@ -206,10 +211,11 @@ def _attach(
     model._weight_conversions = [options.weight_mapping[i] for i in outcome["conversions"]]
     for conversion in model._weight_conversions:
         conversion._was_used = True
+    mismatched: Any = {(key, *map(torch.Size, shapes)) for key, *shapes in outcome["mismatched"]}
     return LoadStateDictInfo(
         missing_keys=set(outcome["missing"]),
         unexpected_keys=set(outcome["unexpected"]),
-        mismatched_keys={(key, *map(torch.Size, shapes)) for key, *shapes in outcome["mismatched"]},
+        mismatched_keys=mismatched,
         error_msgs=[],
         conversion_errors={},
         skipped_pp_keys=set(),
@@ -222,7 +228,7 @@ def _refuse_what_cannot_be_shared(model: Any, state_dict: object, options: Any) 
         raise Unsupported(f"a quantizer keeps state outside the weights; {_OWN_METHOD}")
     if state_dict is not None:
         raise Unsupported(f"a state_dict has no files to tell it from another by; {_OWN_METHOD}")
-    if options.device_mesh is not None or is_deepspeed_zero3_enabled():
+    if options.device_mesh is not None or is_deepspeed_zero3_enabled():  # type: ignore[no-untyped-call]
         raise Unsupported(f"each rank of a distributed model has its own weights; {_OWN_METHOD}")
     if devices:
         raise Unsupported(

@@ -267,6 +267,30 @@ def test_subclasses_of_one_name_run_their_own_code(store, tmp_path, loads):
     assert loads.value == 2
 
 
+def test_a_module_with_two_names_and_an_empty_weight(store, tmp_path):
+    class Odd(GPT2LMHeadModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.again = self.transformer.ln_f
+            self.nothing = torch.nn.Parameter(torch.empty(0, 3))
+
+    made = Odd(gpt2_config())
+    made.config.save_pretrained(tmp_path)
+    torch.save(made.state_dict(), tmp_path / "pytorch_model.bin")
+    for dtype in (torch.float32, torch.bfloat16):
+        check(Odd, tmp_path, {"nothing"}, dtype=dtype)
+    for entry in store.list():
+        assert not {"again.bias", "transformer.ln_f.bias"} <= store.bundle(entry.name).keys()
+
+
+def test_the_order_of_a_set_does_not_change_the_name(store, folder, loads, monkeypatch):
+    for kept in (["ln_1", "ln_2"], ["ln_2", "ln_1"], ["ln_1"]):
+        plan = dict.fromkeys(kept, torch.float32)
+        monkeypatch.setattr(GPT2LMHeadModel, "_get_dtype_plan", lambda *_, plan=plan: plan)
+        check(GPT2LMHeadModel, folder, dtype=torch.float16)
+    assert loads.value == 2
+
+
 def test_a_class_that_loads_in_its_constructor(store, folder):
     class Embedder(torch.nn.Sequential):
         def __init__(self, name, width, device=None):
