@@ -20,6 +20,7 @@ set_source_files_properties(fatbin.S PROPERTIES
   OBJECT_DEPENDS ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin
   COMPILE_OPTIONS -Wa,-I${CMAKE_CURRENT_BINARY_DIR})
 
-target_sources(tensord_cuda PRIVATE backlog.cc context.cc discards.cc driver.cc fatbin.S gpu.cc launcher.cc memory.cc staging.cc)
+target_sources(tensord_cuda PRIVATE backlog.cc context.cc discards.cc driver.cc fatbin.S gpu.cc launcher.cc memory.cc
+  registration.cc staging.cc)
 target_include_directories(tensord_cuda SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_link_libraries(tensord_cuda PRIVATE ${CMAKE_DL_LIBS})

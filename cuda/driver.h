@@ -43,6 +43,8 @@
   X(allocate_on_stream, cuMemAllocAsync, 11020)                  \
   X(free_on_stream, cuMemFreeAsync, 11020)                       \
   X(allocate_pinned, cuMemHostAlloc, 2020)                       \
+  X(register_host, cuMemHostRegister, 6050)                      \
+  X(unregister_host, cuMemHostUnregister, 4000)                  \
   X(ipc_export, cuIpcGetMemHandle, 4010)                         \
   X(ipc_open, cuIpcOpenMemHandle, 11000)                         \
   X(ipc_close, cuIpcCloseMemHandle, 4010)                        \

@@ -29,10 +29,11 @@ thread_local constinit std::size_t context_depth = 0;
 
 // The documentation names only allocation as potentially unsafe. Users report the waits.
 bool is_potentially_unsafe(std::string_view name) {
-  const std::array<std::string_view, 13> prefixes = {
-      "cuMemAlloc",    "cuMemFree",          "cuMemHostAlloc", "cuMemCreate", "cuMemMap",
-      "cuMemUnmap",    "cuMemSetAccess",     "cuIpc",          "cuModule",    "cuStreamSynchronize",
-      "cuStreamQuery", "cuEventSynchronize", "cuEventQuery"};
+  const std::array<std::string_view, 15> prefixes = {
+      "cuMemAlloc",   "cuMemFree",           "cuMemHostAlloc",     "cuMemCreate",
+      "cuMemMap",     "cuMemUnmap",          "cuMemSetAccess",     "cuIpc",
+      "cuModule",     "cuStreamSynchronize", "cuStreamQuery",      "cuEventSynchronize",
+      "cuEventQuery", "cuMemHostRegister",   "cuMemHostUnregister"};
   return std::ranges::any_of(prefixes,
                              [&](std::string_view each) { return name.starts_with(each); });
 }
@@ -95,7 +96,7 @@ int driver_version() { return setting("SIMULATED_CUDA_DRIVER", "version").value_
 
 int attribute(CUdevice_attribute which) {
   return setting("SIMULATED_CUDA_ATTRIBUTES", std::to_string(which))
-      .value_or(which == 102 || which == 103 || which == 115);
+      .value_or(which == 102 || which == 103 || which == 113 || which == 115);
 }
 
 CUctx_st& current_context() {

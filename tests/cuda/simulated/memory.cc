@@ -6,7 +6,9 @@
 
 #include <array>
 #include <cstring>
+#include <fstream>
 #include <map>
+#include <sstream>
 
 #include "tests/cuda/simulated/simulator.h"
 
@@ -30,6 +32,14 @@ struct IpcHandle {
   std::size_t size;
 };
 
+// Host memory that has been registered.
+struct Registered {
+  std::size_t size;
+  unsigned flags;
+  std::string mapping;  // What was behind it then.
+};
+
+auto& registered = *new std::map<CUdeviceptr, Registered>;
 auto& regions = *new std::map<CUdeviceptr, Region>;
 auto& pinned = *new std::map<const std::byte*, std::size_t>;
 
@@ -107,6 +117,30 @@ void remove_region(CUdeviceptr address, Region::Kind kind) {
   regions.erase(address);
 }
 
+// The permissions, device and inode of what is mapped there, as in "rw-s 00:1a 7".
+std::string mapping_at(CUdeviceptr address) {
+  std::ifstream maps("/proc/self/maps");
+  for (std::string line; std::getline(maps, line);) {
+    std::istringstream fields(line);
+    CUdeviceptr begin = 0;
+    CUdeviceptr end = 0;
+    char dash = 0;
+    std::array<std::string, 4> words;
+    fields >> std::hex >> begin >> dash >> end >> words[0] >> words[1] >> words[2] >> words[3];
+    if (begin <= address && address < end) return words[0] + " " + words[2] + " " + words[3];
+  }
+  return "";
+}
+
+// The last that has any of these bytes. As in the real driver, ranges are exact to the byte.
+const std::pair<const CUdeviceptr, Registered>* registration_in(CUdeviceptr start,
+                                                                std::size_t size) {
+  const auto after = registered.lower_bound(start + size);
+  if (after == registered.begin()) return nullptr;
+  const auto& last = *std::prev(after);
+  return last.first + last.second.size > start ? &last : nullptr;
+}
+
 CUresult allocate(CUdeviceptr* address, std::size_t size, Region::Kind kind) {
   if (size == 0) return CUDA_ERROR_INVALID_VALUE;
   const int ordinal = current_context().ordinal;
@@ -132,7 +166,18 @@ std::byte* resolve(CUdeviceptr address, std::size_t size, CUmemAccess_flags acce
   return region.shadow + (address - found->first);
 }
 
+bool may_copy(const void* address, std::size_t size, CUmemAccess_flags access) {
+  const auto start = reinterpret_cast<CUdeviceptr>(address);
+  const auto* const found = registration_in(start, size);
+  if (found == nullptr) return true;
+  const auto& [base, range] = *found;
+  if (mapping_at(base) != range.mapping) violation("registered memory was unmapped");
+  return base <= start && start + size <= base + range.size &&
+         (access == kRead || (range.flags & CU_MEMHOSTREGISTER_READ_ONLY) == 0);
+}
+
 bool is_pinned(const void* address) {
+  if (registration_in(reinterpret_cast<CUdeviceptr>(address), 1) != nullptr) return true;
   const auto after = pinned.upper_bound(static_cast<const std::byte*>(address));
   return after != pinned.begin() && address < std::prev(after)->first + std::prev(after)->second;
 }
@@ -161,6 +206,39 @@ CUresult cuMemHostAlloc(void** address, std::size_t size, unsigned /*flags*/) {
   *address = pinned.size() < 64 ? new std::byte[size] : nullptr;
   if (*address == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
   pinned[static_cast<std::byte*>(*address)] = size;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void* address, std::size_t size, unsigned flags) {
+  const auto start = reinterpret_cast<CUdeviceptr>(address);
+  const bool is_read_only = (flags & CU_MEMHOSTREGISTER_READ_ONLY) != 0;
+  if (is_read_only && attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) == 0)
+    return CUDA_ERROR_NOT_SUPPORTED;
+  const std::string mapping = mapping_at(start);
+  if (size == 0 || !mapping.starts_with(is_read_only ? "r" : "rw")) return CUDA_ERROR_INVALID_VALUE;
+  if (mapping[3] == 'p' && !mapping.ends_with(" 0"))
+    violation("a copy-on-write mapping was registered, which copies all of it");
+  if (registration_in(start, size) != nullptr) return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+  current_context();
+  registered[start] = {size, flags, mapping};
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void* address) {
+  const auto found = registered.find(reinterpret_cast<CUdeviceptr>(address));
+  if (found == registered.end()) return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+  if (mapping_at(found->first) != found->second.mapping)
+    violation("registered memory was unmapped");
+  if (has_pending_work(found->first, found->second.size))
+    violation("memory was unregistered under work that still uses it");
+  registered.erase(found);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostGetFlags(unsigned* flags, void* address) {
+  const auto* const found = registration_in(reinterpret_cast<CUdeviceptr>(address), 1);
+  if (found == nullptr) return CUDA_ERROR_INVALID_VALUE;
+  *flags = found->second.flags;
   return CUDA_SUCCESS;
 }
 

@@ -70,6 +70,9 @@ int running_gpu();  // That work's ordinal.
 
 bool is_pinned(const void* address);
 
+// For the host's side of a copy, which must be inside one registration or outside all of them.
+bool may_copy(const void* address, std::size_t size, CUmemAccess_flags access);
+
 // `touched` has an address in each allocation that the work uses.
 void enqueue(CUstream handle, std::vector<CUdeviceptr> touched, std::function<void()> work);
 

@@ -282,15 +282,18 @@ CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, std::size_t count, CUs
 
 // Pinned memory is read when the copy runs. Any other is staged before the call returns.
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t size, CUstream stream) {
+  if (!may_copy(from, size, kRead)) return CUDA_ERROR_INVALID_VALUE;
   const std::string staged(static_cast<const char*>(from), is_pinned(from) ? 0 : size);
-  enqueue(stream, {to}, [=] {
+  enqueue(stream, {to, staged.empty() ? reinterpret_cast<CUdeviceptr>(from) : to}, [=] {
     std::memcpy(resolve(to, size, kWrite), staged.empty() ? from : staged.data(), size);
   });
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t size, CUstream stream) {
-  enqueue(stream, {from}, [=] { std::memcpy(to, resolve(from, size, kRead), size); });
+  if (!may_copy(to, size, kWrite)) return CUDA_ERROR_INVALID_VALUE;
+  enqueue(stream, {from, reinterpret_cast<CUdeviceptr>(to)},
+          [=] { std::memcpy(to, resolve(from, size, kRead), size); });
   return CUDA_SUCCESS;
 }
 
