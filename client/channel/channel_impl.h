@@ -6,7 +6,9 @@
 
 namespace tensord::internal {
 
-// Immutable, apart from the ring and what is kept for windows.
+class PinnedBuffers;
+
+// Immutable, apart from the ring and what is kept for views.
 struct ChannelImpl {
   ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view given_name, Attached attached);
 
@@ -33,6 +35,9 @@ struct ChannelImpl {
   std::vector<Spares> spares;  // Under fork_mutex().
   std::atomic<std::uint32_t> kept_windows{0};
   std::atomic<bool> sender_keeps_views{false};  // As it did last time.
+
+  std::shared_ptr<PinnedBuffers> pinned_buffers;  // Set once, before the flag.
+  std::atomic<bool> is_pinned{false};
 };
 
 inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,

@@ -1,10 +1,12 @@
 // The slots that senders and receivers wait for and hold, and the views that they lend.
 //
 // A view may be kept for any time, so it never shows the channel's own mapping. It shows a *loan*:
-// a private copy of a small field, or a Window on a large one.
+// a private copy of a small field, or a Window on a large one. The receiver of a pinned channel
+// gets its copies from PinnedBuffers.
 #include <algorithm>
 #include <cstring>
 
+#include "client/channel/pinned_buffers.h"
 #include "client/channel/window.h"
 #include "client/tensor/operands.h"
 
@@ -202,6 +204,12 @@ Loan& SlotView::lend(std::size_t field) const {
   const std::span<std::byte> bytes = bytes_in(whole, rows());
   const bool is_filling = state_ == State::kFilling;
   if (is_filling) mark_used(channel_->ring.cells_of(index_)[field]);
+  if (!is_filling && channel_->is_pinned) [[unlikely]] {
+    if (std::shared_ptr<std::byte> copy = channel_->pinned_buffers->take(field)) {
+      std::memcpy(copy.get(), bytes.data(), bytes.size());
+      return loans_.emplace_back(Loan{field, std::move(copy)});
+    }
+  }
   const bool will_be_kept =
       is_filling && channel_->sender_keeps_views.load(std::memory_order_relaxed);
   // A span may go on writing to the slot, and the view must then show that.

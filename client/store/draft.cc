@@ -1,6 +1,7 @@
 #include "client/store/draft.h"
 
 #include "client/bundle/bundle_impl.h"
+#include "client/store/pinned_memory.h"
 #include "core/names.h"
 #include "ops/transfer.h"
 
@@ -102,8 +103,9 @@ std::uint64_t Draft::commit(bool overwrite, std::optional<std::uint64_t> if_vers
 
 void Draft::protect_if_sealed() const {
   const shm::Segment& segment = *allocated_.segment;
-  if (segment.is_sealed() && segment.external() == nullptr)
-    segment.make_writes_private(store_->open_data(segment, 0, segment.data().size()).get());
+  if (!segment.is_sealed() || segment.external() != nullptr) return;
+  client::unpin(segment);
+  segment.make_writes_private(store_->open_data(segment, 0, segment.data().size()).get());
 }
 
 void Draft::commit_all(std::span<const Draft> drafts, bool overwrite) {

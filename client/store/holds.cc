@@ -7,6 +7,7 @@
 
 #include "client/store/attach.h"
 #include "client/store/fork_count.h"
+#include "client/store/pinned_memory.h"
 #include "core/fail.h"
 #include "os/file_lock.h"
 #include "shm/holds.h"
@@ -130,7 +131,15 @@ class TrackedSlab : public shm::Segment, public std::enable_shared_from_this<Tra
 
   // It must not wait for the daemon, so a move is left to the next hold().
   void remove(std::uint32_t index) const {
-    const std::lock_guard lock(fork_mutex());
+    std::unique_lock lock(fork_mutex());
+    if (counts_[index] == 1) {
+      if (std::optional<PinnedRange> pinned = take_pinned(*this, index)) {
+        lock.unlock();
+        // The GPU's queued work has the last hold.
+        const auto let_go = [slab = shared_from_this(), index](void*) { slab->remove(index); };
+        return std::move(*pinned).discard({nullptr, let_go});
+      }
+    }
     if (--counts_[index] != 0) return;
     counts_.erase(index);
     if (counts_.empty() && (claim_->is_shared() || !claim_->has_row())) {
@@ -194,8 +203,7 @@ void move_outdated_slabs(DaemonLink& link, std::uint64_t store_id) {
 }  // namespace
 
 std::shared_ptr<const shm::Segment> track_holds(shm::Segment segment, int fd) {
-  if (segment.header().is_sparse == 0)
-    return std::make_shared<const shm::Segment>(std::move(segment));
+  if (segment.header().is_sparse == 0) return make_pinnable(std::move(segment));
   return std::make_shared<TrackedSlab>(std::move(segment), fd);
 }
 

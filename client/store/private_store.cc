@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/store/pinned_memory.h"
 #include "os/random.h"
 
 namespace tensord::internal {
@@ -52,8 +53,8 @@ class PrivateStore final : public StoreImpl {
   PrivateStore() : StoreImpl("", kNoWait) {}
 
   std::shared_ptr<const shm::Segment> map(const SegmentFile& segment, MapMode access) const {
-    return std::make_shared<const shm::Segment>(
-        segment.file.get(), shm::SegmentKey{segment.header.id}, access, liveness_);
+    return client::make_pinnable(
+        {segment.file.get(), shm::SegmentKey{segment.header.id}, access, liveness_});
   }
 
   Allocated allocate(std::optional<EntryKind> /*kind*/, std::span<const std::uint64_t> sizes,

@@ -3,8 +3,10 @@
 #include <thread>
 #include <unordered_map>
 
+#include "client/access.h"
 #include "client/rpc/remote_daemon.h"
 #include "client/store/draft.h"
+#include "client/store/pull_check.h"
 #include "core/names.h"
 #include "ops/transfer.h"
 #include "os/crash_point.h"
@@ -204,6 +206,12 @@ std::string context_of(std::string_view name, std::string_view from) {
 }
 
 }  // namespace
+
+void internal::check_pull(const Store& store, std::string_view name, std::string_view from,
+                          const PullOptions& options) {
+  with_context(context_of(name, from),
+               [&] { const Puller unused(Access::shared_impl(store), name, from, options); });
+}
 
 std::uint64_t Store::pull(std::string_view name, std::string_view from,
                           const PullOptions& options) const {

@@ -1,6 +1,7 @@
 #include <deque>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/store/first_names.h"
 #include "client/tensor/operands.h"
 #include "core/cast.h"
 #include "core/names.h"
@@ -143,11 +144,8 @@ Tensor Store::put(Name name, const Operand& source, const PutOptions& options) c
   return operation("put", name, [&] {
     if (name) check_name(*name);
     Copy copy(source, options);
-    if (name && !options.overwrite && copy.bytes() >= kWorthAskingBytes) {
-      const std::vector<Entry> first = impl_->list(*name, 1);
-      if (!first.empty() && first[0].name == *name)
-        fail(ErrorCode::kAlreadyExists, "the name is taken");
-    }
+    if (name && !options.overwrite && copy.bytes() >= kWorthAskingBytes && impl_->contains(*name))
+      fail(ErrorCode::kAlreadyExists, "the name is taken");
     Draft draft(impl_, name, copy.outline(), copy.place(), Initial::kAnything);
     Tensor tensor = copy.fill(draft);
     if (name) draft.commit(options.overwrite);
@@ -209,6 +207,23 @@ void Store::remove(std::string_view name) const {
   operation("delete", name, [&] {
     check_name(name);
     impl_->remove(name, std::nullopt);
+  });
+}
+
+bool Store::contains(std::string_view name) const {
+  try {
+    parse_address(name);
+  } catch (const Error&) {
+    return false;  // Nothing can have such a name.
+  }
+  return operation("contains", name, [&] { return impl_->contains(name); });
+}
+
+std::vector<Entry> internal::list_first(const Store& store, std::string_view prefix,
+                                        std::uint32_t limit) {
+  return with_context("list", [&] {
+    check_prefix(prefix);
+    return Access::impl(store).list(prefix, limit);
   });
 }
 

@@ -9,6 +9,7 @@
 #include "client/tensor/gpu_data.h"
 #include "core/dtypes.h"
 #include "core/fail.h"
+#include "core/names.h"
 #include "os/crash_point.h"
 #include "os/file_lock.h"
 #include "os/random.h"
@@ -364,6 +365,31 @@ std::vector<Attached> StoreImpl::open_many(std::span<const std::string> addresse
                 .on_response = std::cref(attach_all)});
   }
   return all;
+}
+
+bool StoreImpl::contains(std::string_view address) {
+  if (!parse_address(address).key) {
+    const std::vector<Entry> first = list(address, 1);
+    return !first.empty() && first[0].name == address;
+  }
+  // An open that is never attached keeps nothing.
+  v1::OpenRequest request;
+  request.set_name(std::string(address));
+  request.set_omit_shm_name(true);
+  request.set_tracks_holds(true);
+  wire::PackedOpenResponse response;
+  try {
+    do {
+      request.set_only_if_in_memory(response.bytes_to_read() == 0);
+      link_.call("Open", request, response, {time_to_read(response.bytes_to_read())});
+    } while (response.bytes_to_read() != 0);
+  } catch (const Error& error) {
+    // The second is for a name that is not a bundle's.
+    if (error.code() == ErrorCode::kNotFound || error.code() == ErrorCode::kInvalidArgument)
+      return false;
+    throw;
+  }
+  return true;
 }
 
 void StoreImpl::remove(std::string_view name, std::optional<std::uint64_t> if_revision) {

@@ -125,6 +125,9 @@ class StoreImpl {
                                   Timeout timeout);
   void remove(std::string_view name, std::optional<std::uint64_t> if_revision);
 
+  // For a valid NAME or NAME:KEY.
+  bool contains(std::string_view address);
+
   // All of them, or just the first `limit`.
   std::vector<Entry> list(std::string_view prefix, std::uint32_t limit = 0);
 

@@ -47,6 +47,8 @@ class TENSORD_API Bundle {
   // members' order. A write to one storage never stops another from following the store.
   std::vector<std::shared_ptr<void>> map_copy_on_write() const;
 
+  Bundle pin_memory() const;  // As Tensor's, for every member of this version.
+
   // As Tensor's, for Store::claim_bundle(). It refers to this version.
   std::string make_reference(Timeout lifetime = kForever) const;
 

@@ -192,6 +192,10 @@ class TENSORD_API Channel {
   // For everyone, and for good. Slots that are being filled can still be committed.
   void close_send() const noexcept;
 
+  // As Tensor's, for the slots, which is what span() shows. A tensor that this handle receives from
+  // now on is a copy in pinned memory, which is reused only once the GPU's queued work has ended.
+  Channel pin_memory() const;
+
   // As Tensor's, for Store::claim_channel().
   std::string make_reference(Timeout lifetime = kForever) const;
 

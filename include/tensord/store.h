@@ -56,6 +56,10 @@ class TENSORD_API Store {
   // last of them has gone.
   void remove(std::string_view name) const;
 
+  // Whether there is such a NAME, of any kind, or such a NAME:KEY. It maps nothing. Only asking for
+  // a key reads back a bundle that is only on disk.
+  bool contains(std::string_view name) const;
+
   // In the byte order of the names.
   std::vector<Entry> list(std::string_view prefix = {}) const;
 

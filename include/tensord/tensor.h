@@ -75,6 +75,12 @@ class TENSORD_API Tensor {
   // A GPU has no such mappings.
   std::shared_ptr<void> map_copy_on_write() const;
 
+  // Registers the storage with CUDA, in place, so that copies to and from a GPU are direct and can
+  // be asynchronous. Locks do not wait for those. It lasts while this process holds the storage,
+  // and a member pins its whole bundle. It does nothing for a tensor on a GPU or a message's field.
+  // Returns this tensor. Throws Unsupported if this process cannot use CUDA.
+  Tensor pin_memory() const;
+
   // --- Passing it on
 
   // Bytes from which Store::claim() makes this view again, in any process. Until the first claim,

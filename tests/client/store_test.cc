@@ -120,6 +120,14 @@ TEST_F(Names, ListIsSortedFilteredAndPaged) {
   EXPECT_EQ(store.status().tensor_count, 4102);
 }
 
+TEST_F(Names, ContainsKnowsNamesAndKeys) {
+  store.create("weights", {});
+  store.publish("model", {{"w", store.open("weights")}});
+  for (const char* const name : {"weights", "model", "model:w"}) EXPECT_TRUE(store.contains(name));
+  for (const char* const name : {"weight", "model:x", "weights:w", "none:w", "", "\xff"})
+    EXPECT_FALSE(store.contains(name)) << name;
+}
+
 TEST_F(Names, ReadOnlyHandlesFollowTheDataAndRefuseWrites) {
   const Tensor writable = store.create("w", {2});
   const Tensor reader = store.open("w", {.readonly = true});

@@ -17,8 +17,8 @@ target_link_options(simulated_cuda PRIVATE -static-libstdc++ LINKER:--exclude-li
   LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/simulated/exports.map LINKER:--no-undefined)
 
 add_executable(cuda_tests
-  access_test.cc caller.cc capture_test.cc failure_test.cc fixture.cc kernel_test.cc ordering_test.cc sharing_test.cc
-  stock_client_test.cc waiting_test.cc)
+  access_test.cc caller.cc capture_test.cc failure_test.cc fixture.cc kernel_test.cc ordering_test.cc pinning_test.cc
+  sharing_test.cc stock_client_test.cc waiting_test.cc)
 target_include_directories(cuda_tests SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_definitions(cuda_tests PRIVATE TENSORD_CUDA_STUB="${CUDA_cuda_driver_LIBRARY}")
 # Not tensord_os: with a copy of Interrupter in the program, the library would never ask ours.
