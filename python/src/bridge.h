@@ -110,6 +110,7 @@ void bind_ops(nb::module_& module, TensorClass& tensor);
 void bind_locks(nb::module_& module, TensorClass& tensor);
 void bind_bundles(nb::module_& module, nb::class_<Store>& connection);
 void bind_channels(nb::module_& module, nb::class_<Store>& connection);
+void bind_feeds(nb::module_& module, nb::class_<Store>& connection);
 void bind_reports(nb::class_<Store>& connection);
 void bind_store(nb::module_& module, TensorClass& tensor);
 

@@ -130,18 +130,6 @@ nb::list private_copies(const Bundle& bundle, Handle byte) {
   return arrays;
 }
 
-// Calls Python from within a call to the library.
-template <typename... Arguments>
-void call_back(const nb::callable& function, Arguments... arguments) {
-  // The library must not ask the outer call's Waiter anything while Python code runs.
-  struct Silence : Interrupter {
-    bool should_stop() noexcept override { return false; }
-  };
-  const nb::gil_scoped_acquire gil;
-  const Silence silence;
-  function(arguments...);
-}
-
 Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publish,
                       Handle timeout) {
   return call(Work::kLong, [&, text = to_text(name, "the name"), limit = to_timeout(timeout)] {
@@ -190,6 +178,7 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
       .def_prop_ro("atomic", &Bundle::atomic)
       .def_prop_ro("torn", &Bundle::torn)
       .def("clear_torn", [](const Bundle& self) { call(Work::kShort, [&] { self.clear_torn(); }); })
+      .def("pin", [](const Bundle& self) { call(Work::kLong, [&] { self.pin_memory(); }); })
       .def_prop_ro("metadata", [](const Bundle& self) { return metadata_of(self, ""); })
       .def("notes", [](const Bundle& self) { return metadata_of(self, "tensord."); })
       .def_prop_ro("connection", &Bundle::store)

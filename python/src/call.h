@@ -83,4 +83,16 @@ auto call(Work work, const Body& body) {
   return call(context, work, body);
 }
 
+// Calls Python from within a call to the library.
+template <typename... Arguments>
+void call_back(nb::handle function, Arguments... arguments) {
+  // The library must not ask the outer call's Interrupter anything while Python code runs.
+  struct Silence : Interrupter {
+    bool should_stop() noexcept override { return false; }
+  };
+  const nb::gil_scoped_acquire gil;
+  const Silence silence;
+  function(arguments...);
+}
+
 }  // namespace tensord::python

@@ -310,6 +310,7 @@ void bind_channels(nb::module_& module, nb::class_<Store>& connection) {
       .def("receive", receive, value)
       .def("messages",
            [](nb::pointer_and_handle<Ring> self) { return new Messages(nb::borrow(self.h)); })
+      .def("pin", [](const Ring& self) { call(Work::kLong, [&] { self.channel.pin_memory(); }); })
       .def("close_send", [](const Ring& self) { self.channel.close_send(); })
       .def(
           "reference",

@@ -1,16 +1,21 @@
 // The connection's calls that only describe a store.
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
+#include "client/store/first_names.h"
 #include "python/src/argument.h"
 
 namespace tensord::python {
 namespace {
 
-nb::list list(const Store& store, nb::handle prefix) {
+// With a limit of 0, all of them.
+nb::list list(const Store& store, nb::handle prefix, std::uint32_t limit) {
+  const auto fetch = [&, text = to_text(prefix, "the prefix")] {
+    return limit == 0 ? store.list(text) : internal::list_first(store, text, limit);
+  };
   nb::list rows;
-  for (const Entry& entry :
-       call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.list(text); })) {
+  for (const Entry& entry : call(Work::kLong, fetch)) {
     rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
                                entry.dtype == DType{} ? "" : to_string(entry.dtype),
                                to_tuple(entry.shape), entry.device, entry.lost, entry.atomic,
@@ -18,6 +23,22 @@ nb::list list(const Store& store, nb::handle prefix) {
                                entry.disk_version, entry.only_on_disk));
   }
   return rows;
+}
+
+bool contains(const Store& store, nb::handle name) {
+  std::string text;
+  return nb::try_cast(name, text) && call(Work::kLong, [&] { return store.contains(text); });
+}
+
+nb::tuple locks(const Store& store, nb::handle prefix) {
+  const LockReport report =
+      call(Work::kLong, [&, text = to_text(prefix, "the prefix")] { return store.locks(text); });
+  nb::list held;
+  for (const HeldLock& lock : report.held) {
+    held.append(nb::make_tuple(lock.name, lock.key, lock.storage_count, lock.write, lock.holder,
+                               lock.held_for.count()));
+  }
+  return nb::make_tuple(held, report.torn, report.truncated);
 }
 
 nb::list holder_rows(const std::vector<Holder>& holders) {
@@ -49,7 +70,11 @@ nb::tuple status(const Store& store) {
 }  // namespace
 
 void bind_reports(nb::class_<Store>& connection) {
-  connection.def("list", list, nb::arg().none()).def("status", status).def("holders", holders);
+  connection.def("list", list, nb::arg().none(), nb::arg())
+      .def("contains", contains, nb::arg().none())
+      .def("locks", locks, nb::arg().none())
+      .def("status", status)
+      .def("holders", holders);
 }
 
 }  // namespace tensord::python

@@ -155,6 +155,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   nb::class_<Store> connection(module, "Connection");
   bind_bundles(module, connection);
   bind_channels(module, connection);
+  bind_feeds(module, connection);
   bind_reports(connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value, value, value)
@@ -211,6 +212,8 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
       .def("private_tensor", private_tensor)
       .def("private_bundle", private_bundle);
   tensor.def_prop_ro("_connection", &Tensor::store).def("_storage", &Tensor::storage);
+  tensor.def("_pin",
+             [](const Tensor& self) { call(Work::kLong, [held = self] { held.pin_memory(); }); });
 }
 
 }  // namespace tensord::python

@@ -1,4 +1,4 @@
-"""What a daemon says of its names and its memory."""
+"""What a daemon says of its names, its locks and its memory."""
 
 from __future__ import annotations
 
@@ -45,6 +45,33 @@ class GpuStatus:
     name: str
     limit_bytes: int
     used_bytes: int
+
+
+@dataclass(frozen=True)
+class HeldLock:
+    """One holder's lock on a tensor, or on `storage_count` of a bundle's, of which `key` is one.
+
+    `holder` is for people, such as: pid 4711 ("trainer"). `held_for` is in whole seconds.
+    """
+
+    name: str
+    key: str
+    storage_count: int
+    write: bool
+    holder: str
+    held_for: int
+
+
+@dataclass(frozen=True)
+class LockReport:
+    """The locks that are held, and each NAME or NAME:KEY that is torn, in the order of the names.
+
+    Each ends after 1,000 items, and the report is then `truncated`.
+    """
+
+    held: tuple[HeldLock, ...]
+    torn: tuple[str, ...]
+    truncated: bool
 
 
 @dataclass(frozen=True)
@@ -107,9 +134,10 @@ class Status:
     data_dir: str | None = None
 
 
-def entries(connection: Connection, prefix: str) -> list[Entry]:
+def entries(connection: Connection, prefix: str, limit: int = 0) -> list[Entry]:
+    """All of them, or just the first `limit`."""
     found = []
-    for row in connection.list(prefix):
+    for row in connection.list(prefix, limit):
         name, kind, nbytes, dtype, shape = row[:5]
         known = DType(dtype) if kind == "tensor" and dtype else None
         rest = row[5:]
@@ -122,6 +150,11 @@ def status(connection: Connection) -> Status:
     gpus = tuple(GpuStatus(*gpu) for gpu in fields[13])
     largest = tuple(Holder(*row) for row in fields[14])
     return Status(*fields[:13], gpus, largest, *fields[15:23], os.fsdecode(fields[23]) or None)
+
+
+def locks(connection: Connection, prefix: str) -> LockReport:
+    held, torn, truncated = connection.locks(prefix)
+    return LockReport(tuple(HeldLock(*row) for row in held), tuple(torn), truncated)
 
 
 def holders(connection: Connection) -> list[Holder]:
