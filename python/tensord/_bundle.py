@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from tensord import _copies, _imports, _native, _pickling
+from tensord import _copies, _imports, _lookup, _native, _pickling, _pinning
 from tensord._errors import InvalidArgument, NotFound, WrongType
 from tensord._native import Tensor
 
@@ -122,13 +122,17 @@ class Bundle(Mapping[str, Tensor]):
         leaves = (_leaves.Copies if copy else _leaves.Views)(self._members, self._tensors)
         return _rebuild.Builder(leaves, metadata)
 
-    def load_into(self, module: pytorch.nn.Module, strict: bool = True) -> _IncompatibleKeys:
+    def load_into(
+        self, module: pytorch.nn.Module, strict: bool = True, *, prefix: str = ""
+    ) -> _IncompatibleKeys:
         """module.load_state_dict, but its parameters and buffers become views of this version.
 
         The module may be on the meta device, and takes the precision of the bundle's floats.
         Parameters keep their identity and `requires_grad`, and one key satisfies a tied group. It
         returns `missing_keys` and `unexpected_keys`. A wrong shape, anything left on meta, no
         matching key, or if `strict` a missing or unexpected one, raises and changes nothing.
+
+        `prefix`, such as "model.", selects the keys that start with it, and strips it.
         """
         _imports.require_torch("load_into")
         with _imports.lock:
@@ -139,8 +143,14 @@ class Bundle(Mapping[str, Tensor]):
             module,
             lambda: _rebuild.ModuleState.of(self._builder(self._all_metadata)),
             strict,
+            prefix,
             writable,
         )
+
+    def pin_memory(self) -> Bundle:
+        """As Tensor's, for every member of this version. Returns this bundle."""
+        _pinning.pin(self._members.pin)
+        return self
 
     def read(self, timeout: float | None = None, *, allow_torn: bool = False) -> _native.Lock[None]:
         """The shared locks of all the members, for `with`."""
@@ -169,6 +179,9 @@ class Bundle(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return self._members.size()
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return _lookup.complete_keys(self)
 
     __eq__ = object.__eq__  # A Mapping would compare the tensors.
     __hash__ = object.__hash__

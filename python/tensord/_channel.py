@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensord import _native, _pickling
+from tensord import _native, _pickling, _pinning
 from tensord._dtypes import DType
 from tensord._errors import WrongType
 from tensord._native import Message, Slot, Tensor
@@ -86,6 +86,15 @@ class Channel:
         """Ends sending, for everyone. Slots that are being filled can still be committed."""
         self._ring.close_send()
 
+    def pin_memory(self) -> Channel:
+        """What this object receives from now on is in memory that is registered with CUDA.
+
+        That costs a copy of each message, and lets it go to a GPU with `non_blocking=True`, even
+        past the end of its block. Returns this channel. Raises Unsupported without CUDA.
+        """
+        _pinning.pin(self._ring.pin)
+        return self
+
     def __iter__(self) -> Iterator[Message]:
         """Each message is consumed when the loop moves on or ends, but not by an interruption.
 
@@ -158,6 +167,7 @@ _METHODS = {
     "__getitem__": _item,
     "__setitem__": _assign,
     "torch": lambda self: self.tensor.torch(),  # Quicker than by __getattr__.
+    "pin_memory": lambda self: self,  # A DataLoader calls it, but that is up to the channel.
     "__bytes__": lambda self: bytes(self.tensor),
     **{name: _forwarded(name) for name in ("__array__", "__dlpack__", "__dlpack_device__")},
     **{f"__{name}__": _comparison(f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")},

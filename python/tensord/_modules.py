@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,12 +18,14 @@ from tensord._undo import Undo
 
 
 def load_into(
-    module: Module, read_state: Callable[[], ModuleState], strict: bool, writable: bool
+    module: Module, read_state: Callable[[], ModuleState], strict: bool, prefix: str, writable: bool
 ) -> _IncompatibleKeys:
     if not isinstance(module, Module):
         raise WrongType(f"load_into takes a torch.nn.Module, not {type(module).__name__}")
+    if not isinstance(prefix, str):
+        raise WrongType(f"the prefix must be a str, not {type(prefix).__name__}")
     with torch.inference_mode(False):  # Views that were made in it could never be trained.
-        state, places = read_state(), places_in(module)
+        state, places = _part_of(read_state(), prefix), places_in(module)
         _add_tied_keys(state, places)
         if pairs := _shortcut.plan(module, places, state):
             result, changed = _IncompatibleKeys([], []), [target for target, _ in pairs]
@@ -36,6 +39,34 @@ def load_into(
             # A backward pass that saved the old values now raises, as after any copy_.
             torch.autograd.graph.increment_version(tensor)
     return result
+
+
+def _part_of(whole: ModuleState, prefix: str) -> ModuleState:
+    """What starts with the prefix, without it."""
+    if not prefix:
+        return whole
+    cut = len(prefix)
+    part = ModuleState((key[cut:], value) for key, value in whole.items() if key.startswith(prefix))
+    if not part:
+        starts = [*dict.fromkeys("".join(key.partition(".")[:2]) for key in whole)]
+        known = ", ".join(map(repr, starts[:5])) + ", ..." * (len(starts) > 5)
+        raise InvalidArgument(
+            f"load_into changed nothing, because no key starts with {prefix!r}; "
+            + (f"they start with {known}" if starts else "the bundle has none")
+        )
+    if any(key.startswith(".") for key in part):
+        raise InvalidArgument(
+            f"load_into changed nothing, because the prefix {prefix!r} lacks its dot; "
+            f"use {prefix + '.'!r}"
+        )
+    part.optional = {key[cut:] for key in whole.optional if key.startswith(prefix)}
+    # Each submodule's version is under its path, which has no dot at its end.
+    part._metadata = OrderedDict(
+        (path[cut:], version)
+        for path, version in whole._metadata.items()
+        if f"{path}.".startswith(prefix)
+    )
+    return part
 
 
 def _rebind_all(pairs: list[tuple[torch.Tensor, torch.Tensor]]) -> None:

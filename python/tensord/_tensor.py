@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from tensord import _copies, _cuda, _dlpack, _imports, _pickling, _torch_functions, _views
+from tensord import _copies, _cuda, _dlpack, _imports, _pickling, _pinning, _torch_functions, _views
 from tensord._arrays import is_torch, read_array, snapshot
 from tensord._cuda import is_torch_device
 from tensord._dtypes import (
@@ -322,6 +322,16 @@ class _Methods:
     def cuda(self: Tensor) -> Tensor:
         """to("cuda")"""
         return self.to("cuda")
+
+    def pin_memory(self: Tensor) -> Tensor:
+        """Registers its storage with CUDA, in place, and returns this tensor.
+
+        Copies to and from a GPU are then direct, and can be asynchronous: finish them before you
+        release a lock. A read-only tensor's torch() is copy-on-write, and so is not pinned. It
+        does nothing on a GPU, and raises Unsupported if this process cannot use CUDA.
+        """
+        _pinning.pin(self._pin)
+        return self
 
     def half(self: Tensor) -> Tensor:
         """to("half")"""

@@ -17,6 +17,7 @@ VERSIONS = {
     "cuCtxPopCurrent": 4000,
     "cuLaunchHostFunc": 10000,
     "cuMemHostAlloc": 2020,
+    "cuMemHostGetFlags": 2030,
     "cuMemsetD32Async": 3020,
     "cuStreamCreate": 2000,
     "cuStreamQuery": 2000,
