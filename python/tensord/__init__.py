@@ -29,6 +29,8 @@ from tensord._errors import (
     Unavailable,
     Unsupported,
 )
+from tensord._feeds import Event, Follower, Watch
+from tensord._latest import Latest
 from tensord._native import (
     Message,
     Slot,
@@ -41,7 +43,7 @@ from tensord._native import (
 )
 from tensord._pickling import set_pickle_lifetime
 from tensord._pretrained import from_pretrained
-from tensord._reports import Entry, GpuStatus, Holder, Status
+from tensord._reports import Entry, GpuStatus, HeldLock, Holder, LockReport, Status
 from tensord._sharing import share_memory_
 from tensord._store import Store, connect, temporary
 from tensord._views import handle
@@ -60,9 +62,14 @@ __all__ = [
     "DType",
     "Entry",
     "Error",
+    "Event",
+    "Follower",
     "GpuStatus",
+    "HeldLock",
     "Holder",
     "InvalidArgument",
+    "Latest",
+    "LockReport",
     "Message",
     "NotFound",
     "OutOfMemory",
@@ -76,6 +83,7 @@ __all__ = [
     "Torn",
     "Unavailable",
     "Unsupported",
+    "Watch",
     "cat",
     "connect",
     "distributed",

@@ -6,18 +6,20 @@ import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import numpy as np
 
-from tensord import _imports, _native, _reports
+from tensord import _feeds, _imports, _lookup, _native, _reports
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
 from tensord._cuda import device_name
 from tensord._dtypes import name_of
 from tensord._errors import AlreadyExists, Conflict, InvalidArgument, WrongType, context
+from tensord._feeds import Follower, Watch
+from tensord._latest import Latest
 from tensord._native import Tensor
-from tensord._reports import Entry, Holder, Status
+from tensord._reports import Entry, Holder, LockReport, Status
 from tensord._views import handle
 
 if TYPE_CHECKING:
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from tensord._state import Flattened
 
     Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
+
+T = TypeVar("T")
 
 
 def _optional_device(device: object) -> str | None:
@@ -52,6 +56,22 @@ def _specs(layout: object, what: str) -> dict[str, tuple[Any, str]]:
             raise WrongType(f"the layout of {key!r} must be (shape, dtype)")
         specs[key] = spec[0], name_of(spec[1])
     return specs
+
+
+def _pull_options(
+    token_file: object,
+    tls_ca_file: object,
+    device: object,
+    sharing: str | None,
+    on_progress: Callable[[int, int], object] | None,
+    on_warning: Callable[[str], object] | None = None,
+) -> _native._PullOptions:
+    for what, callback in ("on_progress", on_progress), ("on_warning", on_warning):
+        if callback is not None and not callable(callback):
+            raise WrongType(f"{what} must be callable, not {type(callback).__name__}")
+    token = b"" if token_file is None else _path_bytes(token_file, "token_file")
+    authorities = b"" if tls_ca_file is None else _path_bytes(tls_ca_file, "tls_ca_file")
+    return token, authorities, _optional_device(device) or "cpu", sharing, on_progress, on_warning
 
 
 def _difference(bundle: Bundle, specs: dict[str, tuple[Any, str]]) -> str | None:
@@ -378,6 +398,13 @@ class Store:
             )
         return bundle
 
+    def latest(self, name: str, make: Callable[[Bundle], T]) -> Latest[T]:
+        """Follows a bundle: `make(bundle)` builds an object for each version, in the background.
+
+        Its get() gives the newest that is ready. Use it in a `with` block, or close() it.
+        """
+        return Latest(self, name, make)
+
     def channel(
         self,
         name: str | None,
@@ -473,6 +500,56 @@ class Store:
         with context(f"save {name!r}: {os.fsdecode(file)!r}"):
             _pytorch_files.write(source, file)
 
+    def pull(
+        self,
+        name: str,
+        source: str,
+        *,
+        token_file: str | os.PathLike[str] | None = None,
+        tls_ca_file: str | os.PathLike[str] | None = None,
+        device: str | torch.device = "cpu",
+        cuda_sharing: str | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> int:
+        """Copies a tensor or a bundle from the daemon at "HOST:PORT". Returns its version here.
+
+        It is verified, and then replaces the name atomically. A pull that fails changes nothing.
+        The token is in `token_file`, or else $TENSORD_TOKEN. `tls_ca_file` has the authorities to
+        trust, by default the system's. `on_progress` gets the bytes so far, and those in all.
+        """
+        options = _pull_options(token_file, tls_ca_file, device, cuda_sharing, on_progress)
+        return self._connection.pull(name, source, options)
+
+    def follow(
+        self,
+        name: str,
+        source: str,
+        *,
+        token_file: str | os.PathLike[str] | None = None,
+        tls_ca_file: str | os.PathLike[str] | None = None,
+        device: str | torch.device = "cpu",
+        cuda_sharing: str | None = None,
+        on_progress: Callable[[int, int], object] | None = None,
+        on_warning: Callable[[str], object] | None = None,
+    ) -> Follower:
+        """Pulls now and after each change there, in the background, while the result is kept.
+
+        `for` and `async for` give the versions here, skipping those that the loop is too slow for.
+        It outlasts either daemon's restart. `on_warning` is told why it must try again, and by
+        default the logger "tensord" is. Both callbacks run on its thread.
+        """
+        options = _pull_options(
+            token_file, tls_ca_file, device, cuda_sharing, on_progress, on_warning
+        )
+        return _feeds.follow(self._connection, name, source, options)
+
+    def watch(self, prefix: str = "") -> Watch:
+        """Each change to a name with the prefix from now on, in order, for `for` and `async for`.
+
+        It outlasts the daemon's restart. It never skips a change: it raises Conflict instead.
+        """
+        return _feeds.watch(self._connection, prefix)
+
     def delete(self, name: str) -> None:
         """Removes a name, its earlier versions and its file. Holders keep what they have mapped."""
         self._connection.delete(name)
@@ -485,6 +562,10 @@ class Store:
         """The daemon's memory and counts."""
         return _reports.status(self._connection)
 
+    def locks(self, prefix: str = "") -> LockReport:
+        """Who holds the locks of the names with the prefix, or of NAME:KEY, and what is torn."""
+        return _reports.locks(self._connection, prefix)
+
     def holders(self) -> Sequence[Holder]:
         """Who maps what, and what unclaimed references keep: the largest 1,000, largest first."""
         return _reports.holders(self._connection)
@@ -496,6 +577,27 @@ class Store:
     def close(self) -> None:
         """Stops and purges a temporary store that this process made. Otherwise does nothing."""
         self._connection.close()
+
+    def __contains__(self, name: object) -> bool:
+        """Whether there is such a NAME, or NAME:KEY. It maps nothing."""
+        return self._connection.contains(name)
+
+    def __getitem__(self, name: str) -> Any:
+        """What open(), bundle() or channel() gives. A sealed bundle's member is read-only."""
+        return _lookup.item(self, name)
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        """Only for `store[name] += x`, which ends by assigning the tensor that it has updated."""
+        is_update = isinstance(value, Tensor) and value.name == name and name in self
+        if not (
+            is_update and isinstance(present := self[name], Tensor) and value._is_same_view(present)
+        ):
+            raise WrongType(f"a store's names cannot be assigned; use store.put({name!r}, value)")
+
+    __iter__ = None  # Python would otherwise iterate by store[0], store[1] and so on.
+
+    def _ipython_key_completions_(self) -> Sequence[str]:
+        return _lookup.complete_names(self)
 
     def __enter__(self) -> Store:
         return self
