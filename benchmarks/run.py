@@ -19,6 +19,7 @@ from model_cases import model_cases, report_memory
 from op_cases import op_cases, report_ops
 from pretrained_cases import pretrained_cases, report_pretrained_memory
 from scale_cases import report_scale
+from swap_cases import report_swaps
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
 
@@ -54,6 +55,9 @@ def main() -> None:
         checkpoints = checkpoint_rows(daemon, options.words, options.pause)
         rows = report(itertools.chain(cpp_rows(options.program, options.words), ours, checkpoints))
         report_checkpoints(daemon, options.words)
+        if options.words in "pretrained: memory and swaps":
+            report_pretrained_memory()
+            report_swaps(store)
         report_ops(store, options.words)
         if options.words:
             return
@@ -61,7 +65,6 @@ def main() -> None:
         report_memory(store)
         report_attaching(store)
         report_growth(store)
-    report_pretrained_memory()
     report_small_tensors()
     report_scale(daemon)
     subprocess.run([options.program, "--figures"], check=True)

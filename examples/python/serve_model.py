@@ -9,6 +9,7 @@ FOLDER has a causal model's config.json and safetensors, such as distilbert/dist
 it, a small untrained model is made.
 """
 
+import copy
 import multiprocessing
 import sys
 import tempfile
@@ -34,13 +35,20 @@ def answer(model: torch.nn.Module, prompt: list[int]) -> list[float]:
 
 def serve(store: tensord.Store, config: object, client: Connection) -> None:
     with torch.device("meta"):  # No memory of its own.
-        model = Models.from_config(config)
-    weights = None
-    for prompt in iter(client.recv, None):
-        if weights is None or weights.stale:
-            weights = store.bundle("model")
-            weights.load_into(model, strict=False)  # Older files also hold attention masks.
-        client.send((weights.version, answer(model, prompt)))
+        skeleton = Models.from_config(config)
+
+    def make(weights: tensord.Bundle) -> tuple[int, torch.nn.Module]:
+        model = copy.deepcopy(skeleton)
+        weights.load_into(model, strict=False)  # Older files also hold attention masks.
+        return weights.version, model
+
+    def reply(prompt: list[int]) -> tuple[int, list[float]]:
+        version, model = live.get()  # It is this request's to the end.
+        return version, answer(model, prompt)
+
+    with store.latest("model", make) as live:
+        for prompt in iter(client.recv, None):
+            client.send(reply(prompt))
 
 
 class Worker:
@@ -51,11 +59,13 @@ class Worker:
         self.process.start()
 
 
-def check(workers: list[Worker], answers: dict[int, list[float]], when: str) -> None:
+def check(workers: list[Worker], answers: dict[int, list[float]], when: str) -> set[int]:
+    """Returns the versions that have answered."""
     replies = [worker.pipe.recv() for worker in workers]
     if any(logits != answers.get(version) for version, logits in replies):
         raise SystemExit(f"{when}: an answer differs from an ordinary load's")
     print(f"{when}: identical answers from versions {[version for version, _ in replies]}")
+    return {version for version, _ in replies}
 
 
 def ask(workers: list[Worker]) -> list[Worker]:
@@ -83,7 +93,9 @@ def main(folder: str) -> None:
         expected = answer(ordinary, PROMPT)
         ask(workers)
         version = store.publish("model", ordinary)
-        check(workers, {**answers, version: expected}, "during a publish")
+        answers[version] = expected
+        while check(workers, answers, "during the swap") != {version}:
+            ask(workers)
         check(ask(workers), {version: expected}, "after it")
         for worker in workers:
             worker.pipe.send(None)
