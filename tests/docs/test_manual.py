@@ -17,18 +17,19 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 
 # How many Python blocks of each page run, and how many need something that is not here.
 BLOCKS = {
-    "README.md": (1, 0),
+    "README.md": (4, 1),
     "docs/atomic.md": (2, 0),
-    "docs/bundles.md": (2, 0),
+    "docs/bundles.md": (3, 0),
     "docs/channels.md": (3, 0),
     "docs/checkpoints.md": (3, 0),
-    "docs/cuda.md": (0, 2),
+    "docs/cuda.md": (0, 3),
     "docs/distributed-checkpoints.md": (1, 0),
     "docs/files.md": (2, 0),
     "docs/locks.md": (3, 0),
-    "docs/machines.md": (1, 0),
+    "docs/machines.md": (1, 1),
     "docs/models.md": (1, 2),
-    "docs/python.md": (2, 0),
+    "docs/python.md": (3, 0),
+    "docs/serving.md": (1, 0),
     "docs/states.md": (2, 0),
 }
 
@@ -84,7 +85,8 @@ def test_the_python_runs(page, launch, tmp_path_factory):
     run_python_of(page, daemon, tmp_path_factory.mktemp("page"))
 
 
-def test_the_readmes_cpp_shares_a_tensor_with_its_python(daemon, tmp_path):
+def test_the_readmes_cpp_shares_a_tensor_with_its_python(launch, tmp_path):
+    daemon = launch("--data-dir", tmp_path / "data")
     ((_, code),) = blocks("README.md", "cpp")
     (tmp_path / "example.cc").write_text(code)
     flags = f"-I{SOURCE}/include", f"-L{BUILD}/lib", f"-Wl,-rpath,{BUILD}/lib", "-ltensord"
