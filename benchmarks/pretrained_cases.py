@@ -1,13 +1,15 @@
 """from_pretrained beside transformers' own, on GPT-2 with its weights converted to bfloat16.
 
-Each round is a new process that has made its imports, and ends with its first forward pass.
+Each round is a new process that has made its imports, and ends with its first forward pass. That
+is of one token, which reads every weight.
 """
 
 import functools
 import multiprocessing
 import tempfile
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensord
 import torch
@@ -31,46 +33,66 @@ def model_folder() -> tempfile.TemporaryDirectory[str]:
     return folder
 
 
-def answer(folder: str, store: tensord.Store | None) -> Any:
-    """Returns the model, which without a store is transformers' own."""
+def load(folder: str, store: tensord.Store | None) -> Any:
+    """Without a store, the model is transformers' own."""
     if store is None:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
-    else:
-        model = tensord.from_pretrained(
-            AutoModelForCausalLM, folder, dtype=torch.bfloat16, store=store
-        )
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    return tensord.from_pretrained(AutoModelForCausalLM, folder, dtype=torch.bfloat16, store=store)
+
+
+def forward(model: Any) -> Any:
     with torch.inference_mode():
-        model(torch.arange(8)[None])
+        model(torch.tensor([[464]]))
     return model
 
 
-def time_answer(folder: str, store: tensord.Store | None, times: Any) -> None:
-    times.put(seconds_of(lambda: answer(folder, store)))
+class Times(NamedTuple):
+    to_return: float
+    to_answer: float
+    second_pass: float
 
 
-def in_a_new_process(store: tensord.Store | None) -> float:
-    times = context.Queue()
-    process = context.Process(target=time_answer, args=(model_folder().name, store, times))
+def time_answer(folder: str, store: tensord.Store | None, results: Any) -> None:
+    start = time.perf_counter()
+    model = load(folder, store)
+    returned = time.perf_counter()
+    forward(model)
+    answered = time.perf_counter()
+    results.put(Times(returned - start, answered - start, seconds_of(lambda: forward(model))))
+
+
+def in_a_new_process(store: tensord.Store | None) -> Times:
+    results = context.Queue()
+    process = context.Process(target=time_answer, args=(model_folder().name, store, results))
     process.start()
     process.join()
-    return float(times.get(timeout=10))
+    times: Times = results.get(timeout=10)
+    return times
 
 
 def pretrained_cases(store: tensord.Store) -> Iterator[Case]:
-    def theirs() -> float:
-        return in_a_new_process(None)
+    def timer(where: tensord.Store | None, part: str) -> Timer:
+        return lambda: float(getattr(in_a_new_process(where), part))
 
-    def later() -> tuple[Timer, Timer]:
+    def later(ours: str, theirs: str) -> tuple[Timer, Timer]:
         in_a_new_process(store)
-        return lambda: in_a_new_process(store), theirs
+        return timer(store, ours), timer(None, theirs)
 
     def first() -> float:
         with tensord.temporary() as empty:
-            return in_a_new_process(empty)
+            return in_a_new_process(empty).to_answer
 
-    peer = "to its first forward pass / transformers' own"
-    yield Case(f"pretrained: a later `from_pretrained`, {peer}", 3, later)
-    yield Case(f"pretrained: the first `from_pretrained`, {peer}", 1 / 1.3, lambda: (first, theirs))
+    again, whole = "pretrained: a later `from_pretrained`", "to its first forward pass"
+    yield Case(f"{again}, {whole} / transformers' own", 3, lambda: later("to_answer", "to_answer"))
+    yield Case(f"{again}, alone / transformers' own", 0, lambda: later("to_return", "to_return"))
+    yield Case(
+        f"{again}, {whole} / only a forward pass", 0, lambda: later("to_answer", "second_pass")
+    )
+    yield Case(
+        f"pretrained: the first `from_pretrained`, {whole} / transformers' own",
+        1 / 1.3,
+        lambda: (first, timer(None, "to_answer")),
+    )
 
 
 def weights_proportional_bytes(model: Any) -> int:
@@ -89,7 +111,7 @@ def weights_proportional_bytes(model: Any) -> int:
 
 def serve(folder: str, store: tensord.Store | None, barrier: Any, results: Any) -> None:
     before = proportional_bytes()
-    model = answer(folder, store)
+    model = forward(load(folder, store))
     barrier.wait()
     size = sum(parameter.nbytes for parameter in model.parameters())
     results.put((weights_proportional_bytes(model) / size, proportional_bytes() - before))

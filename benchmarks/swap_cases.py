@@ -1,12 +1,12 @@
-"""Swapping a served model through store.latest: GPT-2 in bfloat16, published by another process.
+"""Swapping a served model through store.latest: GPT-2, published by another process.
 
     swap_cases.py [MODEL]
 
 Without a MODEL, such as openai-community/gpt2, it has that one's sizes and downloads nothing.
+It also runs in float32, since without instructions for bfloat16 a request alone takes over 100 ms.
 """
 
 import copy
-import gc
 import itertools
 import multiprocessing
 import statistics
@@ -20,7 +20,7 @@ import tensord
 import torch
 from timing import format_time
 
-PROMPT = [464, 3139, 286, 4881, 318]
+PROMPT = [464]  # One token reads every weight.
 SWAPS = 14
 
 
@@ -57,14 +57,15 @@ def serve(store: tensord.Store, config: Any, orders: Connection) -> None:
 
     with store.latest("swapped", make) as live:
         answer()
-        gc.freeze()
         orders.send(None)
         for is_busy in iter(orders.recv, None):
             answers = []
             if is_busy:
                 while not orders.poll():
                     answers.append(answer())
-                orders.recv()
+                version = orders.recv()
+                while version is not None and answers[-1].version != version:
+                    answers.append(answer())
             else:  # One request, as soon as it would get the new version.
                 version = orders.recv()
                 with is_ready:
@@ -76,19 +77,25 @@ def serve(store: tensord.Store, config: Any, orders: Connection) -> None:
 
 
 def report_swaps(store: tensord.Store, source: str | None = None) -> None:
+    for dtype in torch.bfloat16, torch.float32:
+        report_swaps_in(dtype, store, source)
+
+
+def report_swaps_in(dtype: torch.dtype, store: tensord.Store, source: str | None) -> None:
     import transformers
 
     models: Any = transformers.AutoModelForCausalLM
     if source is None:
-        model = models.from_config(transformers.AutoConfig.for_model("gpt2"), dtype=torch.bfloat16)
+        model = models.from_config(transformers.AutoConfig.for_model("gpt2"), dtype=dtype)
     else:
-        model = models.from_pretrained(source, dtype=torch.bfloat16)
+        model = models.from_pretrained(source, dtype=dtype)
     tensord.set_num_threads(1)  # The server needs a core.
     store.publish("swapped", model)
     store.publish("unwatched", model)
     context = multiprocessing.get_context("spawn")
     server, theirs = context.Pipe()
-    context.Process(target=serve, args=(store, model.config, theirs), daemon=True).start()
+    process = context.Process(target=serve, args=(store, model.config, theirs), daemon=True)
+    process.start()
     server.recv()
 
     def publish(name: str, is_busy: bool) -> tuple[float, int, list[Answer], dict[int, float]]:
@@ -98,7 +105,7 @@ def report_swaps(store: tensord.Store, source: str | None = None) -> None:
         published_at = time.monotonic()
         if is_busy:
             time.sleep(0.25)
-        server.send(version)
+        server.send(version if name == "swapped" else None)
         answers, ready_at = server.recv()
         return published_at, version, answers, ready_at
 
@@ -115,12 +122,13 @@ def report_swaps(store: tensord.Store, source: str | None = None) -> None:
                 ready.append(ready_at[version] - published_at)
             if name == "swapped":
                 ends = (each.end for each in answers if each.version == version)
-                first_answer[is_busy].append(next(ends, float("inf")) - published_at)
+                first_answer[is_busy].append(next(ends) - published_at)
     server.send(None)
+    process.join()
     store.delete("swapped")
     store.delete("unwatched")
 
-    print(f"| GPT-2 in bfloat16, {len(PROMPT)} tokens | Median | Slowest |\n|---|---|---|")
+    print(f"\n| GPT-2 in {dtype}, one token | Median | Slowest |\n|---|---|---|")
     for title, times in (
         ("from `publish` to the new model being ready", ready),
         ("to its first answer, in an idle server (target: 100 ms)", first_answer[False]),
