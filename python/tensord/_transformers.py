@@ -150,9 +150,11 @@ def _stage(store: Store, name: str, packing: Packing, metadata: dict[str, str]) 
         held = [
             f"{each.name!r} ({each.nbytes / 2**20:.1f} MiB) by pid {each.pid}"
             for each in store.holders()
-            if each.state == "named"
+            if each.state == "named" and f'"{each.name}"' not in str(error)
         ]
-        raise OutOfMemory(f"{error}; in use: {', '.join(held[:3]) or 'no name'}") from None
+        if not held:
+            raise
+        raise OutOfMemory(f"{error}; in use: {', '.join(held[:3])}") from None
     return StagedBundle(staging)
 
 

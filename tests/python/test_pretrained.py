@@ -473,6 +473,11 @@ def test_a_full_store_evicts_unused_models_or_says_why_not(tmp_path):
         with pytest.raises(tensord.OutOfMemory, match=entry.name):
             tensord.from_pretrained(AutoModel, second, store=store)
         del model
+        table = store.create("table", 12 << 20, "uint8")
+        with pytest.raises(tensord.OutOfMemory, match=f"'table' .* by pid {os.getpid()}"):
+            tensord.from_pretrained(AutoModel, second, store=store)
+        store.delete("table")
+        del table
         for folder in (second, first):
             ours = tensord.from_pretrained(AutoModel, folder, store=store)
             assert_alike(ours, AutoModel.from_pretrained(folder))
