@@ -43,6 +43,7 @@ class Retired:
         self._held: Graph = {}
         self._counts: list[int] = []  # Their reference counts when they were last found in use.
         self._added_at = 0.0
+        self._is_in_doubt = False  # Whether garbage may have escaped to the oldest generation.
         self._full_collection_at = math.inf
 
     def add(self, retired: object) -> None:
@@ -51,9 +52,7 @@ class Retired:
         self._held[id(retired)] = retired
         self._counts = []
         self._added_at = time.monotonic()
-        self._full_collection_at = min(
-            self._full_collection_at, self._added_at + _FULL_COLLECTION_DELAY
-        )
+        self._schedule_full_collection()
 
     def seconds_to_next_sweep(self) -> float:
         """Most requests are short, and one that has taken long will probably take longer."""
@@ -64,7 +63,7 @@ class Retired:
         if _reference_counts(self._held) != self._counts:
             self._free_unused(owner)
         if time.monotonic() >= self._full_collection_at:
-            self._full_collection_at = math.inf
+            self._full_collection_at, self._is_in_doubt = math.inf, False
             gc.collect()
             self._free_unused(owner)
 
@@ -76,11 +75,24 @@ class Retired:
         held = {key: count for key, count in counts if count > inner_references[key]}
         self._held, self._counts = {key: graph[key] for key in held}, list(held.values())
         in_use = _walk(self._held.values(), kept)[0]
+        middle, full = _older_collections()
         _make_young([graph[key] for key in graph.keys() - in_use.keys()])
         del graph, in_use
         gc.collect(1)  # An automatic collection may have moved them on by one generation.
-        if not self._held:
+        if _older_collections() != (middle + 1, full):  # One has moved them further, or barred it.
+            self._is_in_doubt = True
+            self._schedule_full_collection()
+        elif not (self._held or self._is_in_doubt):
             self._full_collection_at = math.inf
+
+    def _schedule_full_collection(self) -> None:
+        due = time.monotonic() + _FULL_COLLECTION_DELAY
+        self._full_collection_at = min(self._full_collection_at, due)
+
+
+def _older_collections() -> tuple[int, int]:
+    _, middle, oldest = gc.get_stats()
+    return middle["collections"], oldest["collections"]
 
 
 def _walk(roots: Iterable[object], excluded: Container[int]) -> tuple[Graph, Counter[int]]:

@@ -284,6 +284,17 @@ def test_a_version_that_a_requests_garbage_holds_is_freed(store, no_collector, m
         eventually(lambda: not maps_an_old_version(store))
 
 
+def test_a_version_that_another_collection_has_aged_is_freed(store, no_collector, monkeypatch):
+    make_young = _retired._make_young
+    monkeypatch.setattr(_retired, "_make_young", lambda parts: (make_young(parts), gc.collect(1)))
+    monkeypatch.setattr(_retired, "_FULL_COLLECTION_DELAY", 0.5)
+    publish(store, 1)
+    with store.latest("m", with_a_cycle) as live:
+        live.get()
+        swap(store, live, 2)
+        eventually(lambda: not maps_an_old_version(store))
+
+
 def test_what_versions_share_is_left_alone(store):
     shared = {"words": ["a"]}
     publish(store, 1)
