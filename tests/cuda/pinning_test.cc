@@ -55,6 +55,7 @@ TEST_P(Pinning, LeavesTheNeighboursInASlabAsTheyAre) {
   const Caller caller;
   const auto device = cuda::to_device(caller.new_memory(1 << 20));
   std::vector<Tensor> row;
+  row.reserve(8);
   for (int i = 0; i < 8; ++i) row.push_back(on_host(std::to_string(i), 700, i));
   const std::uint64_t used_before = store.status().used_bytes;
   for (const int i : {2, 3, 6}) row[i].pin_memory();
@@ -113,6 +114,7 @@ TEST_P(Pinning, ThreadsMayRace) {
   on_host("small", 3, 7);
   {
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (int i = 0; i < 4; ++i) {
       threads.emplace_back([&] {
         kept.pin_memory();
@@ -166,6 +168,7 @@ TEST_P(Pinning, KeptMessagesKeepTheirValuesAndReturnTheirBuffers) {
     return channel.receive().tensor();
   };
   std::vector<Tensor> kept;
+  kept.reserve(6);
   for (int i = 0; i < 6; ++i) kept.push_back(pass(i));
   for (int i = 0; i < 6; ++i) EXPECT_EQ(kept[i].item<int>(), i);
   kept.clear();
