@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the package into a clean environment outside the checkout, and runs the README's Python
-# example and both programs there.
+# Installs the package into a clean environment outside the checkout, and runs the README's first
+# example, which needs only NumPy, and both programs there.
 #   install_test.sh source|git|WHEEL [PYTHON]
 set -euo pipefail
 way=$1
@@ -36,7 +36,7 @@ until venv/bin/tensorctl status >/dev/null 2>&1; do
   sleep 0.05
 done
 # shellcheck disable=SC2016  # The backticks are Markdown's.
-sed -n '/^```python$/,/^```$/{/^```/!p}' "$source/README.md" >example.py
+sed -n '/^```python$/,/^```$/{/^```$/q;/^```/!p}' "$source/README.md" >example.py
 venv/bin/python example.py
 [[ $(venv/bin/tensorctl cat weights --slice 0,:2) == "[42.0, 1.0]" ]]
 [[ $(venv/bin/tensorctl create gpu --shape 1 --device cuda 2>&1) == *"$obstacle"* ]]
