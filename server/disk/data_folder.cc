@@ -47,7 +47,7 @@ Fd lock_folder(const std::string& path) {
   fail(ErrorCode::kUnavailable, "another daemon has it; give each its own --data-dir");
 }
 
-bool is_at(const Fd& file, const std::string& path) {
+bool leads_to(const std::string& path, const Fd& file) {
   struct stat there {};
   const struct stat ours = stat_file(file.get());
   return stat(path.c_str(), &there) == 0 && there.st_dev == ours.st_dev &&
@@ -106,7 +106,7 @@ void DataFolder::claim() {
          "persist needs a daemon that was started with --data-dir, and this one has none");
   }
   const MutexLock lock(mutex_);
-  if (lock_ && is_at(lock_, path())) return;
+  if (lock_ && leads_to(path(), lock_)) return;
   lock_ = with_context("cannot use the data folder " + quote(path()), [this] {
     make_folder(path());
     return lock_folder(path());
