@@ -350,6 +350,25 @@ class Store:
         """
         return self._connection.flush(name, timeout)
 
+    def _stage_on_host(
+        self,
+        name: str,
+        specs: Mapping[str, tuple[Any, str]],
+        metadata: dict[str, str],
+        *,
+        keep: int | None = None,
+        persist: bool | None = None,
+        evictable: bool | None = None,
+        is_cleared: bool = False,
+    ) -> StagedBundle:
+        """As stage(), for a caller that writes every byte, and so need not wait for zeros."""
+        retention = keep, persist, evictable
+        return StagedBundle(
+            self._connection.stage(
+                name, dict(specs), metadata, None, "cpu", None, False, None, retention, is_cleared
+            )
+        )
+
     def get_or_publish(
         self,
         name: str,

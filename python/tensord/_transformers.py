@@ -140,12 +140,8 @@ def _state_of(model: torch.nn.Module) -> dict[str, Place]:
 
 
 def _stage(store: Store, name: str, packing: Packing, metadata: dict[str, str]) -> StagedBundle:
-    """As Store.stage(..., evictable=True), without the time that clearing it would take."""
-    retention, is_cleared = (None, None, True), False
     try:
-        staging = store._connection.stage(
-            name, packing.layout(), metadata, None, "cpu", None, False, None, retention, is_cleared
-        )
+        return store._stage_on_host(name, packing.layout(), metadata, evictable=True)
     except OutOfMemory as error:
         held = [
             f"{each.name!r} ({each.nbytes / 2**20:.1f} MiB) by pid {each.pid}"
@@ -155,7 +151,6 @@ def _stage(store: Store, name: str, packing: Packing, metadata: dict[str, str]) 
         if not held:
             raise
         raise OutOfMemory(f"{error}; in use: {', '.join(held[:3])}") from None
-    return StagedBundle(staging)
 
 
 def _load(

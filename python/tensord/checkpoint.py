@@ -233,11 +233,8 @@ class StorageWriter(_Storage, storage.StorageWriter):
         # Clearing takes longer than the copy, so it is only for a step that has gaps.
         has_gaps = planned != sum(size.numel() for size, _ in layout.values())
         layout[_checkpoint_index.KEY] = torch.Size([self._room_for_index(items)]), "uint8"
-        retention = self._keep, self._persist, None
-        return StagedBundle(
-            self._store._connection.stage(
-                self._name, layout, {}, None, "cpu", None, False, None, retention, has_gaps
-            )
+        return self._store._stage_on_host(
+            self._name, layout, {}, keep=self._keep, persist=self._persist, is_cleared=has_gaps
         )
 
     def _room_for_index(self, items: Sequence[WriteItem]) -> int:
