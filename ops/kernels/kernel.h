@@ -96,6 +96,9 @@ Kernel find_integer_singles_kernel(Formula formula, DType dtype);
 // formulas have such a kernel, on elements of 4 and 8 bytes. The results are those of the others.
 Kernel find_strided_kernel(Formula formula, DType dtype);
 
+// The same formulas for rows that are shorter than a vector. `b` may be a single.
+Kernel find_short_row_kernel(Formula formula, DType dtype, bool is_b_single);
+
 // These only move elements.
 Kernel find_masked_fill_kernel(std::size_t element_bytes);
 Kernel find_fill_kernel(std::size_t element_bytes);

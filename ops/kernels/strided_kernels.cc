@@ -1,5 +1,8 @@
-// Kernels for the cheapest formulas on elements that lie apart. Gathering such elements for a
-// vector kernel, and scattering its results, takes longer than computing them one by one.
+// Kernels for the cheapest formulas on elements or short rows that lie apart. Gathering such
+// elements for a vector kernel, and scattering its results, takes longer than computing them one by
+// one.
+#include <cstring>
+
 #include "ops/kernels/element_math.h"
 #include "ops/kernels/kernel.h"
 
@@ -42,14 +45,55 @@ void one_by_one(const Block& block) noexcept {
   }
 }
 
+// In steps of 16 bytes, which the compiler makes one instruction each, and then one by one.
+template <Formula kFormula, typename T, bool kSingle>
+void short_rows(const Block& block) noexcept {
+  constexpr std::size_t kStep = 16 / sizeof(T);
+  const T p = block.parameters->values[0].as<T>();
+  for (Block row = block; row.rows > 0; --row.rows, row.skip_row()) {
+    auto* const out = static_cast<T*>(row.out);
+    const auto* const a = static_cast<const T*>(row.in[0]);
+    const auto* const b = static_cast<const T*>(row.in[1]);
+    const auto result = [&](std::size_t i)
+                            HWY_ATTR { return one_result<kFormula>(a[i], b[kSingle ? 0 : i], p); };
+    std::size_t i = 0;
+    for (; i + kStep <= row.count; i += kStep) {
+      std::array<T, kStep> results;  // NOLINT(*-member-init): all are set
+      for (std::size_t k = 0; k < kStep; ++k) results[k] = result(i + k);
+      std::memcpy(out + i, results.data(), sizeof results);
+    }
+    for (std::size_t k = 0; k < kStep - 1 && i + k < row.count; ++k) out[i + k] = result(i + k);
+  }
+}
+
+enum class Rows { kOfOneElement, kShort, kShortBesideSingles };
+
+template <Formula kFormula, typename T>
+Kernel kernel_for(Rows rows) {
+  if (rows == Rows::kOfOneElement) return one_by_one<kFormula, T>;
+  return rows == Rows::kShort ? short_rows<kFormula, T, false> : short_rows<kFormula, T, true>;
+}
+
 template <typename T>
-Kernel one_by_one_kernel(Formula formula) {
+Kernel kernel_for(Formula formula, Rows rows) {
   switch (formula) {
-    case Formula::kAdd: return one_by_one<Formula::kAdd, T>;
-    case Formula::kSub: return one_by_one<Formula::kSub, T>;
-    case Formula::kMul: return one_by_one<Formula::kMul, T>;
-    case Formula::kAddScaled: return one_by_one<Formula::kAddScaled, T>;
-    case Formula::kSubScaled: return one_by_one<Formula::kSubScaled, T>;
+    case Formula::kAdd: return kernel_for<Formula::kAdd, T>(rows);
+    case Formula::kSub: return kernel_for<Formula::kSub, T>(rows);
+    case Formula::kMul: return kernel_for<Formula::kMul, T>(rows);
+    case Formula::kAddScaled: return kernel_for<Formula::kAddScaled, T>(rows);
+    case Formula::kSubScaled: return kernel_for<Formula::kSubScaled, T>(rows);
+    default: return nullptr;
+  }
+}
+
+Kernel kernel_for(Formula formula, DType dtype, Rows rows) {
+  switch (dtype) {
+    case DType::kFloat32: return kernel_for<float>(formula, rows);
+    case DType::kFloat64: return kernel_for<double>(formula, rows);
+    case DType::kInt32:
+    case DType::kUInt32: return kernel_for<std::uint32_t>(formula, rows);
+    case DType::kInt64:
+    case DType::kUInt64: return kernel_for<std::uint64_t>(formula, rows);
     default: return nullptr;
   }
 }
@@ -57,15 +101,11 @@ Kernel one_by_one_kernel(Formula formula) {
 }  // namespace
 
 Kernel strided_kernel(Formula formula, DType dtype) {
-  switch (dtype) {
-    case DType::kFloat32: return one_by_one_kernel<float>(formula);
-    case DType::kFloat64: return one_by_one_kernel<double>(formula);
-    case DType::kInt32:
-    case DType::kUInt32: return one_by_one_kernel<std::uint32_t>(formula);
-    case DType::kInt64:
-    case DType::kUInt64: return one_by_one_kernel<std::uint64_t>(formula);
-    default: return nullptr;
-  }
+  return kernel_for(formula, dtype, Rows::kOfOneElement);
+}
+
+Kernel short_row_kernel(Formula formula, DType dtype, bool is_b_single) {
+  return kernel_for(formula, dtype, is_b_single ? Rows::kShortBesideSingles : Rows::kShort);
 }
 
 }  // namespace tensord::ops::HWY_NAMESPACE
@@ -75,9 +115,14 @@ HWY_AFTER_NAMESPACE();
 namespace tensord::ops {
 
 HWY_EXPORT(strided_kernel);
+HWY_EXPORT(short_row_kernel);
 
 Kernel find_strided_kernel(Formula formula, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(strided_kernel)(formula, dtype);
+}
+
+Kernel find_short_row_kernel(Formula formula, DType dtype, bool is_b_single) {
+  return HWY_DYNAMIC_DISPATCH(short_row_kernel)(formula, dtype, is_b_single);
 }
 
 }  // namespace tensord::ops

@@ -55,6 +55,7 @@ class Worker {
     }
 
     if (plan_.strided_kernel != nullptr) return run_strided(rows, columns);
+    if (plan_.short_row_kernel != nullptr) return run_short_rows(rows, columns);
     const Stream& out = plan_.streams[0];
     if (plan_.staged_count == 0 && columns * out.element_bytes >= shortest_row_) {
       if (plan_.work.kernel != nullptr && !buffered) return run_in_place(rows, columns, first);
@@ -172,6 +173,16 @@ class Worker {
         block.in[s - 1] = planes_[s].at(row, 0).data;
       plan_.strided_kernel(block);
     }
+  }
+
+  void run_short_rows(std::int64_t rows, std::int64_t columns) const {
+    plan_.short_row_kernel({planes_[0].data,
+                            {planes_[1].data, planes_[2].data},
+                            static_cast<std::size_t>(columns),
+                            0,
+                            &plan_.work.parameters,
+                            rows,
+                            plan_.nest.loops[1].strides});
   }
 
   void run_block(std::int64_t row, std::int64_t column, std::int64_t rows, std::int64_t columns,

@@ -14,10 +14,16 @@ bool is_slow(Formula formula) {
          formula == kUniform || formula == kNormal;
 }
 
-// Short rows are better packed into blocks. Elements a multiple of 1 KiB apart share a few sets of
-// the cache, where a write straight after each read is slower than separate passes.
+// Few elements in a row are better packed into blocks. Elements a multiple of 1 KiB apart share a
+// few sets of the cache, where a write straight after each read is slower than separate passes.
 bool suits_strided_kernel(const Loop& row, std::int64_t element_bytes) {
   return row.strides[0] != element_bytes && row.size >= 8 && row.strides[0] % 1024 != 0;
+}
+
+bool suits_short_row_kernel(const Loop& row, std::int64_t element_bytes) {
+  return row.size * element_bytes < vector_bytes() && row.strides[0] == element_bytes &&
+         row.strides[1] == element_bytes &&
+         (row.strides[2] == element_bytes || row.strides[2] == 0);
 }
 
 }  // namespace
@@ -50,9 +56,13 @@ TilePlan::TilePlan(const Elementwise& work)
         std::max({widest, stream.element_bytes, width(input.rounded_to), width(input.given_as)});
   }
   block_elements = std::min(kBlockBytes / widest, elements);
-  if (suits_strided_kernel(loops[0], streams[0].element_bytes) && staged_count == 0 &&
-      std::ranges::none_of(streams, &Stream::converts))
-    strided_kernel = find_strided_kernel(work.formula, work.result);
+  if (staged_count == 0 && std::ranges::none_of(streams, &Stream::converts)) {
+    if (suits_strided_kernel(loops[0], streams[0].element_bytes)) {
+      strided_kernel = find_strided_kernel(work.formula, work.result);
+    } else if (suits_short_row_kernel(loops[0], streams[0].element_bytes)) {
+      short_row_kernel = find_short_row_kernel(work.formula, work.result, loops[0].strides[2] == 0);
+    }
+  }
   cut_tiles(kTileBytes / widest / cost);
 }
 

@@ -74,8 +74,9 @@ struct TilePlan {
   std::array<Stream, kMaxStreams> streams;
   std::size_t stream_count;
   std::size_t staged_count = 0;
-  Kernel strided_kernel = nullptr;  // If set, it takes every element where it lies.
-  std::int64_t widest;              // The largest element at any step, in bytes.
+  Kernel strided_kernel = nullptr;    // If set, it takes every element where it lies.
+  Kernel short_row_kernel = nullptr;  // Likewise, for every row.
+  std::int64_t widest;                // The largest element at any step, in bytes.
   std::int64_t cost;  // Slow formulas count each byte so many times, for tiles and threads.
   std::int64_t elements = 1;
   std::int64_t block_elements = 0;
