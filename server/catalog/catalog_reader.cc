@@ -1,5 +1,6 @@
 #include "server/catalog/catalog_reader.h"
 
+#include <algorithm>
 #include <functional>
 #include <unordered_map>
 #include <unordered_set>
@@ -81,16 +82,15 @@ class Reader {
         header = shm::make_header(header.id, header.lock_count, header.data_bytes, row.integer(1));
       });
     }
-    std::unordered_set<std::string> names;
     scan("SELECT revision, name, kind, segment, contents FROM entries", [&](const Row& row) {
       std::string name = row.bytes(1);
       with_context([&] { return "cannot serve " + quote(name); },
                    [&] {
                      EntryRecord entry = to_entry(name, row);
-                     if (!names.insert(name).second) fail_invalid("the name is there twice");
                      snapshot.entries.emplace_back(std::move(name), std::move(entry));
                    });
     });
+    drop_repeated_names();
     if (has_table("retentions")) read_versions();
     scan("SELECT position, revision, request_id FROM changes", [&](const Row& row) {
       snapshot.changes.push_back({row.integer(1), row.integer(2)});
@@ -123,6 +123,29 @@ class Reader {
          [&](const Row& row) { snapshot.strays.push_back(row.integer(0)); });
     if (Row check(database_, "PRAGMA quick_check(1)"); check.next_row() && check.bytes(0) != "ok")
       result_.problems.push_back(quote(check.bytes(0)));
+  }
+
+  // By sorting their hashes, since a set of a million names would take a fifth of a restart.
+  void drop_repeated_names() {
+    auto& entries = result_.snapshot.entries;
+    std::vector<std::pair<std::size_t, std::size_t>> order;  // Hashes and positions.
+    order.reserve(entries.size());
+    for (const auto& [name, entry] : entries)
+      order.emplace_back(std::hash<std::string>()(name), order.size());
+    std::ranges::sort(order, [&](const auto& a, const auto& b) {
+      return a.first != b.first ? a.first < b.first
+                                : std::tie(entries[a.second].first, a.second) <
+                                      std::tie(entries[b.second].first, b.second);
+    });
+    for (std::size_t i = order.size(); i-- > 1;) {
+      std::string& name = entries[order[i].second].first;
+      if (order[i].first != order[i - 1].first || name != entries[order[i - 1].second].first)
+        continue;
+      result_.problems.push_back(
+          str_cat("cannot serve ", quote(name), ": the name is there twice"));
+      name.clear();
+    }
+    std::erase_if(entries, [](const auto& named) { return named.first.empty(); });
   }
 
   EntryRecord to_entry(const std::string& name, const Row& row) {
@@ -165,13 +188,21 @@ class Reader {
     return database_.query_integer(query.c_str()) != 0;
   }
 
-  // Up to the first bad page. The first column is the key, which damage can repeat.
+  // Up to the first bad page. The first column is the key, which damage can repeat. Otherwise the
+  // keys rise.
   void scan(const char* query, const std::function<void(const Row&)>& visit) {
-    std::unordered_set<std::uint64_t> seen;
+    std::vector<std::int64_t> rising;
+    std::unordered_set<std::int64_t> others;
+    const auto is_new = [&](std::int64_t key) {
+      if (!rising.empty() && key <= rising.back())
+        return !std::ranges::binary_search(rising, key) && others.insert(key).second;
+      rising.push_back(key);
+      return true;
+    };
     try {
       for (Row row(database_, query); row.next_row();) {
         try {
-          if (seen.insert(row.integer(0)).second) visit(row);
+          if (is_new(static_cast<std::int64_t>(row.integer(0)))) visit(row);
         } catch (const Error& error) {
           result_.problems.emplace_back(error.what());
         }

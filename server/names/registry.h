@@ -160,7 +160,7 @@ class Registry {
 
   // In registry_start.cc.
   BindingPtr adopt(const std::string& name, EntryRecord record) TENSORD_REQUIRES(mutex_);
-  void repeat_last_marks(const Snapshot& snapshot) TENSORD_REQUIRES(mutex_);
+  void repeat_last_marks(const Snapshot& snapshot, const Binding* made) TENSORD_REQUIRES(mutex_);
   void adopt_files() TENSORD_REQUIRES(mutex_);
   void adopt_file(const StoredBundle& file, bool is_version_taken) TENSORD_REQUIRES(mutex_);
   std::uint64_t skip_to(std::uint64_t revision) TENSORD_REQUIRES(mutex_);

@@ -24,6 +24,9 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
   const MutexLock lock(mutex_);
   std::unordered_map<shm::SegmentId, std::optional<std::string>> damage;
   std::vector<std::pair<std::string, std::uint64_t>> outdated;
+  // A walk through a million bindings takes long, so these two are noted on the way.
+  std::vector<std::string> persisted;
+  BindingPtr last_made;
   for (auto& [name, record] : snapshot.entries) {
     if (table.is_freed(record)) {
       outdated.emplace_back(name, record.revision);
@@ -39,11 +42,13 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
       log_line(LogLevel::kError, quote(name), " was on a GPU, and is lost");
     count(binding->record.kind, 1);
     histories_.advance(name, nullptr, binding.get());
+    if (binding->record.retention.persist) persisted.push_back(name);
+    if (binding->record.revision == log_.revision()) last_made = binding;
     bindings_.emplace(std::move(name), std::move(binding));
   }
   for (auto& [name, record] : snapshot.earlier_versions)
     histories_.adopt(name, adopt(name, std::move(record)));
-  repeat_last_marks(snapshot);
+  repeat_last_marks(snapshot, std::exchange(last_made, nullptr).get());
   // A damaged catalog has lost the change that freed these, and only zeros are left of them.
   for (const auto& [name, revision] : outdated) {
     log_line(LogLevel::kError, "cannot serve ", quote(name), ": its record is out of date");
@@ -52,6 +57,9 @@ Registry::Registry(Catalog& catalog, Snapshot& snapshot, SegmentTable& table, Al
     log_ = EventLog(catalog.change({&removal, 1}, 0));
   }
   adopt_files();
+  for (const std::string& name : persisted) {
+    if (const BindingPtr binding = find(name)) disk_.submit(name, binding);
+  }
 }
 
 BindingPtr Registry::adopt(const std::string& name, EntryRecord record) {
@@ -62,19 +70,18 @@ BindingPtr Registry::adopt(const std::string& name, EntryRecord record) {
   return binding;
 }
 
-// The last daemon may have died between its last change and telling the clients.
-void Registry::repeat_last_marks(const Snapshot& snapshot) {
+// The last daemon may have died between its last change and telling the clients. That has `made`
+// a binding, or null.
+void Registry::repeat_last_marks(const Snapshot& snapshot, const Binding* made) {
   const std::uint64_t last = catalog_.revision();
-  const auto made = std::ranges::find(
-      bindings_, last, [](const auto& named) { return named.second->record.revision; });
-  const shm::Retirement how = made != bindings_.end() ? shm::kReplaced : shm::kDeleted;
+  const shm::Retirement how = made != nullptr ? shm::kReplaced : shm::kDeleted;
   SegmentFiles::LastFile file;
   for (const Unbinding& each : snapshot.unbindings) {
     if (each.revision == last && table_.data_bytes(each.segment) != 0)
       files_.retire(table_.keep(each.segment, nullptr).record(), each.lock_index, how, file);
   }
-  if (made == bindings_.end()) return;
-  const EntryRecord& record = made->second->record;
+  if (made == nullptr) return;
+  const EntryRecord& record = made->record;
   if (record.retention.seals() && files_.is_retired(record.segment))
     files_.reinstate(record.segment, last);
 }
@@ -94,15 +101,12 @@ void Registry::adopt_files() {
     if (found != is_taken.end()) found->second = true;
   };
   for (const auto& [name, binding] : bindings_) {
+    if (is_taken.empty()) break;
     take(binding);
     std::ranges::for_each(histories_.earlier(name), take);
   }
   for (const StoredBundle& file : survey.bundles)
     adopt_file(file, std::exchange(is_taken[file.head.version], true));
-
-  for (const auto& [name, binding] : bindings_) {
-    if (binding->record.retention.persist) disk_.submit(name, binding);
-  }
 }
 
 void Registry::adopt_file(const StoredBundle& file, bool is_version_taken) {
