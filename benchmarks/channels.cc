@@ -37,6 +37,45 @@ void spin_round_trip(benchmark::State& state) {
   for ([[maybe_unused]] auto _ : state) round_trip();
 }
 
+// Only the atomic operations of a channel in each direction, with one slot: a claim that names its
+// process, a sequence number, a commit, the receiver's claim, and its release.
+void bare_ring_round_trip(benchmark::State& state) {
+  struct Bare {
+    void send() {
+      claim(kFree, kFilling);
+      next_sequence.fetch_add(1);
+      word.store(kReady, std::memory_order_release);
+    }
+    void receive() {
+      claim(kReady, kHeld);
+      word.store(kFree, std::memory_order_release);
+    }
+    void claim(std::uint64_t from, std::uint64_t to) {
+      for (std::uint64_t seen = from;
+           word.load() != from || !word.compare_exchange_strong(seen, to); seen = from)
+        cpu_relax();
+    }
+
+    enum : std::uint64_t { kFree, kFilling, kReady, kHeld };
+    alignas(128) std::atomic<std::uint64_t> word{kFree};
+    alignas(128) std::atomic<std::uint64_t> next_sequence{0};
+  };
+  const auto region = boost::interprocess::anonymous_shared_memory(4096);
+  auto& rings = *new (region.get_address()) std::array<Bare, 2>;
+  const Child echo([&] {
+    while (true) {
+      rings[0].receive();
+      rings[1].send();
+    }
+  });
+  const auto round_trip = [&] {
+    rings[0].send();
+    rings[1].receive();
+  };
+  round_trip();
+  for ([[maybe_unused]] auto _ : state) round_trip();
+}
+
 // The argument is the size of a message, which nobody touches.
 void channel_round_trip(benchmark::State& state) {
   const Channel ping = shared_store().channel(kUnnamed, {state.range(0)}, DType::kUInt8);
@@ -50,6 +89,17 @@ void channel_round_trip(benchmark::State& state) {
   };
   round_trip();
   for ([[maybe_unused]] auto _ : state) round_trip();
+}
+
+// The same calls in one thread, where no cache line changes cores.
+void channel_calls(benchmark::State& state) {
+  const Channel channel = shared_store().channel(kUnnamed, {1}, DType::kUInt8);
+  for ([[maybe_unused]] auto _ : state) {
+    for (int way = 0; way < 2; ++way) {
+      channel.send().commit();
+      channel.receive().release();
+    }
+  }
 }
 
 // Only one of its daemons can run on a machine, and someone else's is left alone.
@@ -109,6 +159,8 @@ void channel_throughput(benchmark::State& state) {
 }
 
 BENCHMARK(spin_round_trip)->Iterations(200'000)->UseRealTime();
+BENCHMARK(bare_ring_round_trip)->Iterations(200'000)->UseRealTime();
+BENCHMARK(channel_calls);
 BENCHMARK(iceoryx_round_trip)->Iterations(1)->UseManualTime();
 BENCHMARK(channel_round_trip)->Arg(4096)->Arg(16 << 20)->Iterations(200'000)->UseRealTime();
 BENCHMARK(channel_throughput)->Arg(0)->Arg(2)->Arg(8)->Iterations(1)->UseManualTime();
@@ -117,6 +169,12 @@ const bool kCompared = compare({
     {"round trip, 4 KiB / two processes spinning on one word", "channel_round_trip/4096",
      "spin_round_trip", 3},
     {"round trip, 16 MiB / the same", "channel_round_trip/16777216", "spin_round_trip", 3},
+    {"floor: round trip, 16 MiB / two processes spinning on one word",
+     "channel_round_trip/16777216", "spin_round_trip"},
+    {"floor: round trip, 16 MiB / only a channel's atomic operations",
+     "channel_round_trip/16777216", "bare_ring_round_trip"},
+    {"floor: round trip, 16 MiB / its calls within one thread", "channel_round_trip/16777216",
+     "channel_calls"},
     {"round trip, 4 KiB / iceoryx, polling", "channel_round_trip/4096", "iceoryx_round_trip", 0,
      "round trip in C++ / iceoryx"},
     {"a 4 KiB message, 4 processes a core / 2 processes in all", "channel_throughput/2",

@@ -1,5 +1,6 @@
 """Every op beside PyTorch's, in its usual shapes."""
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator
@@ -45,6 +46,7 @@ SURVEY = {
     "a.view(-1, 16).mul_(b.view(-1, 16)[:, :1])": "fbi",
     "a[:, ::2].add_(b[:, ::2])": "fbi",
     "a.view(-1, 16)[:, :8].add_(3)": "fbi",
+    "a.view(-1, 16)[:, :3].mul_(b.view(-1, 16)[:, :3])": "fbi",
     "a.sub_(b)": "fbi",
     "a.mul_(b)": "fbi",
     "a.mul_(3)": "fbi",
@@ -205,6 +207,49 @@ def sparse_update(
         timer(code, {**names, "table": ours}, 0.02, before),
         timer(code, {**names, "table": ours.torch() if same_memory else table}, 0.02, before),
     )
+
+
+def beside_the_same_job(store: tensord.Store, code: str, peer: str) -> tuple[Timer, Timer]:
+    """For a tiny op that loses to PyTorch's own, which neither locks nor shares."""
+    use_threads(1)
+    ours, theirs = make_names(store, "float32", SMALL)
+    theirs["lock"] = multiprocessing.Lock()
+    return timer(code, ours, 0.005), timer(peer, theirs, 0.005)
+
+
+def ordered_scatter(store: tensord.Store, dtype: str) -> tuple[Timer, Timer]:
+    """Otherwise PyTorch leaves it to chance which value a repeated index gets."""
+    use_threads(2)
+    code = "a.view(-1).index_copy_(0, places, b.view(-1))"
+    ours, theirs = (timer(code, names, 0.02) for names in make_names(store, dtype, LARGE))
+
+    def in_order() -> float:
+        torch.use_deterministic_algorithms(True)
+        seconds = theirs()
+        torch.use_deterministic_algorithms(False)
+        return seconds
+
+    return ours, in_order
+
+
+def floor_cases(store: tensord.Store) -> Iterator[Case]:
+    for code in ("a + b", "a.clone()", "a.half()", "cat([a, b])"):
+        for what, peer in [
+            ("under `multiprocessing.Lock`", f"\n with lock: {code}"),
+            ("and `share_memory_()`", f"({code}).share_memory_()"),
+        ]:
+            title = f"floor: `{code}`, 16 x 16 / PyTorch's {what}"
+            yield Case(title, 0, partial(beside_the_same_job, store, code, peer))
+    code = "a.add_(torch_tensor)"
+    asked = "s = b.untyped_storage(); s.data_ptr(); s.nbytes(); b.is_neg(); b.dtype"
+    yield Case(
+        f"floor: `{code}`, 16 x 16 / PyTorch's, after the same checks of the operand",
+        0,
+        partial(beside_the_same_job, store, code, f"{asked}; {code}"),
+    )
+    for dtype in ("float32", "int64"):
+        title = f"floor: `index_copy_` of 1 Mi single {dtype}, 2 threads / PyTorch's in order"
+        yield Case(title, 0, partial(ordered_scatter, store, dtype))
 
 
 def op_cases(store: tensord.Store) -> Iterator[Case]:

@@ -16,7 +16,7 @@ from checkpoint_cases import checkpoint_rows, report_checkpoints
 from lock_cases import lock_cases
 from memory_cases import PAUSE, large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
-from op_cases import op_cases, report_ops
+from op_cases import floor_cases, op_cases, report_ops
 from pretrained_cases import pretrained_cases, report_pretrained_memory
 from scale_cases import report_scale
 from swap_cases import report_swaps
@@ -42,6 +42,7 @@ def main() -> None:
         cases = (
             *tensor_cases(store),
             *op_cases(store),
+            *floor_cases(store),
             *atomic_cases(store),
             *call_cases(store),
             *large_put_cases(store),
@@ -59,6 +60,8 @@ def main() -> None:
             report_pretrained_memory()
             report_swaps(store)
         report_ops(store, options.words)
+        if options.words and options.words in "a million names":
+            report_scale(daemon)
         if options.words:
             return
         report_start_up(store)

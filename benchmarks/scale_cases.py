@@ -36,9 +36,9 @@ class Daemon:
     def bytes_a_name(self) -> float:
         return (self.resident_bytes() - self.empty_bytes) / len(self.names)
 
-    def time_calls(self) -> list[float]:
-        """Of open, delete and put, on random names. No tensor is kept."""
-        chosen = random.sample(self.names, CALLS)
+    def time_calls(self, among: int | None = None) -> list[float]:
+        """Of open, delete and put, on random names among the first so many. No tensor is kept."""
+        chosen = [self.names[i] for i in random.sample(range(among or len(self.names)), CALLS)]
 
         def time_of(call: Callable[[str], object]) -> float:
             start = time.perf_counter()
@@ -71,11 +71,18 @@ def daemon_with(program: str, count: int) -> Iterator[Daemon]:
 
 def report_scale(program: str) -> None:
     with daemon_with(program, 1000) as few, daemon_with(program, 1_000_000) as many:
-        rounds = [few.time_calls() + many.time_calls() for _ in range(ROUNDS)]
+        rounds = [
+            few.time_calls() + many.time_calls() + many.time_calls(1000) for _ in range(ROUNDS)
+        ]
         times = [statistics.median(each) for each in zip(*rounds, strict=True)]
-        print("\n| Call | Among 1,000 | Among 1,000,000 | Ratio (target: 1.5) |\n|---|---|---|---|")
-        for call, low, high in zip(("open", "delete", "put"), times[:3], times[3:], strict=True):
-            print(f"| `{call}` | {format_time(low)} | {format_time(high)} | {high / low:.2f} |")
+        print(
+            "\n| Call | Among 1,000 | Among 1,000,000 | Ratio (target: 1.5) | On 1,000 of those |"
+        )
+        print("|---|---|---|---|---|")
+        for i, call in enumerate(("open", "delete", "put")):
+            low, high, warm = times[i::3]
+            cells = format_time(low), format_time(high), f"{high / low:.2f}", f"{warm / low:.2f}"
+            print(f"| `{call}` | " + " | ".join(cells) + " |")
         before, seconds = many.bytes_a_name(), many.restart()
         print(
             f"\nThe daemon takes {before:.0f} B for each of the million, and "
