@@ -1,5 +1,6 @@
 #include "core/cast.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <utility>
@@ -35,6 +36,29 @@ bool fits(From value) {
   }
 }
 
+template <typename To, typename From>
+bool stays(From value) {
+  if constexpr (std::is_same_v<To, bool>) {
+    return value == From{0} || value == From{1};
+  } else if constexpr (std::is_integral_v<To> && kIsComplex<From>) {
+    return value.imag() == 0 && stays<To>(value.real());
+  } else if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
+    return fits<To>(value) && value == std::trunc(value);
+  } else {
+    return fits<To>(value);
+  }
+}
+
+template <typename From>
+void check_all_stay(std::span<const std::byte> bytes, DType dtype) {
+  const std::span values(reinterpret_cast<const From*>(bytes.data()), bytes.size() / sizeof(From));
+  const auto misfit = visit_dtype(dtype, [&]<typename To>(To) {
+    return std::ranges::find_if_not(values, [](From value) { return stays<To>(value); });
+  });
+  if (misfit != values.end())
+    fail_invalid("the value ", Scalar(*misfit), " does not fit in ", dtype);
+}
+
 // Unlike a comparison, this tells -0.0 from 0.
 bool is_zero(const Scalar& scalar) {
   return to_element(scalar, DType::kComplex128).bytes == Element{}.bytes;
@@ -64,6 +88,21 @@ void check_fits(const Scalar& scalar, DType dtype) {
     return std::visit([](auto value) { return fits<T>(value); }, scalar.value());
   });
   if (!fitting) fail_invalid("the value ", scalar, " does not fit in ", dtype);
+}
+
+void check_all_stay(std::span<const std::byte> values, DType wide, DType dtype) {
+  switch (wide) {
+    case DType::kInt64: return check_all_stay<std::int64_t>(values, dtype);
+    case DType::kUInt64: return check_all_stay<std::uint64_t>(values, dtype);
+    case DType::kFloat64: return check_all_stay<double>(values, dtype);
+    default: return check_all_stay<std::complex<double>>(values, dtype);
+  }
+}
+
+DType widest_like(DType dtype) noexcept {
+  if (kind_of(dtype) == Kind::kComplex) return DType::kComplex128;
+  if (kind_of(dtype) == Kind::kReal) return DType::kFloat64;
+  return dtype == DType::kUInt64 ? dtype : DType::kInt64;
 }
 
 Scalar load_scalar(const void* address, DType dtype) {

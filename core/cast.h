@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstring>
 #include <limits>
+#include <span>
 
 #include "core/dtypes.h"
 
@@ -75,6 +76,14 @@ Element to_element(const Scalar& scalar, DType dtype);
 // PyTorch, a fraction is not a misfit. Unlike there, a negative integer is one for an unsigned
 // dtype.
 void check_fits(const Scalar& scalar, DType dtype);
+
+// The same for each of `values`, which are of widest_like() some dtype. This one also refuses what
+// would not be the same number afterwards, short of a float's rounding: a fraction for an integer
+// dtype, and anything but 0 and 1 for bool.
+void check_all_stay(std::span<const std::byte> values, DType wide, DType dtype);
+
+// int64, uint64, float64 or complex128: one that holds every value of the dtype.
+DType widest_like(DType dtype) noexcept;
 
 // Reads the element at `address`, which need not be aligned.
 Scalar load_scalar(const void* address, DType dtype);

@@ -111,4 +111,21 @@ void check_promotes(const Operand& operand, DType promoted) {
     check_within<std::uint64_t>(*view, 0, INT64_MAX, promoted);
 }
 
+void convert_faithfully(std::byte* to, DType dtype, std::span<const std::byte> from, DType source) {
+  const DType wide = widest_like(source);
+  const Converter widen = find_converter(wide, source);
+  const Converter convert = find_converter(dtype, source);
+  alignas(kCacheLine) std::array<std::byte, kBlockBytes> widened;
+  while (!from.empty()) {
+    const std::size_t count =
+        std::min(from.size() / element_size(source), widened.size() / element_size(wide));
+    if (widen != nullptr) widen(widened.data(), from.data(), count);
+    check_all_stay({widen != nullptr ? widened.data() : from.data(), count * element_size(wide)},
+                   wide, dtype);
+    convert(to, from.data(), count);
+    to += count * element_size(dtype);
+    from = from.subspan(count * element_size(source));
+  }
+}
+
 }  // namespace tensord::ops

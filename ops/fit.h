@@ -21,4 +21,8 @@ void check_floats_fit(const View& source, DType dtype);
 // of its operands. Refuses an operand with such an element.
 void check_promotes(const Operand& operand, DType promoted);
 
+// Converts contiguous elements in host memory, and refuses those that check_all_stay() does. The
+// dtypes must differ.
+void convert_faithfully(std::byte* to, DType dtype, std::span<const std::byte> from, DType source);
+
 }  // namespace tensord::ops

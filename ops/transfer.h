@@ -18,6 +18,7 @@ class Scratch {
   Scratch(Dims shape, DType dtype, const Accelerator* accelerator);
 
   View view() const { return view_of(bytes_.get(), layout_, accelerator_); }
+  const std::shared_ptr<std::byte>& memory() const noexcept { return bytes_; }
 
  private:
   Layout layout_;
