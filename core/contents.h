@@ -1,6 +1,8 @@
 // What a name stands for: tensors laid out in the storages of one segment.
 #pragma once
 
+#include <tensord/field.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -42,12 +44,19 @@ struct Queue {
   friend bool operator==(const Queue&, const Queue&) = default;
 };
 
+struct TableSpec {
+  std::vector<Field> fields;
+  std::uint64_t capacity = 0;    // In rows, or 0 if it grows.
+  std::uint64_t room_bytes = 0;  // If it grows: how much it has addresses for.
+};
+
 // A tensor is one member with an empty key. Tied members of a bundle have equal storages. A
-// channel's members are the fields of its first slot.
+// channel's members are the fields of its first slot. A table has no members.
 struct Contents {
   std::vector<Member> members;
   std::map<std::string, std::string> metadata;
   std::optional<Queue> queue{};
+  std::optional<TableSpec> table{};
 };
 
 // Refuses too many members, a bad or repeated key, and metadata that is too large or not UTF-8.

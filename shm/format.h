@@ -25,7 +25,9 @@ inline constexpr std::array<char, 8> kMagic = {'t', 'e', 'n', 's', 'o', 'r', 'd'
 inline constexpr std::uint32_t kPlainFormat = 1;
 inline constexpr std::uint32_t kAtomicFormat = 2;
 inline constexpr std::uint32_t kSealedFormat = 3;
-inline constexpr std::uint32_t kNewestFormat = kSealedFormat;
+// A table's segment, whose data area is mostly holes. See shm/table/table_format.h.
+inline constexpr std::uint32_t kTableFormat = 4;
+inline constexpr std::uint32_t kNewestFormat = kTableFormat;
 
 // How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for the first two.
 // Only a header has kPurged, and a slab's then speaks for all its names.

@@ -49,8 +49,7 @@ Header read_header(int fd, SegmentId id) {
          " but this release reads up to ", kNewestFormat, "; upgrade tensord");
   }
   const Header expected = make_header(id, header.lock_count, header.data_bytes, header.undo_bytes);
-  if ((header.format_version != expected.format_version &&
-       header.format_version != kSealedFormat) ||
+  if ((header.format_version != expected.format_version && header.format_version < kSealedFormat) ||
       header.id != id || header.lock_count > kMaxLocks || header.data_bytes > kMaxBytes ||
       header.data_offset != expected.data_offset || header.data_bytes != expected.data_bytes ||
       header.undo_bytes != expected.undo_bytes ||

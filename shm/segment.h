@@ -87,6 +87,7 @@ class Segment {
   std::span<std::byte> control() const noexcept { return control_; }
   const ExternalData* external() const noexcept { return external_.get(); }
 
+  bool is_table() const noexcept { return header_.format_version == kTableFormat; }
   bool is_atomic() const noexcept { return header_.undo_bytes != 0; }
   // Empty unless it is atomic. The data lies before it, and is writable there whatever the access.
   std::span<std::byte> log() const noexcept { return log_; }

@@ -14,7 +14,8 @@ constinit Hazard* first_hazard = nullptr;  // Of a list, under fork_mutex().
 // Only in a slab does each storage have a name of its own. A bundle's members are called NAME:KEY.
 const std::atomic<std::uint32_t>& retired_word(const Segment& segment, std::uint32_t index,
                                                std::string_view name) {
-  const bool is_in_slab = segment.lock_count() > 1 && name.find(':') == std::string_view::npos;
+  const bool is_in_slab =
+      segment.lock_count() > 1 && !segment.is_table() && name.find(':') == std::string_view::npos;
   if (is_in_slab) return segment.cell(index).retired;
   return *reinterpret_cast<std::atomic<std::uint32_t>*>(segment.control().data() +
                                                         offsetof(Header, retired));

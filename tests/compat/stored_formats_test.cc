@@ -7,6 +7,7 @@
 #include "server/memory/slab.h"
 #include "shm/channel/ring_format.h"
 #include "shm/segment.h"
+#include "shm/table/table_format.h"
 #include "shm/undo/undo_log.h"
 #include "tests/support/expect.h"
 #include "tests/support/process.h"
@@ -86,6 +87,28 @@ TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
   EXPECT_EQ(shm::channel_bytes(channel), 512 + 9 * 192);
 }
 
+TEST(SegmentFormat, ATableIsPinned) {
+  using shm::TableHead;
+  using Numbers = std::vector<std::uint64_t>;
+  EXPECT_EQ((Numbers{shm::kTableFormat, offsetof(TableHead, appended), offsetof(TableHead, floor),
+                     offsetof(TableHead, signal), offsetof(TableHead, region_count),
+                     offsetof(shm::Region, present_bytes), shm::table_head_bytes(2)}),
+            (Numbers{4, 0, 8, 16, 20, 8, 96}));
+  const Field vector = Field::fixed("v", {6}, DType::kFloat32);
+  const auto in_units = [](const TableSpec& spec) {
+    const shm::TableLayout layout(spec);
+    Numbers numbers = {layout.positions};
+    for (const std::uint64_t start : layout.starts) numbers.push_back(start >> 16);
+    return numbers;
+  };
+  EXPECT_EQ(in_units({{vector, Field::text("t")}, 0, 2 << 20}), (Numbers{65537, 1, 26, 35, 67}));
+  EXPECT_EQ(
+      in_units({{Field::bytes("a"), Field::variable("b", DType::kInt8)}, 0, kMaxBytes}),
+      (Numbers{(1UL << 38) + 1, 1, (1 << 25) + 2, (2 << 25) + 2, (3 << 25) + 3, (4 << 25) + 3}));
+  EXPECT_EQ(in_units({{vector}, 100}), (Numbers{100 + 10922, 1, 6}));
+  EXPECT_EQ(in_units({{vector}, 1 << 20}), (Numbers{9 << 17, 1, 1 + 432}));
+}
+
 // The next release must be able to undo what a writer of this one has left.
 TEST(SegmentFormat, AnUndoLogIsPinned) {
   using shm::LogLayout, shm::make_header;
@@ -123,8 +146,8 @@ TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
     return shm::read_header(file.get(), 7);
   };
   EXPECT_EQ(read_back([](shm::Header&) {}).lock_count, 1);
-  EXPECT_ERROR(kUnsupported, "has format 4",
-               read_back([](shm::Header& h) { h.format_version = 4; }));
+  EXPECT_ERROR(kUnsupported, "has format 5",
+               read_back([](shm::Header& h) { h.format_version = 5; }));
   EXPECT_EQ(read_back([](shm::Header& h) { h.format_version = 3; }).format_version,
             shm::kSealedFormat);
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.format_version = 2; }));
