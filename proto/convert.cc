@@ -91,9 +91,35 @@ void encode(const Member& member, v1::Member& out) {
   out.set_byte_offset(static_cast<std::uint64_t>(layout.offset) * element_size(layout.dtype));
 }
 
+void encode(const TableSpec& spec, v1::Table& out) {
+  for (const Field& field : spec.fields) {
+    v1::TableField& each = *out.add_fields();
+    each.set_key(field.key);
+    each.set_kind(static_cast<v1::FieldKind>(field.kind));
+    each.set_dtype(static_cast<v1::DType>(field.dtype));
+    each.mutable_shape()->Add(field.shape.begin(), field.shape.end());
+  }
+  out.set_capacity(spec.capacity);
+  out.set_room_bytes(spec.room_bytes);
+}
+
+TableSpec decode(const v1::Table& table) {
+  TableSpec spec{{}, table.capacity(), table.room_bytes()};
+  for (const v1::TableField& field : table.fields()) {
+    if (!v1::FieldKind_IsValid(field.kind())) fail_unknown("kind of field", field.kind());
+    if (field.dtype() > v1::DType_MAX) fail_unknown("dtype", field.dtype());
+    spec.fields.push_back({field.key(),
+                           static_cast<FieldKind>(field.kind()),
+                           dtype_from_number(field.dtype()),
+                           {field.shape().begin(), field.shape().end()}});
+  }
+  return spec;
+}
+
 void encode(const Contents& contents, v1::Contents& out) {
   for (const Member& member : contents.members) encode(member, *out.add_members());
   for (const auto& [key, value] : contents.metadata) (*out.mutable_metadata())[key] = value;
+  if (contents.table) encode(*contents.table, *out.mutable_table());
   if (!contents.queue) return;
   out.mutable_queue()->set_slots(contents.queue->slots);
   out.mutable_queue()->set_overflow(contents.queue->drops_oldest ? v1::OVERFLOW_DROP_OLDEST
@@ -119,6 +145,7 @@ Contents decode(const v1::Contents& contents) {
   out.members.reserve(static_cast<std::size_t>(contents.members_size()));
   for (const v1::Member& member : contents.members()) out.members.push_back(decode(member));
   for (const auto& item : contents.metadata()) out.metadata.emplace(item.first, item.second);
+  if (contents.has_table()) out.table = decode(contents.table());
   if (!contents.has_queue()) return out;
   const v1::Overflow overflow = contents.queue().overflow();
   if (!v1::Overflow_IsValid(overflow)) fail_unknown("overflow mode", overflow);

@@ -33,6 +33,9 @@ GpuBuffer decode(const v1::GpuBuffer& buffer);
 void encode(const Member& member, v1::Member& out);
 Member decode(const v1::Member& member);
 
+void encode(const TableSpec& spec, v1::Table& out);
+TableSpec decode(const v1::Table& table);
+
 void encode(const Contents& contents, v1::Contents& out);
 
 Contents decode(const v1::Contents& contents);

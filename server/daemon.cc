@@ -121,8 +121,8 @@ bool serve(Instance& instance, const DaemonOptions& options,
   });
   const Registry::Counts counts = store.registry().counts();
   log_line(LogLevel::kInfo, "tensord ", TENSORD_VERSION, " serves ", counts.tensors, " tensors, ",
-           counts.bundles, " bundles and ", counts.channels, " channels on ",
-           quote(instance.socket()), ", within ", format_bytes(budget));
+           counts.bundles, " bundles, ", counts.channels, " channels and ", counts.tables,
+           " tables on ", quote(instance.socket()), ", within ", format_bytes(budget));
   notify_ready(str_cat("Serving on ", quote(instance.socket()), ", within ", format_bytes(budget)));
   on_ready();
 

@@ -110,7 +110,8 @@ BindingPtr ServerState::create_unnamed(const Blueprint& blueprint) {
 
 std::optional<std::string> ServerState::reveal_shm_name(const Binding& binding) {
   const SegmentRecord& segment = binding.lease.record();
-  if (segment.gpu || segment.header.undo_bytes != 0 || binding.record.kind == EntryKind::kChannel)
+  if (segment.gpu || segment.header.undo_bytes != 0 || binding.record.kind == EntryKind::kChannel ||
+      segment.is_table())
     return std::nullopt;
   segments_.expose(binding.lease);
   segments_.note_revealed(binding.lease);

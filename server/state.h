@@ -36,8 +36,8 @@ class ServerState {
                                  shm::SegmentId slab, bool tracks_holds = false);
   BindingPtr create_unnamed(const Blueprint& blueprint);
 
-  // For shm_open(), unless it is a channel, is on a GPU, or its file is yet to be put back. The
-  // memory is then never reused or punched.
+  // For shm_open(), unless it is a channel or a table, is on a GPU, or its file is yet to be put
+  // back. The memory is then never reused or punched.
   std::optional<std::string> reveal_shm_name(const Binding& binding);
 
   // It holds no lock, so all clients can share its description.

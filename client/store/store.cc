@@ -98,6 +98,7 @@ std::string_view to_string(EntryKind kind) noexcept {
     case EntryKind::kTensor: return "tensor";
     case EntryKind::kBundle: return "bundle";
     case EntryKind::kChannel: return "channel";
+    case EntryKind::kTable: return "table";
   }
   return "unknown";
 }

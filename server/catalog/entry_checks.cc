@@ -2,6 +2,7 @@
 
 #include "core/fail.h"
 #include "shm/channel/ring_format.h"
+#include "shm/table/table_format.h"
 
 namespace tensord::server {
 namespace {
@@ -13,6 +14,7 @@ std::optional<EntryKind> kind_in(SegmentKind segment) {
     case SegmentKind::kNamedSlab: return EntryKind::kTensor;
     case SegmentKind::kBundle: return EntryKind::kBundle;
     case SegmentKind::kChannel: return EntryKind::kChannel;
+    case SegmentKind::kTable: return EntryKind::kTable;
     default: return std::nullopt;
   }
 }
@@ -23,6 +25,12 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
   const Contents& contents = entry.contents;
   if (kind_in(segment.kind) != entry.kind)
     fail_invalid("the segment was allocated for another kind of thing");
+  if (contents.table.has_value() != segment.is_table())
+    fail_invalid("a table has fields, and nothing else does");
+  if (contents.table) {
+    if (!contents.members.empty()) fail_invalid("a table has no members");
+    shm::check_table(*contents.table, segment.header);
+  }
   if (entry.kind == EntryKind::kChannel)
     return shm::check_channel(contents, segment.header.lock_count, segment.data_bytes());
   if (contents.queue) fail_invalid("only a channel has a queue");
@@ -41,7 +49,18 @@ std::string describe_channel(const Contents& channel) {
   return text;
 }
 
+std::string describe_table(const TableSpec& table) {
+  constexpr std::size_t kMostShown = 8;
+  std::string text = table.capacity != 0 ? str_cat("a table with a capacity of ", table.capacity)
+                                         : "a growing table";
+  for (std::size_t i = 0; i < std::min(table.fields.size(), kMostShown); ++i)
+    text += str_cat(i == 0 ? ", for " : ", ", quote(table.fields[i].key), " ",
+                    to_string(table.fields[i]));
+  return table.fields.size() > kMostShown ? text + ", ..." : text;
+}
+
 std::string describe(const EntryRecord& entry) {
+  if (entry.contents.table) return describe_table(*entry.contents.table);
   if (entry.kind == EntryKind::kBundle) return "a bundle";
   if (entry.kind == EntryKind::kChannel) return describe_channel(entry.contents);
   const Layout& layout = entry.contents.members[0].layout;
@@ -63,6 +82,8 @@ std::uint64_t description_bytes(const Contents& contents) {
 }
 
 const Member& member_of(const EntryRecord& entry, std::string_view key) {
+  if (entry.contents.table)
+    fail_invalid("it is a table, which has no members; open the table, and ask that for its field");
   if (entry.kind != EntryKind::kBundle) fail_invalid("it is not a bundle, so it has no members");
   for (const Member& member : entry.contents.members) {
     if (member.key == key) return member;

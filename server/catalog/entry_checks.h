@@ -13,6 +13,7 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment);
 // For messages, such as "a float32 tensor of shape [2]".
 std::string describe(const EntryRecord& entry);
 std::string describe_channel(const Contents& channel);
+std::string describe_table(const TableSpec& table);
 
 // The size of its storages, counting tied ones once.
 std::uint64_t payload_bytes(const Contents& contents);

@@ -14,7 +14,14 @@
 
 namespace tensord::server {
 
-enum class SegmentKind { kTensor = 1, kBundle = 2, kNamedSlab = 3, kUnnamedSlab = 4, kChannel = 5 };
+enum class SegmentKind {
+  kTensor = 1,
+  kBundle = 2,
+  kNamedSlab = 3,
+  kUnnamedSlab = 4,
+  kChannel = 5,
+  kTable = 6,
+};
 
 struct SegmentRecord {
   SegmentKind kind = SegmentKind::kTensor;
@@ -25,6 +32,7 @@ struct SegmentRecord {
   bool is_slab() const noexcept {
     return kind == SegmentKind::kNamedSlab || kind == SegmentKind::kUnnamedSlab;
   }
+  bool is_table() const noexcept { return kind == SegmentKind::kTable; }
   std::uint64_t data_bytes() const noexcept { return gpu ? gpu->bytes : header.data_bytes; }
   std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };

@@ -128,7 +128,7 @@ Contents parse_manifest(const std::string& bytes, const FileHead& head) {
     Contents contents = proto::decode(manifest.contents());
     check_keys(contents);
     check_placement(contents, shm::kMaxLocks, kMaxBytes);
-    if (contents.queue || storage_bytes(contents) != head.data_bytes)
+    if (contents.queue || contents.table || storage_bytes(contents) != head.data_bytes)
       fail_invalid("it describes other data");
     return contents;
   } catch (const Error& error) {

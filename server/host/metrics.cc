@@ -81,6 +81,7 @@ Families measure(ServerState& store) {
   out.add("tensord_tensors", "Named tensors.", counts.tensors);
   out.add("tensord_bundles", "Bundles.", counts.bundles);
   out.add("tensord_channels", "Named channels.", counts.channels);
+  out.add("tensord_tables", "Named tables.", counts.tables);
   out.add("tensord_segments", "Shared-memory objects.", usage.segment_count);
   out.add("tensord_sessions",
           "Living processes that have locked or used a channel, and Lock streams.",

@@ -66,6 +66,58 @@ SegmentTable::Lease Allocator::allocate_channel(const Contents& channel) {
                         shm::channel_bytes(channel), Filling::zeros());
 }
 
+SegmentTable::Lease Allocator::allocate_table(const TableSpec& spec) {
+  const shm::TableLayout layout(spec);
+  SegmentTable::Lease lease = create_segment({}, SegmentKind::kTable, layout.lock_count(),
+                                             layout.data_bytes(), Filling::any());
+  const Fd file = files_.open_existing(lease.record().header.id);
+  const TableRegions regions(file.get(), lease.record().header, layout);
+  TableRegions::Sizes needed(layout.region_count());
+  if (spec.capacity != 0) {
+    for (const auto& place : layout.places)
+      needed[place.values] = layout.positions * place.item_bytes;
+  }
+  regions.write(grow(lease, regions, needed));
+  table_.note_grown(lease);
+  return lease;
+}
+
+TableRegions::Sizes Allocator::grow_table(const SegmentTable::Lease& lease,
+                                          std::span<const std::uint64_t> needed) {
+  if (!lease.record().is_table()) fail_invalid("the segment is not a table's");
+  const Fd file = files_.open_existing(lease.record().header.id);
+  return grow(lease, TableRegions(file.get(), lease.record().header), needed);
+}
+
+TableRegions::Sizes Allocator::grow(const SegmentTable::Lease& lease, const TableRegions& regions,
+                                    std::span<const std::uint64_t> needed) {
+  TableRegions::Sizes sizes = regions.sizes_for(needed, 0);
+  // The table charges what the file really has. This only keeps the room for that meanwhile.
+  std::uint64_t room = regions.cost_of(sizes);
+  reclaimer_.charge(room);
+  const auto refund = [&room](Budget* budget) { budget->refund(room); };
+  const std::unique_ptr<Budget, decltype(refund)> kept(&budget_, refund);
+
+  // Ahead of the need it takes a quarter of what is free at most, and frees nothing for that.
+  for (const double generosity : {1.0, 1.0 / 8, 1.0 / 64}) {
+    TableRegions::Sizes ample = regions.sizes_for(needed, generosity);
+    const std::uint64_t more = std::max(regions.cost_of(ample), room) - room;
+    if (budget_.missing_for(4 * more) != 0 || budget_.try_charge(more)) continue;
+    room += more;
+    sizes = std::move(ample);
+    break;
+  }
+  try {
+    regions.allocate(sizes);
+  } catch (const Error&) {
+    table_.note_grown(lease);
+    throw;
+  }
+  crash_point("a table has grown");
+  table_.note_grown(lease);
+  return sizes;
+}
+
 Allocation Allocator::dedicated(const MemorySpace& space, SegmentKind kind,
                                 std::span<const std::uint64_t> sizes, const Filling& filling) {
   std::vector<Storage> storages;
@@ -149,6 +201,9 @@ SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentK
     record.header.is_sparse = 1;
     record.ticket = shm::slab_ticket(record.ticket);
     bytes = SparseSlab::empty_bytes();
+  } else if (record.is_table()) {
+    record.header.format_version = shm::kTableFormat;
+    bytes = record.header.data_offset;
   }
   std::optional<shm::SegmentId> warm = reclaimer_.reserve(bytes);
   if (warm && !files_.is_in_place(*warm)) {  // Someone has removed it.

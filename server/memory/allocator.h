@@ -8,6 +8,7 @@
 
 #include "core/cast.h"
 #include "server/memory/reclaimer.h"
+#include "server/memory/table_regions.h"
 
 namespace tensord::server {
 
@@ -52,6 +53,14 @@ class Allocator {
   // Zeros, for what shm::plan_channel() has made.
   SegmentTable::Lease allocate_channel(const Contents& channel);
 
+  // An empty table. Only a ring has memory for its rows.
+  SegmentTable::Lease allocate_table(const TableSpec& spec);
+
+  // Gives each of a table's regions at least what is needed, and returns what they have.
+  TableRegions::Sizes grow_table(const SegmentTable::Lease& lease,
+                                 std::span<const std::uint64_t> needed);
+
+  std::uint64_t limit_bytes() const noexcept { return budget_.limit_bytes(); }
   Reclaimer& reclaimer() const noexcept { return reclaimer_; }
 
  private:
@@ -68,6 +77,8 @@ class Allocator {
   SegmentTable::Lease create_segment(const MemorySpace& space, SegmentKind kind,
                                      std::uint32_t lock_count, std::uint64_t data_bytes,
                                      const Filling& filling);
+  TableRegions::Sizes grow(const SegmentTable::Lease& lease, const TableRegions& regions,
+                           std::span<const std::uint64_t> needed);
   GpuBuffer allocate_on_gpu(shm::SegmentId id, const MemorySpace& space, std::uint64_t bytes);
   void fill(const SegmentRecord& segment, const Storage& range, const Filling& filling,
             bool is_zeroed) const;

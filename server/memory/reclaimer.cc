@@ -13,7 +13,8 @@ namespace tensord::server {
 namespace {
 
 bool is_worth_pooling(const SegmentRecord& record) {
-  return !record.is_slab() && shm::file_bytes(record.header) >= kHugePageBytes;
+  return !record.is_slab() && !record.is_table() &&
+         shm::file_bytes(record.header) >= kHugePageBytes;
 }
 
 // When to look at the machine's memory again: before a quick program could have taken the slack.
@@ -72,6 +73,7 @@ std::optional<shm::SegmentId> Reclaimer::reserve(std::uint64_t bytes) {
 
 void Reclaimer::charge(std::uint64_t bytes) {
   if (bytes != 0) make_room(bytes, false);
+  if (bytes >= kHugePageBytes) yield_to_pressure(bytes);
 }
 
 void Reclaimer::raise(DescriptionCharge& charge, std::uint64_t bytes, IfFull if_full) {

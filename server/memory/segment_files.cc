@@ -15,6 +15,7 @@
 #include "os/file_lock.h"
 #include "server/memory/slab.h"
 #include "server/memory/slab_holds.h"
+#include "server/memory/table_regions.h"
 
 namespace tensord::server {
 namespace {
@@ -22,27 +23,6 @@ namespace {
 namespace ipc = boost::interprocess;
 
 constexpr int kMadviseCollapse = 25;  // Linux 6.1. Older C libraries have no name for it.
-
-// Asks for huge pages, even where the tmpfs has them switched off. Any step may fail, which leaves
-// ordinary pages for the caller to allocate.
-void try_huge_pages(int fd, std::uint64_t old_size, std::uint64_t size) {
-  const auto first = static_cast<std::int64_t>(old_size / kHugePageBytes);
-  const auto pages = static_cast<std::int64_t>(size / kHugePageBytes) - first;
-  if (pages <= 0) return;
-  const Mapping mapping(fd, 0, size, MapMode::kReadWrite);
-  ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
-    while (const std::optional<std::int64_t> page = tasks.next()) {
-      // The kernel collapses only a range that has a page already.
-      const std::uint64_t offset = static_cast<std::uint64_t>(first + *page) * kHugePageBytes;
-      if (pwrite(fd, "", 1, static_cast<off_t>(offset)) != 1) return;
-      // Linux 6.1 makes the huge page and then reports EINVAL, since the range has no page table
-      // to replace. So only a lack of memory, in the machine or the cgroup, is a reason to stop.
-      if (madvise(mapping.data() + offset, kHugePageBytes, kMadviseCollapse) != 0 &&
-          (errno == ENOMEM || errno == EBUSY))
-        return;
-    }
-  });
-}
 
 void resize(int fd, std::uint64_t size) {
   if (ftruncate(fd, static_cast<off_t>(size)) != 0)
@@ -55,6 +35,8 @@ void allocate_file(int fd, const shm::Header& header) {
   if (header.is_sparse != 0) {
     allocate_pages(fd, 0, sparse_head_bytes());
     allocate_pages(fd, shm::file_bytes(header), page_bytes());
+  } else if (header.format_version == shm::kTableFormat) {
+    allocate_pages(fd, 0, header.data_offset);
   } else {
     try_huge_pages(fd, 0, shm::file_bytes(header));
     allocate_pages(fd, 0, shm::file_bytes(header));
@@ -95,6 +77,26 @@ std::vector<shm::LockCell> read_cells(int fd, const Cells& cells) {
 
 }  // namespace
 
+void try_huge_pages(int fd, std::uint64_t begin, std::uint64_t end) {
+  const auto first = static_cast<std::int64_t>(begin / kHugePageBytes);
+  const auto pages = static_cast<std::int64_t>(end / kHugePageBytes) - first;
+  if (pages <= 0) return;
+  const std::uint64_t start = first * kHugePageBytes;
+  const Mapping mapping(fd, start, pages * kHugePageBytes, MapMode::kReadWrite);
+  ops::parallel_for(pages, ops::num_threads(), [&](ops::Tasks& tasks) {
+    while (const std::optional<std::int64_t> page = tasks.next()) {
+      // The kernel collapses only a range that has a page already.
+      const std::uint64_t offset = *page * kHugePageBytes;
+      if (fallocate(fd, 0, static_cast<off_t>(start + offset), 1) != 0) return;
+      // Linux 6.1 makes the huge page and then reports EINVAL, since the range has no page table
+      // to replace. So only a lack of memory, in the machine or the cgroup, is a reason to stop.
+      if (madvise(mapping.data() + offset, kHugePageBytes, kMadviseCollapse) != 0 &&
+          (errno == ENOMEM || errno == EBUSY))
+        return;
+    }
+  });
+}
+
 void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size) {
   while (fallocate(fd, 0, static_cast<off_t>(offset), static_cast<off_t>(size)) != 0) {
     if (errno != EINTR) fail_os("cannot allocate ", format_bytes(size), " in ", kShmFolder);
@@ -105,6 +107,10 @@ void punch_pages(int fd, std::uint64_t offset, std::uint64_t size) {
   if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
                 static_cast<off_t>(size)) != 0)
     fail_os("cannot free ", format_bytes(size), " in ", kShmFolder);
+}
+
+std::uint64_t resident_bytes(int fd) {
+  return static_cast<std::uint64_t>(stat_file(fd).st_blocks) * 512;
 }
 
 void empty_slab(int fd, const shm::Header& header) {
@@ -205,9 +211,13 @@ bool SegmentFiles::put_back(shm::SegmentId id,
   };
   const bool is_back = kept_.put_back(id, path_of(id), shut_out, [&](int from, int to) {
     const shm::Header header = shm::read_header(from, id);
-    check_room(static_cast<std::uint64_t>(stat_file(from).st_blocks) * 512);
+    check_room(server::resident_bytes(from));
     allocate_file(to, header);
     copy_written_pages(from, to);
+    if (header.format_version == shm::kTableFormat) {
+      const TableRegions regions(to, header);
+      regions.allocate(regions.present(), true);
+    }
     admit(path_to(to), group_);
     crash_point("a removed segment is copied");
   });
@@ -302,6 +312,11 @@ bool SegmentFiles::is_in_use(shm::SegmentId id) const noexcept {
   } catch (const std::exception&) {
     return true;
   }
+}
+
+std::uint64_t SegmentFiles::resident_bytes(shm::SegmentId id) const {
+  const Fd fd = try_open(id);
+  return fd ? server::resident_bytes(fd.get()) : 0;
 }
 
 std::optional<std::string> SegmentFiles::damage(shm::SegmentId id) const {

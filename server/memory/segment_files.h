@@ -27,11 +27,19 @@ constexpr std::uint64_t cell_offset(std::uint32_t lock_index) {
   return shm::kLocksOffset + lock_index * sizeof(shm::LockCell);
 }
 
+// Asks for the huge pages that end within that part of the file, even where the tmpfs has them
+// switched off. Any step may fail, which leaves ordinary pages for the caller to allocate. It
+// changes no byte.
+void try_huge_pages(int fd, std::uint64_t begin, std::uint64_t end);
+
 // Only this says whether the memory exists.
 void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size);
 
 // Frees whole pages, which then read as zeros.
 void punch_pages(int fd, std::uint64_t offset, std::uint64_t size);
+
+// The memory that the file takes.
+std::uint64_t resident_bytes(int fd);
 
 // Frees all of a sparse slab but what its idle mappers still look at.
 void empty_slab(int fd, const shm::Header& header);
@@ -47,8 +55,8 @@ class SegmentFiles {
 
   SegmentFiles(const Instance& instance, std::uint64_t store_id);
 
-  // On return every page exists, unless it is sparse, and is zeros apart from the header. Both of
-  // these leave the file to the caller to remove if they throw.
+  // On return every page exists, unless it is sparse or a table's, and is zeros apart from the
+  // header. Both of these leave the file to the caller to remove if they throw.
   void create(const shm::Header& header) const;
   // Renames a segment that nobody maps, and gives it the new size. Its data is left as it was.
   void recycle(shm::SegmentId old_id, const shm::Header& header) const;
@@ -110,6 +118,8 @@ class SegmentFiles {
   bool is_in_place(shm::SegmentId id) const noexcept;
   bool exists(shm::SegmentId id) const noexcept { return kept_.has(id) || is_in_place(id); }
   bool is_in_use(shm::SegmentId id) const noexcept;
+
+  std::uint64_t resident_bytes(shm::SegmentId id) const;  // 0 if the file is gone.
 
   // Why the file cannot be served, if it is missing, damaged or of a newer format.
   std::optional<std::string> damage(shm::SegmentId id) const;

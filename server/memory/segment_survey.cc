@@ -95,6 +95,7 @@ SegmentTable::Holding SegmentTable::holding_of(const Row& row,
     const SparseSlab::Piece& found = row.sparse->pieces().at(*piece);
     return of(found.keepers, found.bytes);
   }
+  if (row.record.is_table()) return of(row.keepers, row.bytes);
   if (!row.record.is_slab())
     return of(row.keepers, row.record.data_bytes() + shm::log_bytes(row.record.header));
   return {"", Held::kSlabs, row.sparse ? row.bytes : row.record.data_bytes(), {id, shm::kMaxLocks}};

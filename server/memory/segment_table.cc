@@ -170,9 +170,15 @@ void SegmentTable::check_not_removed(const Lease& lease) {
 void SegmentTable::note_put_back(shm::SegmentId id) {
   const MutexLock lock(mutex_);
   const auto found = rows_.find(id);
-  if (found == rows_.end() || !found->second.sparse) return;
-  found->second.sparse->reallocate();
-  recharge(found->second);
+  if (found == rows_.end()) return;
+  Row& row = found->second;
+  if (row.sparse) row.sparse->reallocate();
+  if (row.sparse || row.record.is_table()) recharge(row);
+}
+
+void SegmentTable::note_grown(const Lease& lease) {
+  const MutexLock lock(mutex_);
+  recharge(*lease.row_);
 }
 
 std::string SegmentTable::Row::describe() const {
@@ -309,6 +315,8 @@ SegmentTable::Row& SegmentTable::insert(const SegmentRecord& record, bool is_ado
   if (is_sparse(record)) row.sparse = std::make_unique<SparseSlab>(files_, record, is_adopted);
   row.is_adopted = is_adopted;
   row.bytes = row.sparse ? row.sparse->resident_bytes() : shm::file_bytes(record.header);
+  if (record.is_table())
+    row.bytes = is_adopted ? files_.resident_bytes(record.header.id) : record.header.data_offset;
   watch(row);
   return row;
 }
@@ -346,7 +354,9 @@ void SegmentTable::trim(Row& row) {
 }
 
 void SegmentTable::recharge(Row& row) {
-  const std::uint64_t before = std::exchange(row.bytes, row.sparse->resident_bytes());
+  const std::uint64_t before =
+      std::exchange(row.bytes, row.sparse ? row.sparse->resident_bytes()
+                                          : files_.resident_bytes(row.record.header.id));
   row.bytes > before ? budget_.charge(row.bytes - before) : budget_.refund(before - row.bytes);
 }
 

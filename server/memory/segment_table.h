@@ -120,6 +120,9 @@ class SegmentTable {
   // After SegmentFiles::put_back().
   void note_put_back(shm::SegmentId id);
 
+  // Charges a table's segment for all that its file has now.
+  void note_grown(const Lease& lease);
+
   // Which names it holds, for the log.
   std::string describe(shm::SegmentId id);
 

@@ -1,5 +1,7 @@
 #include "server/names/binding.h"
 
+#include <algorithm>
+
 #include "core/fail.h"
 #include "server/catalog/entry_checks.h"
 #include "shm/channel/ring_format.h"
@@ -23,6 +25,17 @@ constexpr std::uint64_t kStoredNameBytes = 32;  // The rest of its row.
 constexpr std::uint64_t kStoredMemberBytes = 24;
 constexpr std::uint64_t kStoredDimensionBytes = 6;
 
+Allocation allocate_for(Allocator& allocator, const Blueprint& blueprint) {
+  const Contents& contents = blueprint.contents;
+  if (contents.table) return {allocator.allocate_table(*contents.table), {}};
+  if (contents.queue) return {allocator.allocate_channel(contents), {}};
+  std::vector<std::uint64_t> sizes;
+  sizes.reserve(contents.members.size());
+  for (const Member& member : contents.members) sizes.push_back(nbytes(member.layout));
+  return allocator.allocate(blueprint.kind, blueprint.space, sizes, blueprint.filling, 0,
+                            blueprint.tracks_holds);
+}
+
 }  // namespace
 
 std::uint64_t least_description_cost(std::size_t members) {
@@ -39,6 +52,10 @@ std::uint64_t description_cost(std::string_view name, const Contents& contents) 
     const std::size_t rank = member.layout.shape.size();
     bytes += text_cost(member.key) + 2 * heap_bytes(rank * sizeof(std::int64_t)) +
              rank * kStoredDimensionBytes;
+  }
+  for (const Field& field : contents.table ? contents.table->fields : std::span<const Field>()) {
+    bytes += sizeof field + kStoredMemberBytes + text_cost(field.key) +
+             heap_bytes(field.shape.size() * sizeof(std::int64_t));
   }
   for (const auto& [key, value] : contents.metadata)
     bytes += heap_bytes(kTreeNodeBytes + 2 * sizeof(std::string)) + 8 + text_cost(key) +
@@ -107,18 +124,28 @@ Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint3
   return {EntryKind::kChannel, planned, {}, Filling::zeros(), check};
 }
 
+Blueprint table_blueprint(TableSpec spec) {
+  const shm::TableLayout checked(spec);
+  const auto check = [spec](const Binding& existing) {
+    const std::optional<TableSpec>& actual = existing.record.contents.table;
+    if (!actual) fail_taken(existing);
+    const auto sorted = [](std::vector<Field> fields) {
+      std::ranges::sort(fields, {}, &Field::key);
+      return fields;
+    };
+    if ((spec.capacity != 0 && spec.capacity != actual->capacity) ||
+        sorted(spec.fields) != sorted(actual->fields))
+      fail_taken(existing, ", not " + describe_table(spec));
+  };
+  return {EntryKind::kTable, {{}, {}, {}, std::move(spec)}, {}, Filling::any(), check};
+}
+
 Binding stage(Allocator& allocator, Blueprint blueprint) {
   Contents& contents = blueprint.contents;
   contents.members.shrink_to_fit();
   DescriptionCharge charge;
   charge_description(allocator.reclaimer(), charge, blueprint.kind, description_cost("", contents));
-  std::vector<std::uint64_t> sizes;
-  sizes.reserve(contents.members.size());
-  for (const Member& member : contents.members) sizes.push_back(nbytes(member.layout));
-  auto [lease, storages] = blueprint.kind == EntryKind::kChannel
-                               ? Allocation{allocator.allocate_channel(contents), {}}
-                               : allocator.allocate(blueprint.kind, blueprint.space, sizes,
-                                                    blueprint.filling, 0, blueprint.tracks_holds);
+  auto [lease, storages] = allocate_for(allocator, blueprint);
   for (std::size_t i = 0; i < storages.size(); ++i) contents.members[i].storage = storages[i];
   const std::uint64_t bytes = payload_bytes(contents);
   return {{blueprint.kind, 0, lease.record().header.id, std::move(contents)},
@@ -136,7 +163,8 @@ Binding stage(SegmentTable& table, EntryRecord record, const shm::Ticket* ticket
 void check_retention(const Binding& binding) {
   const EntryRecord& record = binding.record;
   if (record.retention.seals() && record.kind != EntryKind::kBundle)
-    fail_invalid("keep, persist and evictable are only for bundles, and this is one tensor");
+    fail_invalid("keep, persist and evictable are only for bundles, and this is ",
+                 record.contents.table ? "a table" : "one tensor");
   if (record.retention.persist && binding.lease.record().gpu)
     fail(ErrorCode::kUnsupported, "persist is only for host memory; give the device \"cpu\"");
 }

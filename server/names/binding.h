@@ -48,6 +48,9 @@ Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const Memor
 Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint32_t> slots,
                             std::optional<bool> drops_oldest);
 
+// Without a capacity, any existing table's will do.
+Blueprint table_blueprint(TableSpec spec);
+
 // Without a name so far.
 Binding stage(Allocator& allocator, Blueprint blueprint);
 

@@ -385,9 +385,12 @@ void Registry::prepare(const std::string& name, Binding& binding) {
 
 // `change` is 1 or -1.
 void Registry::count(EntryKind kind, int change) {
-  (kind == EntryKind::kTensor   ? counts_.tensors
-   : kind == EntryKind::kBundle ? counts_.bundles
-                                : counts_.channels) += change;
+  switch (kind) {
+    case EntryKind::kTensor: counts_.tensors += change; break;
+    case EntryKind::kBundle: counts_.bundles += change; break;
+    case EntryKind::kChannel: counts_.channels += change; break;
+    case EntryKind::kTable: counts_.tables += change; break;
+  }
 }
 
 }  // namespace tensord::server

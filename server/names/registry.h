@@ -1,5 +1,5 @@
-// The one namespace of tensors, bundles and channels. Every change is in the catalog before it is
-// visible.
+// The one namespace of tensors, bundles, channels and tables. Every change is in the catalog before
+// it is visible.
 //
 // A name is *bound* to memory, or else it is *stored*: a bundle that is only on disk, after a
 // reboot or an eviction. The catalog does not have those, since the data folder does. Opening one
@@ -53,6 +53,7 @@ class Registry {
     std::uint64_t tensors = 0;
     std::uint64_t bundles = 0;
     std::uint64_t channels = 0;
+    std::uint64_t tables = 0;
     std::uint64_t evictions = 0;
   };
 

@@ -78,7 +78,7 @@ std::string ContentsPages::serialize(const EntryRecord& record) {
 }
 
 void ContentsPages::next(v1::Contents& out, bool cuts_values) {
-  proto::encode(Contents{{}, {}, contents_.queue}, out);
+  proto::encode(Contents{{}, {}, contents_.queue, contents_.table}, out);
   std::size_t bytes = 0;
   for (; member_ < contents_.members.size(); ++member_) {
     if (bytes >= kPageBytes) return;

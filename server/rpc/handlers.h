@@ -14,6 +14,10 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
             v1::CreateResponse& response);
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
             v1::CreateChannelResponse& response);
+void handle(const CallContext& call, const v1::CreateTableRequest& request,
+            v1::CreateTableResponse& response);
+void handle(const CallContext& call, const v1::GrowTableRequest& request,
+            v1::GrowTableResponse& response);
 void handle(const CallContext& call, const v1::AllocateRequest& request,
             v1::AllocateResponse& response);
 void handle(const CallContext& call, const v1::CommitRequest& request,

@@ -53,6 +53,17 @@ void complete(const CallContext& call, const Binding& binding, bool omit_shm_nam
                           member.byte_offset());
 }
 
+// For what only the libraries use, and so may be without a name.
+void create_or_open(const CallContext& call, const std::string& name, const Blueprint& blueprint,
+                    RequestId request, v1::Entry& out) {
+  const BindingPtr binding = call.running.with_room([&] {
+    return name.empty() ? call.store.create_unnamed(blueprint)
+                        : call.store.registry().create(name, blueprint, request, call.cancelled);
+  });
+  proto::encode(binding->record.contents, *out.mutable_contents());
+  complete(call, *binding, true, out);
+}
+
 template <typename Request>
 std::optional<std::uint64_t> if_revision(const Request& request) {
   return request.has_if_revision() ? std::optional(request.if_revision()) : std::nullopt;
@@ -61,10 +72,10 @@ std::optional<std::uint64_t> if_revision(const Request& request) {
 Registry::Commit decode(ServerState& store, const v1::CommitRequest& request) {
   const auto staged = [&store, &request] {
     const shm::Ticket ticket = proto::decode_ticket(request.segment().ticket());
-    return stage(
-        store.segments(),
-        {decode(request.kind()), 0, request.segment().id(), proto::decode(request.contents())},
-        &ticket);
+    return stage(store.segments(),
+                 {request.kind() == v1::KIND_TABLE ? EntryKind::kTable : decode(request.kind()), 0,
+                  request.segment().id(), proto::decode(request.contents())},
+                 &ticket);
   };
   return {request.name(),
           staged,
@@ -94,7 +105,7 @@ void encode(const Retention& retention, v1::Listing& out) {
   out.set_evictable(retention.evictable);
 }
 
-void encode(const ServerState& /*store*/, const Registry::Stored& stored, v1::Listing& out) {
+void encode(ServerState& /*store*/, const Registry::Stored& stored, v1::Listing& out) {
   out.set_kind(v1::KIND_BUNDLE);
   out.set_revision(stored.version);
   out.set_byte_size(stored.data_bytes);
@@ -104,7 +115,20 @@ void encode(const ServerState& /*store*/, const Registry::Stored& stored, v1::Li
   out.set_only_on_disk(true);
 }
 
-void encode(const ServerState& store, const BindingPtr& binding, v1::Listing& out) {
+// Only a table's file says how far it has grown.
+void encode_table(ServerState& store, const Binding& binding, const TableSpec& spec,
+                  v1::Listing& out) {
+  out.set_member_count(spec.fields.size());
+  out.set_byte_size(store.segments().holding_of(binding.lease).bytes);
+  try {
+    out.set_row_count(count_rows(store.files().open_existing(binding.record.segment).get(),
+                                 binding.lease.record().header, spec));
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kUnavailable) throw;  // Whoever opens a damaged one is told.
+  }
+}
+
+void encode(ServerState& store, const BindingPtr& binding, v1::Listing& out) {
   const EntryRecord& record = binding->record;
   out.set_kind(static_cast<v1::Kind>(record.kind));
   out.set_revision(record.revision);
@@ -116,6 +140,7 @@ void encode(const ServerState& store, const BindingPtr& binding, v1::Listing& ou
   out.set_atomic(segment.header.undo_bytes != 0);
   out.set_undo_bytes(segment.header.undo_bytes);
   if (record.kind == EntryKind::kBundle) encode(record.retention, out);
+  if (record.contents.table) encode_table(store, *binding, *record.contents.table, out);
   if (record.kind != EntryKind::kTensor) return;
   const Layout& layout = record.contents.members[0].layout;
   out.set_dtype(static_cast<v1::DType>(layout.dtype));
@@ -154,14 +179,26 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
       queue.overflow() != v1::OVERFLOW_UNSPECIFIED
           ? std::optional(queue.overflow() == v1::OVERFLOW_DROP_OLDEST)
           : std::nullopt);
-  const BindingPtr binding = call.running.with_room([&] {
-    return request.name().empty()
-               ? call.store.create_unnamed(blueprint)
-               : call.store.registry().create(request.name(), blueprint, request.request_id(),
-                                              call.cancelled);
-  });
-  proto::encode(binding->record.contents, *response.mutable_entry()->mutable_contents());
-  complete(call, *binding, true, *response.mutable_entry());
+  create_or_open(call, request.name(), blueprint, request.request_id(), *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::CreateTableRequest& request,
+            v1::CreateTableResponse& response) {
+  TableSpec spec = proto::decode(request.table());
+  spec.room_bytes = spec.capacity == 0 ? call.store.allocator().limit_bytes() : 0;
+  create_or_open(call, request.name(), table_blueprint(std::move(spec)), request.request_id(),
+                 *response.mutable_entry());
+}
+
+void handle(const CallContext& call, const v1::GrowTableRequest& request,
+            v1::GrowTableResponse& response) {
+  const shm::Ticket ticket = proto::decode_ticket(request.segment().ticket());
+  const SegmentTable::Lease lease = call.store.segments().keep(request.segment().id(), &ticket);
+  const std::vector<std::uint64_t> needed(request.needed_bytes().begin(),
+                                          request.needed_bytes().end());
+  const std::vector<std::uint64_t> present =
+      call.running.with_room([&] { return call.store.allocator().grow_table(lease, needed); });
+  response.mutable_present_bytes()->Add(present.begin(), present.end());
 }
 
 void handle(const CallContext& call, const v1::AllocateRequest& request,

@@ -146,6 +146,8 @@ class Service final : public grpc::Service {
 #define TENSORD_METHOD(Name, shape) #Name, serve_##shape < v1::Name##Request, v1::Name##Response>
     add({TENSORD_METHOD(Create, unary), kControl});
     add({TENSORD_METHOD(CreateChannel, unary), kControl, kLocal});
+    add({TENSORD_METHOD(CreateTable, unary), kControl, kLocal});
+    add({TENSORD_METHOD(GrowTable, unary), kControl, kLocal});
     add({TENSORD_METHOD(Allocate, unary), kControl, kLocal});
     add({TENSORD_METHOD(Commit, unary), kControl, kLocal});
     add({TENSORD_METHOD(CommitMany, unary), kControl, kLocal});

@@ -41,6 +41,7 @@ void handle(const CallContext& call, const v1::StatusRequest& /*request*/,
   response.set_tensor_count(counts.tensors);
   response.set_bundle_count(counts.bundles);
   response.set_channel_count(counts.channels);
+  response.set_table_count(counts.tables);
   response.set_segment_count(usage.segment_count);
   response.set_deleted_bytes(usage.deleted_bytes);
   response.set_store_id(call.store.id());

@@ -8,9 +8,10 @@
 namespace tensord::server {
 namespace {
 
-void refuse_channel(const EntryRecord& record) {
+void check_has_members(const EntryRecord& record) {
   if (record.kind == EntryKind::kChannel)
     fail_invalid("it is a channel, which only the libraries can use");
+  if (record.kind == EntryKind::kTable) fail_invalid("it is a table, not a tensor or a bundle");
 }
 
 std::string address_of(const EntryRecord& record, std::string_view name, const Member& member) {
@@ -94,7 +95,7 @@ std::vector<Target> Attachments::find(const std::string& address, bool may_be_bu
 
 std::vector<Target> Attachments::tensors(const Binding& binding, const Address& address) {
   const EntryRecord& record = binding.record;
-  refuse_channel(record);
+  check_has_members(record);
   std::vector<Target> targets;
   for (const Member& member : address.key ? std::span(&members_.find(record, *address.key), 1)
                                           : std::span(record.contents.members)) {
@@ -106,7 +107,7 @@ std::vector<Target> Attachments::tensors(const Binding& binding, const Address& 
 
 void Attachments::for_each_storage(const Binding& binding, std::string_view name,
                                    const std::function<void(const Target&)>& visit) {
-  refuse_channel(binding.record);
+  check_has_members(binding.record);
   std::vector<const Member*> members;
   members.reserve(binding.record.contents.members.size());
   for (const Member& member : binding.record.contents.members) members.push_back(&member);

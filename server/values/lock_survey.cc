@@ -57,8 +57,10 @@ LockSurvey survey_locks(ServerState& store, std::string_view prefix, std::size_t
     for (const auto& [name, binding] : page) {
       const EntryRecord& record = binding->record;
       if (record.kind == EntryKind::kChannel || (key && name != prefix)) continue;
-      const std::span<const Member> members =
-          key ? std::span(&member_of(record, *key), 1) : record.contents.members;
+      const Member appends{.key = "", .storage = {shm::kAppendLock}, .layout = {}};
+      const std::span<const Member> members = key ? std::span(&member_of(record, *key), 1)
+                                              : record.contents.table ? std::span(&appends, 1)
+                                                                      : record.contents.members;
       const shm::Header& header = binding->lease.record().header;
       const auto [known, is_new] = censuses.try_emplace(record.segment);
       if (is_new) known->second = census_of(store, header);

@@ -86,7 +86,17 @@ def test_tcp_never_hands_out_local_handles(remote):
         assert (entry.contents.members[0].shape, entry.contents.members[0].shm_offset) == ([2], 0)
     with refused("PERMISSION_DENIED", "Unix socket"):
         next(tcp.OpenMany(pb.OpenManyRequest(names=["x"]), metadata=TOKEN))
-    for method in ("Allocate", "Commit", "CommitMany", "CreateChannel", "Pin", "Unpin", "Shutdown"):
+    for method in (
+        "Allocate",
+        "Commit",
+        "CommitMany",
+        "CreateChannel",
+        "CreateTable",
+        "GrowTable",
+        "Pin",
+        "Unpin",
+        "Shutdown",
+    ):
         with refused("PERMISSION_DENIED", "Unix socket"):
             getattr(tcp, method)(getattr(pb, method + "Request")(), metadata=TOKEN)
     stream = tcp.Lock(pb.LockRequest(write=["x"]), metadata=TOKEN)
