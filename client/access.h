@@ -28,6 +28,11 @@ struct Access {
   static Store store(std::shared_ptr<StoreImpl> impl) { return Store(std::move(impl)); }
   static Bundle bundle(std::shared_ptr<const BundleImpl> impl) { return Bundle(std::move(impl)); }
   static Channel channel(std::shared_ptr<ChannelImpl> impl) { return Channel(std::move(impl)); }
+  static Table table(std::shared_ptr<TableImpl> impl) { return Table(std::move(impl)); }
+  static const TableImpl& impl(const Table& table) { return *table.impl_; }
+  static const auto& shared_impl(const Table& table) { return table.impl_; }
+  static Rows rows(std::shared_ptr<const RowsImpl> impl) { return Rows(std::move(impl)); }
+  static const RowsImpl& impl(const Rows& rows) { return *rows.impl_; }
   static StagedBundle staged(std::unique_ptr<Staging> staging);
 
   // Takes the locks, and begins writing under those that are for it.

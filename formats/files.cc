@@ -21,7 +21,12 @@ constexpr const char* kSkippedKey = "tensord.skipped";
 
 bool holds_arrays(Format format) { return format == Format::kNpz || format == Format::kHdf5; }
 
-[[noreturn]] void fail_pytorch() {
+[[noreturn]] void fail_needs_python(Format format) {
+  if (holds_a_table(format)) {
+    fail(ErrorCode::kUnsupported,
+         "Arrow and Parquet files need pyarrow, so only tensorctl and the Python package handle "
+         "them");
+  }
   fail(ErrorCode::kUnsupported,
        "PyTorch's checkpoints are pickles, which only tensorctl and the Python package handle");
 }
@@ -33,9 +38,8 @@ std::unique_ptr<Source> open_format(const Located& located, const Skip& skip) {
     case Format::kNpy: return open_npy(located.files.at(0).path);
     case Format::kNpz: return open_npz(located.files.at(0).path, skip);
     case Format::kHdf5: return open_hdf5(located.files.at(0).path, skip);
-    case Format::kPyTorch: break;
+    default: fail_needs_python(located.format);
   }
-  fail_pytorch();
 }
 
 // A source without what is skipped.
@@ -126,7 +130,7 @@ std::unique_ptr<AtomicFile> write_file(const std::string& path, Format format,
     case Format::kNpy: write_npy(file->fd(), tensors.front().view); break;
     case Format::kNpz: write_npz(file->fd(), tensors, std::move(metadata)); break;
     case Format::kHdf5: write_hdf5(*file, tensors, std::move(metadata), has_partial_ties); break;
-    case Format::kPyTorch: fail_pytorch();
+    default: fail_needs_python(format);
   }
   return file;
 }

@@ -27,14 +27,16 @@ constexpr auto kOurFormats = std::to_array<OurFormat>({
     {Format::kNpz, "npz", ".npz "},
     {Format::kHdf5, "hdf5", ".h5 .hdf5 .hdf .he5 "},
     {Format::kPyTorch, "pytorch", ".pt .pth .bin .ckpt .pt.tar .pth.tar "},
+    {Format::kArrow, "arrow", ".arrow .feather .ipc "},
+    {Format::kParquet, "parquet", ".parquet .pq "},
 });
 
-constexpr std::string_view kFormatNames = "safetensors, npy, npz, hdf5 or pytorch";
+constexpr std::string_view kFormatNames = "safetensors, npy, npz, hdf5, pytorch, arrow or parquet";
 
 // The endings of formats that we do not have. A file so named would be trusted to be one.
 constexpr std::string_view kForeignEndings =
     ".gguf .ggml .onnx .ort .pb .tflite .keras .msgpack .mlmodel .engine .pt2 .pte .nemo .dduf "
-    ".pdparams .pkl .pickle .joblib .mat .nc .zarr .fits .rds .parquet .arrow .feather .tfrecord "
+    ".pdparams .pkl .pickle .joblib .mat .nc .zarr .fits .rds .tfrecord "
     ".json .jsonl .yaml .xml .csv .tsv .txt .png .jpg .jpeg .tif .tiff .wav "
     ".zip .tar .tgz .gz .bz2 .xz .zst .lz4 .7z ";
 
@@ -67,7 +69,7 @@ std::optional<std::string_view> ending_among(std::string_view endings, const std
 [[noreturn]] void refuse_foreign(std::string_view what) {
   fail_invalid("it is ", what, what.empty() ? "" : ", ",
                "not a safetensors file, nor of another format that tensord reads: "
-               ".npy, .npz, HDF5, PyTorch's, or an index of shards");
+               ".npy, .npz, HDF5, PyTorch's, Arrow, Parquet, or an index of shards");
 }
 
 bool is_hdf5(int fd) {
@@ -101,6 +103,9 @@ std::optional<Format> format_of(const std::string& path) {
     return is_pytorch_archive(file.get()) ? Format::kPyTorch : Format::kNpz;
   if (start.substr(0, 16).find("\x8a\x0a\x6c\xfc\x9c") != std::string_view::npos)
     return Format::kPyTorch;  // The magic of its first format.
+  if (start.starts_with("PAR1")) return Format::kParquet;
+  // The second is how its streams start.
+  if (start.starts_with("ARROW1") || start.starts_with("\xFF\xFF\xFF\xFF")) return Format::kArrow;
   if (is_hdf5(file.get())) return Format::kHdf5;
   for (const auto& [signature, what] : kForeignSignatures) {
     if (start.starts_with(signature)) refuse_foreign(what);
@@ -146,6 +151,10 @@ Located locate(const std::string& path) {
   const std::string chosen = checkpoint_in(path);
   return with_context(quote(fs::path(chosen).filename().string()),
                       [&] { return locate_file(chosen); });
+}
+
+std::string_view name_of(Format format) {
+  return std::ranges::find(kOurFormats, format, &OurFormat::format)->name;
 }
 
 Format format_to_write(const std::string& path, std::string_view named) {

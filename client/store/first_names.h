@@ -1,4 +1,5 @@
-// For the Python package, which looks at a few names in a store that may have millions.
+// For the Python package and tensorctl, which look at a few names in a store that may have
+// millions.
 #pragma once
 
 #include <tensord/store.h>

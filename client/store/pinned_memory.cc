@@ -28,10 +28,10 @@ std::optional<PinnedRange> take_whole(const shm::Segment& segment) {
 }
 
 // Registering a copy-on-write mapping would copy all of it. A sealed bundle's publisher has one,
-// and so may a field of a channel's slot.
+// and so may a field of a channel's slot. Registering a table would allocate all of its holes.
 bool can_be_pinned(const shm::Segment& segment) {
   return segment.external() == nullptr && segment.home() == shm::Home::kStore &&
-         (segment.access() == MapMode::kReadOnly || !segment.is_sealed());
+         !segment.is_table() && (segment.access() == MapMode::kReadOnly || !segment.is_sealed());
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include "client/bundle/bundle_impl.h"
 #include "client/store/pinned_memory.h"
+#include "client/table/batch.h"
+#include "client/table/table_impl.h"
 #include "os/random.h"
 
 namespace tensord::internal {
@@ -32,6 +34,15 @@ struct SegmentFile {
     }
     header = shm::make_header(random_u64() | 1, static_cast<std::uint32_t>(sizes.size()), end);
     file = memory_file(shm::file_bytes(header));
+    write_at(file.get(), bytes_of(header), 0);
+  }
+
+  // No name stands for it, and whoever polls stale() must not take it for current.
+  explicit SegmentFile(const shm::TableLayout& table)
+      : header(shm::make_header(random_u64() | 1, table.lock_count(), table.data_bytes())),
+        file(memory_file(shm::file_bytes(header))) {
+    header.format_version = shm::kTableFormat;
+    header.retired = shm::kDeleted;
     write_at(file.get(), bytes_of(header), 0);
   }
 
@@ -120,6 +131,24 @@ Bundle private_bundle(std::string_view name, std::uint64_t version, std::span<co
   return make_bundle(
       PrivateStore::get(), name,
       private_copy(EntryKind::kBundle, version, storages, members, std::move(metadata)));
+}
+
+Table private_table(std::string_view name, const Batch& rows, std::uint64_t capacity) {
+  TableSpec spec{{rows.fields().begin(), rows.fields().end()}, capacity};
+  for (const shm::NewValues& column : rows.columns())
+    spec.room_bytes += column.bytes + column.lengths.size() * sizeof(std::int64_t);
+  const SegmentFile segment{shm::TableLayout(spec)};
+  const std::shared_ptr<PrivateStore> store = PrivateStore::get();
+  const auto table = std::make_shared<TableImpl>(store, name, std::move(spec),
+                                                 store->map(segment, MapMode::kReadWrite),
+                                                 store->map(segment, MapMode::kReadOnly));
+  if (const std::uint64_t count = rows.row_count(); count != 0) {
+    // The file gets its pages as they are written.
+    if (const auto needed = table->data.missing_room(rows.columns(), count))
+      table->data.note_present(*needed);
+    table->data.append(rows.columns(), count);
+  }
+  return Access::table(table);
 }
 
 }  // namespace tensord::internal

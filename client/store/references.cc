@@ -1,4 +1,4 @@
-// Handing a tensor or a bundle to another process.
+// Handing a tensor, a bundle, a channel or a table to another process.
 #include "client/store/references.h"
 
 #include <unistd.h>
@@ -6,6 +6,7 @@
 #include "client/bundle/bundle_impl.h"
 #include "client/channel/channel_impl.h"
 #include "client/store/attach.h"
+#include "client/table/table_impl.h"
 #include "os/random.h"
 #include "proto/convert.h"
 #include "reference.pb.h"
@@ -127,6 +128,12 @@ std::string internal::make_reference(const Bundle& bundle, const Route& route) {
   return pin(*impl.store, impl.name, whole, route);
 }
 
+std::string internal::make_reference(const Table& table, const Route& route) {
+  const TableImpl& impl = Access::impl(table);
+  return pin(*impl.store, impl.name,
+             {EntryKind::kTable, 0, impl.append_lock->segment, {{}, {}, {}, impl.spec}}, route);
+}
+
 void internal::drop_references(const Store& store, std::uint64_t carrier) {
   v1::UnpinRequest request;
   request.set_carrier(carrier);
@@ -145,6 +152,15 @@ std::string Bundle::make_reference(Timeout lifetime) const {
 std::string Channel::make_reference(Timeout lifetime) const {
   return pin(*impl_->store, name(), {EntryKind::kChannel, 0, impl_->segment, impl_->contents},
              {lifetime});
+}
+
+std::string Table::make_reference(Timeout lifetime) const {
+  return internal::make_reference(*this, {lifetime});
+}
+
+Table Store::claim_table(const std::string& reference) const {
+  auto [name, attached] = redeem(*impl_, reference, EntryKind::kTable);
+  return make_table(impl_, name, std::move(attached));
 }
 
 Channel Store::claim_channel(const std::string& reference) const {

@@ -15,6 +15,7 @@ struct Route {
 
 TENSORD_API std::string make_reference(const Tensor& tensor, const Route& route);
 TENSORD_API std::string make_reference(const Bundle& bundle, const Route& route);
+TENSORD_API std::string make_reference(const Table& table, const Route& route);
 
 // For a queue that nobody can read any longer.
 TENSORD_API void drop_references(const Store& store, std::uint64_t carrier);

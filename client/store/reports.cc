@@ -52,7 +52,8 @@ std::vector<Entry> StoreImpl::list(std::string_view prefix, std::uint32_t limit)
                          listing.persist(),
                          listing.evictable(),
                          listing.disk_version(),
-                         listing.only_on_disk()});
+                         listing.only_on_disk(),
+                         listing.row_count()});
     }
     request.set_page_token(response.next_page_token());
   } while (limit == 0 && !request.page_token().empty());
@@ -88,7 +89,8 @@ Status StoreImpl::status() {
           response.shm_others_bytes(),
           response.earlier_bytes(),
           response.data_dir(),
-          response.disk_bytes()};
+          response.disk_bytes(),
+          response.table_count()};
 }
 
 LockReport StoreImpl::locks(std::string_view prefix) {

@@ -117,6 +117,7 @@ void internal::check_kind(const Attached& attached, EntryKind wanted, std::strin
   if (attached.kind == wanted) return;
   const std::string remedy = attached.kind == EntryKind::kTensor    ? "use open"
                              : attached.kind == EntryKind::kChannel ? "use channel"
+                             : attached.kind == EntryKind::kTable   ? "use table"
                              : wanted == EntryKind::kTensor
                                  ? "name one of its members as " + quote(str_cat(name, ":KEY"))
                                  : "use bundle";

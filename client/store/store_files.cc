@@ -3,6 +3,7 @@
 
 #include "client/bundle/bundle_impl.h"
 #include "client/bundle/conversion.h"
+#include "client/store/format_to_save.h"
 #include "core/names.h"
 #include "formats/files.h"
 
@@ -48,7 +49,12 @@ std::vector<formats::SavedMember> members_of(const Bundle& bundle) {
 }  // namespace
 
 bool needs_python_to_save(const std::string& path, const std::string& format) {
-  return formats::format_to_write(path, format) == formats::Format::kPyTorch;
+  const formats::Format chosen = formats::format_to_write(path, format);
+  return chosen == formats::Format::kPyTorch || formats::holds_a_table(chosen);
+}
+
+std::string_view internal::format_to_save(const std::string& path, const std::string& format) {
+  return formats::name_of(formats::format_to_write(path, format));
 }
 
 void replace_file(const std::string& path, const std::function<void(int)>& write) {
@@ -67,6 +73,7 @@ std::uint64_t Store::load(std::string_view name, const std::string& path,
       const formats::Located located = formats::locate(path);
       if (located.format == formats::Format::kPyTorch && options.load_pytorch)
         return options.load_pytorch(located.files);
+      if (formats::holds_a_table(located.format) && options.load_table) return options.load_table();
       const std::unique_ptr<Source> source =
           formats::open_source(located, formats::Skip(options.skip));
       for (const std::string& warning : source->warnings)
@@ -97,6 +104,8 @@ void Store::save(std::string_view name, const std::string& path, const SaveOptio
     internal::Attached attached = impl_->open(name, MapMode::kReadOnly, 0, kNoWait);
     if (attached.kind == EntryKind::kChannel)
       fail_invalid("it is a channel, which cannot be saved");
+    if (attached.kind == EntryKind::kTable && !formats::holds_a_table(format))
+      fail_invalid("it is a table, which only Arrow and Parquet hold; use .arrow or .parquet");
     if (attached.kind == EntryKind::kTensor) {
       attached.contents.members.at(0).key = address.key.value_or(address.name);
     } else if (format == formats::Format::kNpy) {

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <numeric>
 #include <thread>
 
@@ -17,6 +18,7 @@
 #include "packed_entry.pb.h"
 #include "proto/convert.h"
 #include "shm/channel/ring_format.h"
+#include "shm/table/table_format.h"
 
 namespace tensord::internal {
 namespace {
@@ -97,8 +99,20 @@ std::optional<Attached> StoreImpl::attach_entry(Message& entry, MapMode access) 
   return attached.segment ? std::optional(std::move(attached)) : std::nullopt;
 }
 
+template <typename Response, typename Request>
+Attached StoreImpl::create_or_open(const char* method, Request& request, double bytes) {
+  for (Response response;;) {
+    request.set_request_id(random_u64());
+    link_.call(method, request, response, {time_to_allocate(bytes)});
+    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite))
+      return std::move(*attached);
+  }
+}
+
 void Attached::check() const {
-  if (kind == EntryKind::kChannel) {
+  if (kind == EntryKind::kTable) {
+    shm::check_table(contents.table.value_or(TableSpec()), segment->header());
+  } else if (kind == EntryKind::kChannel) {
     shm::check_channel(contents, segment->lock_count(), segment->data().size());
   } else {
     check_placement(contents, segment->lock_count(), segment->data().size());
@@ -150,12 +164,32 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
     request.mutable_queue()->set_overflow(static_cast<v1::Overflow>(*options.overflow));
   const double bytes =
       static_cast<double>(storage_bytes(one_slot)) * static_cast<double>(options.slots.value_or(8));
-  for (v1::CreateChannelResponse response;;) {
-    request.set_request_id(random_u64());
-    link_.call("CreateChannel", request, response, {time_to_allocate(bytes)});
-    if (auto attached = attach_entry(response.entry(), MapMode::kReadWrite))
-      return std::move(*attached);
-  }
+  return create_or_open<v1::CreateChannelResponse>("CreateChannel", request, bytes);
+}
+
+Attached StoreImpl::create_table(Name name, const TableSpec& spec) {
+  const shm::TableLayout layout(spec);
+  v1::CreateTableRequest request;
+  request.set_name(std::string(name.value_or("")));
+  proto::encode(spec, *request.mutable_table());
+  return create_or_open<v1::CreateTableResponse>("CreateTable", request,
+                                                 static_cast<double>(layout.data_bytes()));
+}
+
+std::vector<std::uint64_t> StoreImpl::grow_table(const shm::Segment& segment,
+                                                 std::span<const std::uint64_t> needed) {
+  v1::GrowTableRequest request;
+  client::encode(segment, *request.mutable_segment());
+  request.mutable_needed_bytes()->Add(needed.begin(), needed.end());
+  v1::GrowTableResponse response;
+  link_.call("GrowTable", request, response,
+             {time_to_allocate(std::accumulate(needed.begin(), needed.end(), 0.0))});
+  std::vector<std::uint64_t> present(response.present_bytes().begin(),
+                                     response.present_bytes().end());
+  if (!std::ranges::equal(present, needed, std::greater_equal()))
+    fail(ErrorCode::kUnavailable, "the daemon's reply is unreadable");
+  crash_point("a client has grown a table");
+  return present;
 }
 
 Allocated StoreImpl::allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,

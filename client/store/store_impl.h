@@ -101,6 +101,11 @@ class StoreImpl {
   void ping(bool patient);
   Attached create(std::string_view name, const Layout& layout, const CreateOptions& options);
   Attached create_channel(Name name, const Contents& one_slot, const ChannelOptions& options);
+  Attached create_table(Name name, const TableSpec& spec);
+
+  // Returns how many bytes of each of the table's regions have memory, which is at least `needed`.
+  std::vector<std::uint64_t> grow_table(const shm::Segment& segment,
+                                        std::span<const std::uint64_t> needed);
 
   // Without a kind, for an unnamed tensor.
   virtual Allocated allocate(std::optional<EntryKind> kind, std::span<const std::uint64_t> sizes,
@@ -157,6 +162,10 @@ class StoreImpl {
   // Nothing if the memory is gone already.
   template <typename Message>
   std::optional<Attached> attach_entry(Message& entry, MapMode access);
+
+  // For a call that returns a new thing, or the one that has the name already.
+  template <typename Response, typename Request>
+  Attached create_or_open(const char* method, Request& request, double bytes);
 
   std::shared_ptr<const shm::Segment> current_slab(const std::string& place);
 

@@ -160,8 +160,9 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
   const TensorImpl& impl = impl_of(tensor);
   if (impl.readonly()) [[unlikely]] {
     fail(ErrorCode::kPermissionDenied, impl.lock->label(),
-         impl.store->is_private() ? kIsPickledCopy
-                                  : " was opened read-only; open it with readonly set to false");
+         impl.segment().is_table()  ? " is a table's field, whose rows never change; clone() it"
+         : impl.store->is_private() ? kIsPickledCopy
+                                    : " was opened read-only; open it with readonly set to false");
   }
   return {impl.lock.get(), shm::Mode::kWrite, allow_torn, &Access::within(tensor), &impl.layout};
 }
@@ -215,6 +216,9 @@ std::uint64_t Tensor::version() const { return impl_of(*this).lock->storage_lock
 
 std::uint64_t Tensor::wait(std::uint64_t newer_than, Timeout timeout) const {
   const internal::TensorImpl& impl = impl_of(*this);
+  if (impl.segment().is_table())
+    fail_invalid("wait: ", impl.lock->label(),
+                 " is a table's field, which never changes; wait on the table");
   if (impl.readonly() && impl.store->is_private())
     fail_invalid("wait: ", impl.lock->label(), kIsPickledCopy);
   return shm::wait_for_version(*impl.lock, newer_than, timeout);

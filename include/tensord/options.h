@@ -73,6 +73,12 @@ struct ChannelOptions {
   std::optional<Overflow> overflow{};
 };
 
+struct TableOptions {
+  // Makes it a ring of that many rows, whose fields must be fixed. Unset, a new table grows, and an
+  // existing one may have any capacity.
+  std::optional<std::int64_t> capacity{};
+};
+
 // A member that is any view of one of its bundle's storages. Members of one storage are tied: they
 // share its bytes, lock and version.
 struct PlacedMember {
@@ -135,10 +141,12 @@ struct LoadOptions {
   std::optional<std::int64_t> keep{};  // These three are as in PublishOptions.
   std::optional<bool> persist{};
   std::optional<bool> evictable{};
+  // As load_pytorch, for an Arrow or a Parquet file, which becomes a table.
+  std::function<std::uint64_t()> load_table{};
 };
 
 struct SaveOptions {
-  // "safetensors", "npy", "npz", "hdf5" or "pytorch". By default the path's ending decides.
+  // "safetensors", "npy", "npz" or "hdf5". By default the path's ending decides.
   std::string format{};
 };
 

@@ -16,6 +16,7 @@ struct Shard {
   std::vector<std::string> keys{};  // Those that an index puts in it. None without an index.
 };
 
+// It is also so for Arrow and Parquet.
 TENSORD_API bool needs_python_to_save(const std::string& path, const std::string& format = "");
 
 // Has `write` fill a new file through its descriptor, then replaces `path` with it as save() does.

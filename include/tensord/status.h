@@ -25,7 +25,7 @@ struct Entry {
   std::string name;
   EntryKind kind = EntryKind::kTensor;
   std::uint64_t nbytes = 0;
-  std::uint64_t member_count = 0;  // 1 for a tensor, and a channel's fields.
+  std::uint64_t member_count = 0;  // 1 for a tensor, and a channel's or a table's fields.
   DType dtype = DType::kFloat32;   // These two are for a tensor.
   Shape shape;
   std::string device;  // "cpu", or a GPU's UUID.
@@ -37,6 +37,7 @@ struct Entry {
   bool evictable = false;
   std::uint64_t disk_version = 0;  // The one that a reboot would leave, or 0.
   bool only_on_disk = false;       // It takes no memory, and is read back when it is opened.
+  std::uint64_t row_count = 0;     // For a table, whose `nbytes` is all the memory that it takes.
 };
 
 struct GpuStatus {
@@ -96,6 +97,7 @@ struct Status {
   std::uint64_t earlier_bytes = 0;     // The part of used_bytes that is earlier versions.
   std::string data_dir{};              // The daemon's --data-dir, if it has one.
   std::uint64_t disk_bytes = 0;        // The bundles' files there.
+  std::uint64_t table_count = 0;
 };
 
 // One holder's lock on a tensor, or on members of a bundle.

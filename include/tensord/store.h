@@ -4,6 +4,7 @@
 #include <tensord/channel.h>
 #include <tensord/options.h>
 #include <tensord/status.h>
+#include <tensord/table.h>
 #include <tensord/tensor.h>
 
 #include <functional>
@@ -51,6 +52,7 @@ class TENSORD_API Store {
   Tensor claim(const std::string& reference) const;
   Bundle claim_bundle(const std::string& reference) const;
   Channel claim_channel(const std::string& reference) const;
+  Table claim_table(const std::string& reference) const;
 
   // Deletes a name, with its earlier versions and its file. Its holders keep the memory until the
   // last of them has gone.
@@ -104,6 +106,13 @@ class TENSORD_API Store {
 
   // Opens one. The timeout is how long to wait for the name to appear.
   Channel channel(std::string_view name, Timeout timeout = kNoWait) const;
+
+  // Creates a table. If the name is a table already, this opens it, and throws AlreadyExists if it
+  // differs. A ring has all of its memory on return.
+  Table table(Name name, const std::vector<Field>& fields, const TableOptions& options = {}) const;
+
+  // Opens one. The timeout is how long to wait for the name to appear.
+  Table table(std::string_view name, Timeout timeout = kNoWait) const;
 
   // Reports each change to a name with the prefix, in order, until `on_event` returns false. No
   // change after `on_ready` is missed silently: falling far behind throws Conflict.

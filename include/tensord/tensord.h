@@ -13,4 +13,5 @@
 #include <tensord/pending_lock.h>
 #include <tensord/settings.h>
 #include <tensord/store.h>
+#include <tensord/table.h>
 #include <tensord/tensor.h>
