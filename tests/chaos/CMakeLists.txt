@@ -1,4 +1,4 @@
-add_executable(chaos main.cc workers.cc)
+add_executable(chaos appender.cc main.cc workers.cc)
 target_link_libraries(chaos PRIVATE tensord_test_processes)
 target_compile_definitions(chaos PRIVATE TENSORD_CHAOS_WORKERS="${CMAKE_CURRENT_SOURCE_DIR}/workers.py")
 
@@ -23,5 +23,6 @@ tensord_plant(MappedMemoryLooksUnused "changed|not whole|not zeros|freed|before 
 tensord_plant(AStopLooksOrdinary "a torn tensor was not reported")
 tensord_plant(AWriteIsOutsideItsGuard "a transfer was half made")
 tensord_plant(ABatchGoesOneByOne "only some names of a batch")
+tensord_plant(AnAppendGoesRowByRow "only some rows of an append")
 tensord_plant(TwoAddressesShowOnePage "bytes changed hands")
 tensord_plant(AHoleFreesNothing "small tensors are leaked" --seconds 0 --hang-seconds 10)

@@ -124,8 +124,9 @@ class Supervisor {
               << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
               << " steps, " << model_.repairs << " torn tensors repaired, " << model_.redeliveries
-              << " messages redelivered, " << model_.batches << " batches, "
-              << model_.undone_transfers << " transfers undone. Nothing was broken or leaked.\n";
+              << " messages redelivered, " << model_.batches << " batches, " << model_.appends
+              << " appends, " << model_.undone_transfers
+              << " transfers undone. Nothing was broken or leaked.\n";
   }
 
  private:

@@ -21,16 +21,17 @@ enum class Role {
   kBatcher,
   kHoarder,
   kBanker,
+  kAppender,
   kPython,  // workers.py has a role for each such place.
 };
 
 inline constexpr std::array kRoles = {
-    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader,  Role::kForker,
-    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,   Role::kSender,
-    Role::kSender,    Role::kReceiver,  Role::kReceiver,   Role::kBatcher, Role::kBatcher,
-    Role::kHoarder,   Role::kBanker,    Role::kBanker,     Role::kPython,  Role::kPython,
-    Role::kPython};
-inline constexpr std::size_t kFirstPython = 18;
+    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader,   Role::kForker,
+    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,    Role::kSender,
+    Role::kSender,    Role::kReceiver,  Role::kReceiver,   Role::kBatcher,  Role::kBatcher,
+    Role::kHoarder,   Role::kBanker,    Role::kBanker,     Role::kAppender, Role::kAppender,
+    Role::kPython,    Role::kPython,    Role::kPython};
+inline constexpr std::size_t kFirstPython = 20;
 
 // Each has one value all over, which every write raises.
 inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
@@ -75,6 +76,12 @@ struct Model {
   std::atomic<std::int64_t> open_transfer;
   std::atomic<std::uint64_t> undone_transfers;
 
+  // Each append draws a number. The rest are the most rows that were acknowledged: of the ring, and
+  // of each growing table, by the number of its first append.
+  std::atomic<std::int64_t> appends;
+  std::atomic<std::int64_t> ring_rows;
+  std::array<std::atomic<std::int64_t>, 1 << 27> log_rows;
+
   std::array<std::atomic<std::uint64_t>, kRoles.size()> steps;
   std::atomic<std::uint64_t> repairs;
   std::atomic<std::uint64_t> redeliveries;
@@ -92,5 +99,11 @@ struct Model {
   std::atomic<std::int64_t> messages;
   std::array<std::atomic<std::uint8_t>, 1 << 28> history;
 };
+
+template <typename T>
+void raise_to(std::atomic<T>& cell, T value) {
+  for (T seen = cell; seen < value && !cell.compare_exchange_weak(seen, value);) {
+  }
+}
 
 }  // namespace tensord::chaos

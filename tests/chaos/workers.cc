@@ -11,6 +11,7 @@
 #include <random>
 #include <thread>
 
+#include "tests/chaos/appender.h"
 #include "tests/support/process.h"
 
 namespace tensord::chaos {
@@ -44,12 +45,6 @@ bool is_planted(std::string_view fault) {
   return planted != nullptr && planted == fault;
 }
 
-template <typename T>
-void raise_to(std::atomic<T>& cell, T value) {
-  for (T seen = cell; seen < value && !cell.compare_exchange_weak(seen, value);) {
-  }
-}
-
 std::int64_t uniform_value(std::span<const std::int64_t> values, const char* complaint) {
   require(std::count(values.begin(), values.end(), values[0]) == std::ssize(values), complaint);
   return values[0];
@@ -69,7 +64,12 @@ auto unless(ErrorCode code, const Action& action) -> std::optional<decltype(acti
 class Worker {
  public:
   Worker(const Store& store, Model& model, std::size_t place, Life life, std::uint64_t seed)
-      : store_(store), model_(model), place_(place), life_(life), random_(seed) {}
+      : store_(store),
+        model_(model),
+        place_(place),
+        life_(life),
+        random_(seed),
+        appender_(store, model, seed + 1) {}
 
   void step(Role role) {
     switch (role) {
@@ -84,6 +84,8 @@ class Worker {
       case Role::kBatcher: return pick(2) == 0 ? put_batch() : open_batch();
       case Role::kHoarder: return pick(16) == 0 ? hoard_beside_a_child() : hoard();
       case Role::kBanker: return pick(4) == 0 ? audit() : transfer();
+      case Role::kAppender:
+        return pick(4) == 0 ? check_tables() : appender_.append(is_planted("AnAppendGoesRowByRow"));
       case Role::kPython: break;
     }
   }
@@ -304,6 +306,11 @@ class Worker {
     require(sum_of("transfers") >= acknowledged, "an acknowledged transfer was lost");
   }
 
+  void check_tables() {
+    appender_.check_log();
+    appender_.check_ring();
+  }
+
   void consume(const Message& message) {
     const std::int64_t id =
         uniform_value(message.span<const std::int64_t>(), "a message was half-written");
@@ -446,6 +453,7 @@ class Worker {
   std::size_t place_;
   Life life_;
   std::mt19937_64 random_;
+  Appender appender_;
   std::array<Tensor, kCounters.size()> tensors_;
   std::array<Tensor, kCounters.size()> readonly_;
   std::optional<Bundle> state_;
@@ -496,6 +504,7 @@ void check_outcome(const Store& store, Model& model) {
   worker.change_own_name();
   worker.open_batch();
   worker.audit();
+  worker.check_tables();
   worker.channel().close_send();
   while (const std::optional<Message> message = worker.channel().next()) worker.consume(*message);
   for (std::int64_t id = 0; id < model.messages; ++id)
