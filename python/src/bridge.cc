@@ -46,6 +46,12 @@ void raise_wrong_type(const char* what, const char* expected, nb::handle value) 
         std::string(what) + " must be " + expected + ", not " + nb::inst_name(value).c_str());
 }
 
+void raise_in_context(const std::string& context, nb::python_error& error) {
+  if (!error.matches(package_attribute("tensord._errors", "Error"))) throw std::move(error);
+  raise(nb::str(error.type().attr("__name__")).c_str(),
+        context + ": " + nb::str(error.value()).c_str());
+}
+
 void register_error_translator() {
   nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
     try {
@@ -151,6 +157,31 @@ std::vector<MemberSpec> to_specs(const nb::dict& layout) {
     specs.push_back({to_text(key, "each key"), to_integers(nb::handle(spec[0]), "the shape"),
                      to_dtype(spec[1])});
   return specs;
+}
+
+Field to_field(nb::handle field) {
+  std::string key = to_text(field[0], "each key");
+  const nb::object shape = field[1];
+  const nb::object dtype = field[2];
+  if (dtype.is(nb::str("").type())) return Field::text(std::move(key));
+  if (dtype.is(nb::bytes("").type())) return Field::bytes(std::move(key));
+  if (nb::len(shape) == 0 || !shape[0].is_none())
+    return Field::fixed(std::move(key), to_integers(nb::handle(shape), "each size"),
+                        to_dtype(dtype));
+  const nb::object rest = shape[nb::slice(nb::int_(1), nb::none(), nb::none())];
+  return Field::variable(std::move(key), to_dtype(dtype),
+                         to_integers(nb::handle(rest), "each later size"));
+}
+
+nb::tuple from_field(const Field& field) {
+  const nb::str key(field.key.data(), field.key.size());
+  if (!field.has_numbers()) {
+    return nb::make_tuple(key, nb::tuple(),
+                          field.kind == FieldKind::kText ? key.type() : nb::bytes("").type());
+  }
+  const nb::tuple first =
+      field.kind == FieldKind::kVariable ? nb::make_tuple(nb::none()) : nb::tuple();
+  return nb::make_tuple(key, first + to_tuple(field.shape), to_string(field.dtype).data());
 }
 
 std::optional<Scalar> try_scalar(nb::handle value) {

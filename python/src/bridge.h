@@ -20,6 +20,21 @@ inline auto any(const char* name) { return nb::arg(name).none(); }
 [[noreturn]] void raise_wrong_type(const char* what, const char* expected, nb::handle value);
 void register_error_translator();
 
+// Raises it again with that before its message, if it is one of ours.
+[[noreturn]] void raise_in_context(const std::string& context, nb::python_error& error);
+
+// As with_context() in the library, but also for our errors in Python.
+template <typename Context, typename Body>
+decltype(auto) in_context(const Context& context, const Body& body) {
+  try {
+    return body();
+  } catch (const Error& error) {
+    throw Error(error.code(), std::string(context()) + ": " + error.what());
+  } catch (nb::python_error& error) {
+    raise_in_context(context(), error);
+  }
+}
+
 // Sets Python's error from the exception that is being handled.
 void set_current_error() noexcept;
 
@@ -67,6 +82,11 @@ inline std::optional<std::string> to_name(nb::handle name) {
 // From a dict of (shape, dtype).
 std::vector<MemberSpec> to_specs(const nb::dict& layout);
 
+// Between a field and (key, shape, dtype). A variable shape begins with None. Text and bytes have
+// no shape, and str or bytes for a dtype.
+Field to_field(nb::handle field);
+nb::tuple from_field(const Field& field);
+
 inline std::optional<Device> to_optional_device(nb::handle name) {
   return name.is_none() ? std::nullopt : std::optional<Device>(to_text(name, "the device"));
 }
@@ -110,6 +130,7 @@ void bind_ops(nb::module_& module, TensorClass& tensor);
 void bind_locks(nb::module_& module, TensorClass& tensor);
 void bind_bundles(nb::module_& module, nb::class_<Store>& connection);
 void bind_channels(nb::module_& module, nb::class_<Store>& connection);
+void bind_tables(nb::module_& module, nb::class_<Store>& connection);
 void bind_feeds(nb::module_& module, nb::class_<Store>& connection);
 void bind_reports(nb::class_<Store>& connection);
 void bind_store(nb::module_& module, TensorClass& tensor);

@@ -9,6 +9,7 @@
 #include "client/bundle/keys.h"
 #include "client/bundle/private_copies.h"
 #include "client/bundle/uncleared.h"
+#include "client/store/format_to_save.h"
 #include "python/src/argument.h"
 #include "python/src/exports.h"
 #include "python/src/new_array.h"
@@ -139,7 +140,7 @@ Bundle get_or_publish(const Store& store, Handle name, const nb::callable& publi
 }
 
 // Returns the version and the warnings. A PyTorch checkpoint is left to the caller, who gets a list
-// of its files, each as (path, keys).
+// of its files, each as (path, keys). So is a table's file, for which it returns None.
 nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle device, Handle dtype,
                 Handle sharing, const nb::list& skip, Handle atomic, Handle undo_bytes,
                 const nb::tuple& retention) {
@@ -156,11 +157,17 @@ nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle d
     pickles = files;
     return std::uint64_t{0};
   };
+  bool is_table = false;
+  options.load_table = [&] {
+    is_table = true;
+    return std::uint64_t{0};
+  };
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   const std::uint64_t version =
       call(Work::kLong, [&, text = to_text(name, "the name"), file = to_bytes(path)] {
         return store.load(text, file, options);
       });
+  if (is_table) return nb::none();
   if (!pickles) return nb::make_tuple(version, warnings);
   nb::list files;
   for (const Shard& file : *pickles) files.append(nb::make_tuple(from_bytes(file.path), file.keys));
@@ -234,8 +241,8 @@ void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
     call(Work::kLong,
          [&, file = to_bytes(path)] { replace_file(file, [&](int fd) { call_back(write, fd); }); });
   });
-  module.def("needs_python_to_save", [](const nb::bytes& path, Handle format) {
-    return needs_python_to_save(to_bytes(path), to_text(format, "the format"));
+  module.def("format_to_save", [](const nb::bytes& path, Handle format) {
+    return internal::format_to_save(to_bytes(path), to_text(format, "the format"));
   });
 }
 

@@ -149,8 +149,9 @@ nb::object Export::shared(const Tensor& tensor) {
   const auto found = by_address.find(storage.data_ptr());
   if (found == by_address.end() || storage.numel() == 0)
     return make_export(std::move(storage), nullptr);
-  // On a GPU, read-only and writable handles have one address.
-  if (!storage.readonly()) found->second->storage_ = std::move(storage);
+  // On a GPU, read-only and writable handles have one address. A table's field grows at its own.
+  if (!storage.readonly() || storage.numel() > found->second->storage_.numel())
+    found->second->storage_ = std::move(storage);
   return nb::find(found->second);
 }
 

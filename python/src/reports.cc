@@ -16,11 +16,12 @@ nb::list list(const Store& store, nb::handle prefix, std::uint32_t limit) {
   };
   nb::list rows;
   for (const Entry& entry : call(Work::kLong, fetch)) {
-    rows.append(nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
-                               entry.dtype == DType{} ? "" : to_string(entry.dtype),
-                               to_tuple(entry.shape), entry.device, entry.lost, entry.atomic,
-                               entry.undo_bytes, entry.keep, entry.persist, entry.evictable,
-                               entry.disk_version, entry.only_on_disk));
+    rows.append(
+        nb::make_tuple(entry.name, to_string(entry.kind), entry.nbytes,
+                       entry.dtype == DType{} ? "" : to_string(entry.dtype), to_tuple(entry.shape),
+                       entry.device, entry.lost, entry.atomic, entry.undo_bytes, entry.keep,
+                       entry.persist, entry.evictable, entry.disk_version, entry.only_on_disk,
+                       entry.kind == EntryKind::kTable ? nb::cast(entry.row_count) : nb::none()));
   }
   return rows;
 }
@@ -64,7 +65,7 @@ nb::tuple status(const Store& store) {
                         s.channel_count, s.segment_count, s.deleted_bytes, s.store_id, gpus,
                         holder_rows(s.holders), s.pinned_bytes, s.description_bytes, s.daemon_bytes,
                         s.catalog_bytes, s.shm_free_bytes, s.shm_others_bytes, s.disk_bytes,
-                        s.earlier_bytes, from_bytes(s.data_dir));
+                        s.earlier_bytes, from_bytes(s.data_dir), s.table_count);
 }
 
 }  // namespace

@@ -155,6 +155,7 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   nb::class_<Store> connection(module, "Connection");
   bind_bundles(module, connection);
   bind_channels(module, connection);
+  bind_tables(module, connection);
   bind_feeds(module, connection);
   bind_reports(connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
