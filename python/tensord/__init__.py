@@ -46,6 +46,7 @@ from tensord._pretrained import from_pretrained
 from tensord._reports import Entry, GpuStatus, HeldLock, Holder, LockReport, Status
 from tensord._sharing import share_memory_
 from tensord._store import Store, connect, temporary
+from tensord._table import Table
 from tensord._views import handle
 
 __version__: str = _native.version
@@ -78,6 +79,7 @@ __all__ = [
     "StagedBundle",
     "Status",
     "Store",
+    "Table",
     "Tensor",
     "Timeout",
     "Torn",

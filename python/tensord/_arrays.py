@@ -89,7 +89,7 @@ def describe(value: object, wanted: str | None, exactly: bool = False) -> Tensor
     if isinstance(value, Tensor) or type(value) is Description:
         return value
     if type(value) is np.ndarray:  # The usual case, ahead of slower questions.
-        return _describe_numpy(value, name_of(value.dtype))
+        return describe_numpy(value, name_of(value.dtype))
     if is_torch(value):
         return _describe_torch(value)
     if not (is_list(value) or is_number(value)):
@@ -117,6 +117,16 @@ def describe_member(value: object, key: str) -> Tensor | Description:
 def describe_message(value: Any, dtype: str) -> Tensor | Description:
     """What is copied into a slot of that dtype. A list takes the dtype if its numbers will do."""
     return describe(value.tensor if isinstance(value, Message) else value, dtype, True)
+
+
+def describe_rows(value: object, _detail: None) -> Tensor | Description:
+    """For a table. A list gets a dtype that keeps its values, for the library to check."""
+    if isinstance(value, np.generic):
+        return describe(np.asarray(value), None)
+    if not is_list(value) or type(value) is Description:
+        return describe(value, None)
+    listed = Listed(value, read_array)
+    return _describe_listed(listed, listed.dtype(wide=True))
 
 
 def describe_index(value: object) -> Tensor | Description:
@@ -155,7 +165,7 @@ def _operand_dtype(listed: Listed, dtype: str, use: str) -> str:
 
 
 def _describe_listed(listed: Listed, dtype: str) -> Description:
-    return _describe_numpy(listed.to_array(dtype), dtype)
+    return describe_numpy(listed.to_array(dtype), dtype)
 
 
 def read_array(item: Any) -> tuple[NDArray[Any], str]:
@@ -178,7 +188,7 @@ def _describe_array(value: object) -> Description:
         array = read_interface(value)
         return Description(value, array.address, array.dtype, array.shape, array.strides, True)
     values = value if isinstance(value, np.ndarray) else _as_array(value)
-    return _describe_numpy(values, _dtype_of_numpy(values))
+    return describe_numpy(values, _dtype_of_numpy(values))
 
 
 def _as_array(value: Any) -> NDArray[Any]:
@@ -202,7 +212,7 @@ def _dtype_of_numpy(array: NDArray[Any] | np.generic) -> str:
     return dtype
 
 
-def _describe_numpy(array: NDArray[Any], dtype: str) -> Description:
+def describe_numpy(array: NDArray[Any], dtype: str) -> Description:
     width = array.itemsize
     if not (array.dtype.isnative and array.flags.aligned) or any(s % width for s in array.strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")

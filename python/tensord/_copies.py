@@ -1,6 +1,6 @@
 """Pickling and copying by value.
 
-The names and arguments of load_tensor and load_bundle are in users' files, so they must stay.
+The names and arguments of the load_ functions are in users' files, so they must stay.
 """
 
 from __future__ import annotations
@@ -10,8 +10,10 @@ import math
 from collections import OrderedDict
 from typing import Any
 
+import numpy as np
+
 import tensord
-from tensord import _native, _queues
+from tensord import _columns, _imports, _native, _queues
 from tensord._cuda import wait_for_torch
 from tensord._manifest import take_apart
 from tensord._native import Tensor
@@ -58,6 +60,47 @@ def load_bundle(
     metadata: dict[str, str],
 ) -> tensord.Bundle:
     return tensord.Bundle(_native.private_bundle(name, version, data, members, metadata))
+
+
+def reduce_table(table: tensord.Table) -> Any:
+    """Its rows at one moment."""
+    if _is_for_torch_save():
+        with _imports.lock:
+            from tensord import _collate
+        columns = _collate.as_torch(table[:])
+        return OrderedDict, (), None, None, iter(columns.items())
+    buffers = [
+        (values.tobytes(), None if offsets is None else offsets.tobytes())
+        for values, offsets in table._handle.buffers()
+    ]
+    return load_table, (table.name or "", table._handle.fields(), table.capacity or 0, buffers)
+
+
+def load_table(
+    name: str,
+    fields: list[tuple[Any, ...]],
+    capacity: int,
+    buffers: list[tuple[bytes, bytes | None]],
+) -> tensord.Table:
+    arrays = [
+        (
+            np.frombuffer(values, "uint8"),
+            None if offsets is None else np.frombuffer(offsets, "int64"),
+        )
+        for values, offsets in buffers
+    ]
+    columns = _columns.from_buffers(fields, arrays)
+    return tensord.Table(_native.private_table(name, fields, capacity, columns))
+
+
+def clone_table(table: tensord.Table) -> tensord.Table:
+    """An unnamed copy in the same store. What is in no store never changes, and needs none."""
+    source = table._handle
+    if not source.connection.socket:
+        return table
+    clone = source.connection.create_table(None, source.fields(), source.capacity)
+    clone.append(_columns.from_buffers(source.fields(), source.buffers()), None)
+    return tensord.Table(clone)
 
 
 def clone_bundle(bundle: tensord.Bundle) -> tensord.Bundle:

@@ -114,6 +114,10 @@ def decode(encoded: NDArray[Any], name: str) -> NDArray[Any]:
     return np.frombuffer(floats, "float32").reshape(encoded.shape)
 
 
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return from_ml_dtypes(name) if name in NOT_IN_NUMPY else np.dtype(name)
+
+
 def from_ml_dtypes(name: str) -> np.dtype[Any]:
     """NumPy's dtype for one of NOT_IN_NUMPY."""
     if name in _PACKED:

@@ -12,7 +12,9 @@ from _thread import RLock  # Importing threading would add a millisecond to `imp
 
 from tensord._errors import Unsupported
 
-LEAST_TORCH = (2, 4)  # As in pyproject.toml.
+# As in pyproject.toml.
+LEAST_TORCH = (2, 4)
+LEAST_PYARROW = 18
 
 lock = RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -26,7 +28,7 @@ def require_torch(what: str) -> None:
     import takes. So it waits for this import earlier, in an audit hook.
     """
     if "torch" not in sys.modules:
-        _watch_forks()
+        _watch_forks("torch")
     try:
         import torch
     except ImportError as error:
@@ -34,6 +36,21 @@ def require_torch(what: str) -> None:
     if torch_version() < LEAST_TORCH:
         least = ".".join(map(str, LEAST_TORCH))
         raise Unsupported(f"{what} needs PyTorch {least} or later, not {torch.__version__}")
+
+
+@functools.cache
+def require_pyarrow() -> None:
+    """Imports pyarrow, or raises Unsupported. Not for under `lock`, likewise."""
+    if "pyarrow" not in sys.modules:
+        _watch_forks("pyarrow")
+    try:
+        import pyarrow
+    except ImportError as error:
+        raise Unsupported(f"Arrow and Parquet need pyarrow: {error}") from error
+    if int(pyarrow.__version__.partition(".")[0]) < LEAST_PYARROW:
+        raise Unsupported(
+            f"tensord needs pyarrow {LEAST_PYARROW} or later, not {pyarrow.__version__}"
+        )
 
 
 def torch_version() -> tuple[int, ...]:
@@ -50,10 +67,10 @@ def import_torch_hooks() -> None:
 
 
 @functools.cache
-def _watch_forks() -> None:
+def _watch_forks(package: str) -> None:
     def finish_importing(event: str, _arguments: object) -> None:
         if event in ("os.fork", "os.forkpty"):
-            with contextlib.suppress(Exception):  # The thread that wanted PyTorch is told.
-                import torch  # noqa: F401
+            with contextlib.suppress(Exception):  # The thread that wanted it is told.
+                __import__(package)
 
     sys.addaudithook(finish_importing)

@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     from tensord._channel import Channel
     from tensord._native import Tensor
     from tensord._store import Store
+    from tensord._table import Table
 
 _MOST_COMPLETIONS = 2000
 
 
-def item(store: Store, name: str) -> Tensor | Bundle | Channel:
+def item(store: Store, name: str) -> Tensor | Bundle | Channel | Table:
     if not isinstance(name, str):
         raise WrongType(f"a store is indexed by a name, not by {type(name).__name__}")
     if ":" in name:
@@ -29,14 +30,16 @@ def item(store: Store, name: str) -> Tensor | Bundle | Channel:
             return store.open(name)
         except PermissionDenied:  # Its bundle is sealed.
             return store.open(name, readonly=True)
-    kind = _kind_of(store, name)
+    kind = kind_of(store, name)
     while True:
         try:
             if kind == "bundle":
                 return store.bundle(name)
+            if kind == "table":
+                return store.table(name)
             return store.channel(name) if kind == "channel" else store.open(name)
         except InvalidArgument:
-            before, kind = kind, _kind_of(store, name)
+            before, kind = kind, kind_of(store, name)
             if kind == before:  # Otherwise the name has just been given to another kind.
                 raise
 
@@ -46,7 +49,7 @@ def _entry(store: Store, name: str) -> _reports.Entry | None:
     return first[0] if first and first[0].name == name else None
 
 
-def _kind_of(store: Store, name: str) -> str | None:
+def kind_of(store: Store, name: str) -> str | None:
     entry = _entry(store, name)
     return entry.kind if entry else None
 

@@ -72,6 +72,14 @@ def reduce_bundle(bundle: tensord.Bundle) -> Any:
     return tensord._bundle._claim, (socket, reference)
 
 
+def reduce_table(table: tensord.Table) -> Any:
+    socket = table._handle.connection.socket
+    if not socket:
+        return table.__reduce__()
+    reference = table._handle.reference(_lifetime, *_queues.route(socket))
+    return tensord._table._claim, (socket, reference)
+
+
 @functools.lru_cache(maxsize=8)
 def connection_to(socket: bytes) -> _native.Connection:
     return _native.connect(socket, 10)
@@ -84,5 +92,6 @@ def claim(socket: bytes, reference: bytes) -> Tensor:
 
 def teach_multiprocessing() -> None:
     ForkingPickler.register(Tensor, reduce_tensor)
+    ForkingPickler.register(tensord.Table, reduce_table)
     for kind in (tensord.Bundle, tensord.StagedBundle):
         ForkingPickler.register(kind, reduce_bundle)

@@ -18,11 +18,12 @@ class Entry:
     If it is `atomic`, `undo_bytes` is the most that one write may change.
     `keep`, `persist` and `evictable` are as publish() set them. `disk_version` is the one that a
     reboot would leave, or 0. What is `only_on_disk` takes no memory until it is opened.
+    A table has a `row_count`, and its `nbytes` is all the memory that it takes.
     If only a newer library knows its kind, that is "unknown"; if its dtype, that is None.
     """
 
     name: str
-    kind: Literal["tensor", "bundle", "channel", "unknown"]
+    kind: Literal["tensor", "bundle", "channel", "table", "unknown"]
     nbytes: int
     dtype: DType | None
     shape: tuple[int, ...] | None
@@ -35,6 +36,7 @@ class Entry:
     evictable: bool = False
     disk_version: int = 0
     only_on_disk: bool = False
+    row_count: int | None = None
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,7 @@ class Status:
     disk_bytes: int = field(default=0, compare=False)
     earlier_bytes: int = 0
     data_dir: str | None = None
+    table_count: int = 0
 
 
 def entries(connection: Connection, prefix: str, limit: int = 0) -> list[Entry]:
@@ -149,7 +152,8 @@ def status(connection: Connection) -> Status:
     fields = connection.status()
     gpus = tuple(GpuStatus(*gpu) for gpu in fields[13])
     largest = tuple(Holder(*row) for row in fields[14])
-    return Status(*fields[:13], gpus, largest, *fields[15:23], os.fsdecode(fields[23]) or None)
+    folder = os.fsdecode(fields[23]) or None
+    return Status(*fields[:13], gpus, largest, *fields[15:23], folder, fields[24])
 
 
 def locks(connection: Connection, prefix: str) -> LockReport:

@@ -13,13 +13,22 @@ import numpy as np
 from tensord import _feeds, _imports, _lookup, _native, _reports
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel
+from tensord._columns import parse_fields
 from tensord._cuda import device_name
 from tensord._dtypes import name_of
-from tensord._errors import AlreadyExists, Conflict, InvalidArgument, WrongType, context
+from tensord._errors import (
+    AlreadyExists,
+    Conflict,
+    InvalidArgument,
+    Unsupported,
+    WrongType,
+    context,
+)
 from tensord._feeds import Follower, Watch
 from tensord._latest import Latest
 from tensord._native import Tensor
 from tensord._reports import Entry, Holder, LockReport, Status
+from tensord._table import Table
 from tensord._views import handle
 
 if TYPE_CHECKING:
@@ -27,6 +36,7 @@ if TYPE_CHECKING:
 
     from tensord._dtypes import DTypeLike
     from tensord._state import Flattened
+    from tensord._table import FieldSpec
 
     Layout = Mapping[str, tuple[int | Sequence[int], DTypeLike]]
 
@@ -452,6 +462,26 @@ class Store:
             raise InvalidArgument("a new channel needs a shape or fields")
         return Channel(self._connection.open_channel(name, timeout))
 
+    def table(
+        self,
+        name: str | None,
+        fields: Mapping[str, FieldSpec] | None = None,
+        capacity: int | None = None,
+        timeout: float | None = 0,
+    ) -> Table:
+        """A table with those `fields`, which grows, or else keeps its newest `capacity` rows.
+
+        `fields` maps each key to (shape, dtype), str or bytes. A shape of None, or one that begins
+        with None, has a length of its own in each row. An existing table is opened, and raises
+        AlreadyExists if it differs. Without `fields` it only opens, and a timeout waits for the
+        name to appear.
+        """
+        if fields is not None:
+            return Table(self._connection.create_table(name, parse_fields(fields), capacity))
+        if name is None or capacity is not None:
+            raise InvalidArgument("a new table needs fields")
+        return Table(self._connection.open_table(name, timeout))
+
     def load(
         self,
         name: str,
@@ -469,10 +499,11 @@ class Store:
     ) -> int:
         """Creates or replaces the name from a file or a model's folder. Returns its version.
 
-        A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles,
-        whose floating-point tensors `dtype` converts. The content decides the format. An entry
-        that cannot be kept is Unsupported, unless `skip` has its key or one above it. `atomic` and
-        `undo_bytes` are as for stage(), and `keep`, `persist` and `evictable` as for publish().
+        A .npy file is a tensor. safetensors, .npz, HDF5 and PyTorch's checkpoints are bundles, and
+        Arrow and Parquet tables, whose floats `dtype` converts. The content decides the format. An
+        entry that cannot be kept is Unsupported, unless `skip` has its key or one above it.
+        `atomic` and `undo_bytes` are as for stage(), and `keep`, `persist` and `evictable` as for
+        publish().
         """
         with _imports.lock:
             from tensord import _notes
@@ -485,6 +516,16 @@ class Store:
         loaded = self._connection.load(
             name, file, where, floats, cuda_sharing, keys, atomic, undo_bytes, retention
         )
+        if loaded is None:
+            with context(f"load {name!r}: {os.fsdecode(file)!r}"):
+                if where != "cpu" or atomic or keep not in (None, 1) or persist or evictable:
+                    raise Unsupported(
+                        "it is a table, which takes no device, atomic, keep, persist or evictable"
+                    )
+                _imports.require_pyarrow()
+                with _imports.lock:
+                    from tensord import _table_files
+                return _table_files.read(self._connection, file, floats, keys).give_name(name)
         if isinstance(loaded, list):
             with context(f"load {name!r}: {os.fsdecode(file)!r}"):
                 _imports.require_torch("a checkpoint of PyTorch's")
@@ -502,21 +543,32 @@ class Store:
     def save(self, name: str, path: str | os.PathLike[str], *, format: str | None = None) -> None:
         """Writes a consistent snapshot, which replaces the file whole or not at all.
 
-        The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors. `format`
-        overrules it: "safetensors", "npy", "npz", "hdf5" or "pytorch".
+        The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors, and for a table
+        .arrow or .parquet. `format` overrules it: "safetensors", "npy", "npz", "hdf5", "pytorch",
+        "arrow" or "parquet".
         """
         file = _path_bytes(path, "the file")
-        if not _native.needs_python_to_save(file, format or ""):
-            self._connection.save(name, file, format or "")
+        chosen = _native.format_to_save(file, format or "")
+        if chosen not in ("pytorch", "arrow", "parquet"):
+            self._connection.save(name, file, chosen)
             return
-        _imports.require_torch("a checkpoint of PyTorch's")
-        with _imports.lock:
-            from tensord import _pytorch_files
-        is_bundle = isinstance(name, str) and any(
-            entry.kind == "bundle" and entry.name == name for entry in self.list(name)
-        )
-        source = self.bundle(name) if is_bundle else self.open(name, readonly=True)
+        kind = _lookup.kind_of(self, name) if isinstance(name, str) else None
         with context(f"save {name!r}: {os.fsdecode(file)!r}"):
+            if kind is not None and (kind == "table") == (chosen == "pytorch"):
+                raise InvalidArgument(
+                    f"it is a {kind}, but tables go only in Arrow and Parquet, "
+                    "which hold nothing else"
+                )
+            if chosen != "pytorch":
+                _imports.require_pyarrow()
+                with _imports.lock:
+                    from tensord import _table_files
+                _table_files.write(self.table(name)._handle, file, chosen)
+                return
+            _imports.require_torch("a checkpoint of PyTorch's")
+            with _imports.lock:
+                from tensord import _pytorch_files
+            source = self.bundle(name) if kind == "bundle" else self.open(name, readonly=True)
             _pytorch_files.write(source, file)
 
     def pull(
@@ -602,7 +654,7 @@ class Store:
         return self._connection.contains(name)
 
     def __getitem__(self, name: str) -> Any:
-        """What open(), bundle() or channel() gives. A sealed bundle's member is read-only."""
+        """What open(), bundle(), channel() or table() gives, for NAME or NAME:KEY."""
         return _lookup.item(self, name)
 
     def __setitem__(self, name: str, value: Tensor) -> None:
