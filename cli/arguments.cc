@@ -109,4 +109,13 @@ Tensor apply_slice(Tensor tensor, const std::string& text) {
   return tensor;
 }
 
+Rows apply_slice(const Table& table, const std::string& text) {
+  if (text.empty()) return table.rows();
+  const std::vector<std::string> bounds = split(without_brackets(text), ':');
+  if (bounds.size() == 1) return table.gather(std::vector{parse_integer(bounds[0])});
+  if (bounds.size() != 2) throw UsageError("a table's slice is one index, or START:STOP");
+  return table.rows(bounds[0].empty() ? 0 : parse_integer(bounds[0]),
+                    bounds[1].empty() ? Tensor::kEnd : parse_integer(bounds[1]));
+}
+
 }  // namespace tensord::cli

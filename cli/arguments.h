@@ -33,4 +33,7 @@ Shape parse_shape(const std::string& text);
 // Applies Python's indexing, such as "0,2:10:2".
 Tensor apply_slice(Tensor tensor, const std::string& text);
 
+// For one index, or START:STOP.
+Rows apply_slice(const Table& table, const std::string& text);
+
 }  // namespace tensord::cli

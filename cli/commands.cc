@@ -11,6 +11,7 @@
 #include "cli/python_helper.h"
 #include "cli/report.h"
 #include "cli/values.h"
+#include "client/store/first_names.h"
 #include "core/text.h"
 
 namespace tensord::cli {
@@ -88,7 +89,7 @@ class ProgressLine {
 
 // Unlike an open, this reads nothing back from disk.
 std::optional<Entry> find_entry(const Store& store, const std::string& name) {
-  const std::vector<Entry> entries = store.list(name);
+  const std::vector<Entry> entries = internal::list_first(store, name, 1);
   if (entries.empty() || entries[0].name != name) return std::nullopt;
   return entries[0];
 }
@@ -101,6 +102,7 @@ Json describe_name(const Store& store, const std::string& name) {
     const std::optional<Entry> entry = find_entry(store, name);
     if (!entry) throw;
     if (entry->kind == EntryKind::kChannel) return describe(store.channel(name));
+    if (entry->kind == EntryKind::kTable) return describe(store.table(name), *entry);
     const Bundle bundle = store.bundle(name);
     // A daemon that is too old to list versions keeps only one.
     return describe(bundle, *entry,
@@ -142,10 +144,12 @@ void report_arrival(const Invocation& call, const Store& store, const char* verb
   Json report = {{"version", version}};
   if (const std::optional<Entry> entry = find_entry(store, call.name)) {
     report.update(describe(*entry));
+    const bool is_table = entry->kind == EntryKind::kTable;
+    const std::uint64_t count = is_table ? entry->row_count : entry->member_count;
     if (!call.json)
-      std::cout << verb << ' ' << entry->name << ": " << entry->member_count
-                << (entry->member_count == 1 ? " tensor, " : " tensors, ")
-                << format_bytes(entry->nbytes) << ", version " << version << '\n';
+      std::cout << verb << ' ' << entry->name << ": " << count << (is_table ? " row" : " tensor")
+                << (count == 1 ? ", " : "s, ") << format_bytes(entry->nbytes) << ", version "
+                << version << '\n';
   }
   acknowledge(call, report);
 }
@@ -158,6 +162,7 @@ void run_ls(const Invocation& call) {
     entries.push_back(describe(entry));
   // A person is spared the columns that say nothing.
   for (const auto& [key, usual] : {std::pair<const char*, Json>("device", "cpu"),
+                                   {"row_count", nullptr},
                                    {"lost", false},
                                    {"atomic", false},
                                    {"undo_bytes", nullptr},
@@ -181,8 +186,18 @@ void run_info(const Invocation& call) {
 }
 
 void run_cat(const Invocation& call) {
+  const Store store = connect(call.socket);
+  const std::string name = call.name.substr(0, call.name.find(':'));
+  const std::optional<Entry> entry = find_entry(store, name);
+  const bool is_table = entry && entry->kind == EntryKind::kTable;
+  if (is_table && name == call.name) {
+    const Table table = store.table(name);
+    return print_table_rows(std::cout, table.fields(), apply_slice(table, call.slice));
+  }
   const Tensor tensor =
-      apply_slice(connect(call.socket).open(call.name, {.readonly = true}), call.slice);
+      apply_slice(is_table ? store.table(name).column(call.name.substr(name.size() + 1))
+                           : store.open(call.name, {.readonly = true}),
+                  call.slice);
   const Notation notation = call.json                    ? Notation::kJson
                             : isatty(STDOUT_FILENO) != 0 ? Notation::kSummary
                                                          : Notation::kText;
@@ -225,7 +240,7 @@ void run_load(const Invocation& call) {
   options.persist = call.persist;
   options.evictable = call.evictable;
   const Store store = connect(call.socket);
-  options.load_pytorch = [&](const std::vector<Shard>& /*files*/) {
+  const auto load_in_python = [&] {
     const Json keywords = {{"device", call.device},
                            {"dtype", or_null(call.dtype)},
                            {"cuda_sharing", or_null(call.cuda_sharing)},
@@ -239,6 +254,8 @@ void run_load(const Invocation& call) {
     words.insert(words.end(), call.skip.begin(), call.skip.end());
     return std::stoull(run_python_helper(words));
   };
+  options.load_pytorch = [&](const std::vector<Shard>& /*files*/) { return load_in_python(); };
+  options.load_table = load_in_python;
   ProgressLine progress;
   if (isatty(STDERR_FILENO) != 0) options.on_progress = std::ref(progress);
   const std::uint64_t version = store.load(call.name, call.file, options);
@@ -267,7 +284,8 @@ void run_pull(const Invocation& call) {
 void run_save(const Invocation& call) {
   const Store store = connect(call.socket);
   if (needs_python_to_save(call.file, call.format)) {
-    run_python_helper({"save", store.socket(), call.name, call.file});
+    run_python_helper({"save", store.socket(), call.name, call.file,
+                       Json{{"format", or_null(call.format)}}.dump()});
   } else {
     store.save(call.name, call.file, {call.format});
   }

@@ -119,29 +119,31 @@ class CommandLine {
   }
 
   void add_reading_commands() {
-    command("ls", "List tensors, bundles and channels", run_ls)
+    command("ls", "List tensors, bundles, channels and tables", run_ls)
         ->add_option("PREFIX", call_.name, "Only the names that start with this")
         ->type_name("");
 
-    required(
-        command("info", "Describe a tensor, a bundle or a channel, and who locks it", run_info),
-        "NAME", call_.name, "A name, or BUNDLE:KEY");
+    required(command("info", "Describe what has a name, and who locks it", run_info), "NAME",
+             call_.name, "A name, or BUNDLE:KEY");
 
     CLI::App* const cat = command(
-        "cat", "Print a tensor's values exactly", run_cat,
-        "On a terminal, a tensor of over 1,000 values is shortened. In a pipe it never is.");
-    required(cat, "NAME", call_.name, kTensorHelp);
+        "cat", "Print a tensor's values or a table's rows exactly", run_cat,
+        "On a terminal, a tensor of over 1,000 values is shortened. In a pipe it never is.\n"
+        "A table is a line of JSON for each row, with bytes as arrays. Its --slice is START:STOP.");
+    required(cat, "NAME", call_.name, "A tensor or a table, BUNDLE:KEY, or TABLE:KEY");
     cat->add_option("--slice", call_.slice, kSliceHelp)->type_name("INDEX");
     cat->add_flag("--allow-torn", call_.allow_torn, "Print it even if a writer died halfway");
 
     CLI::App* const save =
-        command("save", "Write a bundle or a tensor to a file", run_save,
+        command("save", "Write a bundle, a tensor or a table to a file", run_save,
                 "The extension picks the format: .npy, .npz, .h5, .pt, or else safetensors.\n"
+                "For a table it is .arrow or .parquet.\n"
                 "The file is a consistent snapshot, and is replaced whole or not at all.");
     required(save, "NAME", call_.name, "A name, or BUNDLE:KEY");
     required(save, "FILE", call_.file, "The file to write");
-    save->add_option("--format", call_.format,
-                     "safetensors, npy, npz, hdf5 or pytorch, whatever the extension")
+    save->add_option(
+            "--format", call_.format,
+            "safetensors, npy, npz, hdf5, pytorch, arrow or parquet, whatever the extension")
         ->type_name("FORMAT");
 
     required(command("versions", "List the versions that are kept of a bundle", run_versions,

@@ -33,7 +33,8 @@ std::string run_python_helper(const std::vector<std::string>& arguments) {
   std::vector<std::string> command = {chosen != nullptr ? chosen : "python3", "-c", kProgram};
   command.insert(command.end(), arguments.begin(), arguments.end());
   const std::string remedy =
-      "PyTorch's checkpoints need the Python packages tensord and torch; install them for " +
+      "this file needs the Python package tensord, with torch for PyTorch's checkpoints or pyarrow "
+      "for tables; install them for " +
       command[0] + ", or set TENSORD_PYTHON to a Python that has them";
 
   const DeferredStop stop;

@@ -126,6 +126,25 @@ Json describe(const Channel& channel) {
           {"fields", std::move(fields)}};
 }
 
+Json describe(const Table& table, const Entry& entry) {
+  Json fields = Json::array();
+  for (const Field& field : table.fields()) {
+    Json shape = field.shape;
+    if (field.kind == FieldKind::kVariable) shape.insert(shape.begin(), Json());
+    fields.push_back(
+        {{"key", field.key},
+         {"dtype", field.has_numbers() ? std::string(to_string(field.dtype)) : to_string(field)},
+         {"shape", field.has_numbers() ? shape : Json()}});
+  }
+  return {{"name", table.name()},
+          {"kind", "table"},
+          {"nbytes", entry.nbytes},
+          {"row_count", entry.row_count},
+          {"capacity", table.capacity() ? Json(*table.capacity()) : Json()},
+          {"appended", table.appended()},
+          {"fields", std::move(fields)}};
+}
+
 Json describe(const Entry& entry) {
   const bool is_tensor = entry.kind == EntryKind::kTensor;
   const std::string_view dtype = entry.dtype == DType{} ? "unknown" : to_string(entry.dtype);
@@ -135,6 +154,7 @@ Json describe(const Entry& entry) {
           {"dtype", is_tensor ? Json(dtype) : Json()},
           {"shape", is_tensor ? Json(entry.shape) : Json()},
           {"member_count", is_tensor ? Json() : Json(entry.member_count)},
+          {"row_count", entry.kind == EntryKind::kTable ? Json(entry.row_count) : Json()},
           {"device", entry.device},
           {"lost", entry.lost},
           {"atomic", entry.atomic},
@@ -173,6 +193,7 @@ Json describe(const Status& status) {
           {"tensor_count", status.tensor_count},
           {"bundle_count", status.bundle_count},
           {"channel_count", status.channel_count},
+          {"table_count", status.table_count},
           {"segment_count", status.segment_count},
           {"gpus", std::move(gpus)},
           {"holders", describe(status.holders)}};

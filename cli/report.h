@@ -15,6 +15,7 @@ Json describe(const Tensor& tensor);
 // `entry` is its name's, and `versions` are those that are kept.
 Json describe(const Bundle& bundle, const Entry& entry, const std::vector<std::uint64_t>& versions);
 Json describe(const Channel& channel);
+Json describe(const Table& table, const Entry& entry);
 Json describe(const Entry& entry);
 Json describe(const Status& status);
 Json describe(const std::vector<HeldLock>& locks);

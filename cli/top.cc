@@ -29,6 +29,7 @@ Json survey(const Store& store) {
     largest.push_back({{"name", entry.name},
                        {"kind", to_string(entry.kind)},
                        {"nbytes", entry.nbytes},
+                       {"row_count", describe(entry)["row_count"]},
                        {"device", entry.device},
                        {"keep", entry.kind == EntryKind::kBundle ? Json(entry.keep) : Json()}});
   LockReport report = store.locks();
@@ -44,14 +45,16 @@ Json survey(const Store& store) {
 
 void draw(std::ostream& out, Json report) {
   drop_column_if_usual(report["largest"], "keep", 1);
+  drop_column_if_usual(report["largest"], "row_count", nullptr);
   const Json& status = report["status"];
   const auto size = [&status](const char* key) { return format_bytes(status[key]); };
   out << "tensors: " << status["tensor_count"] << ", bundles: " << status["bundle_count"]
-      << ", channels: " << status["channel_count"] << "\nmemory: " << size("used_bytes") << " of "
-      << size("limit_bytes") << " used, " << size("description_bytes") << " in descriptions, "
-      << size("pooled_bytes") << " pooled\nof the used: " << size("unnamed_bytes") << " unnamed ("
-      << size("deleted_bytes") << " deleted, " << size("pinned_bytes") << " pinned), "
-      << size("stranded_bytes") << " stranded, " << size("earlier_bytes")
+      << ", channels: " << status["channel_count"] << ", tables: " << status["table_count"]
+      << "\nmemory: " << size("used_bytes") << " of " << size("limit_bytes") << " used, "
+      << size("description_bytes") << " in descriptions, " << size("pooled_bytes")
+      << " pooled\nof the used: " << size("unnamed_bytes") << " unnamed (" << size("deleted_bytes")
+      << " deleted, " << size("pinned_bytes") << " pinned), " << size("stranded_bytes")
+      << " stranded, " << size("earlier_bytes")
       << " in earlier versions\ndaemon: " << size("daemon_bytes")
       << ", catalog: " << size("catalog_bytes") << ", /dev/shm: " << size("shm_free_bytes")
       << " free, " << size("shm_others_bytes") << " taken by others\n";

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 
+#include "cli/report.h"
 #include "core/dtypes.h"
 
 namespace tensord::cli {
@@ -76,7 +77,37 @@ Printer<T> snapshot(const Tensor& tensor, Notation notation) {
   return {tensor.tolist<T>(), tensor.shape(), notation};
 }
 
+// One row's elements in a field that is not text.
+template <typename T>
+void print_array(std::ostream& out, const Field& field, std::span<const T> elements) {
+  using Printed = std::conditional_t<kIsSmallFloat<T>, float,
+                                     std::conditional_t<std::is_same_v<T, std::uint8_t>, int, T>>;
+  Printer<Printed> printer{{}, field.shape, Notation::kJson};
+  for (const T element : elements) printer.values.push_back(static_cast<Printed>(element));
+  if (field.kind != FieldKind::kFixed) {
+    std::int64_t length = std::ssize(elements);
+    for (const std::int64_t size : field.shape) length /= size;
+    printer.shape.insert(printer.shape.begin(), length);
+  }
+  printer(out);
+}
+
 }  // namespace
+
+void print_table_rows(std::ostream& out, const std::vector<Field>& fields, const Rows& rows) {
+  for (std::int64_t row = 0; row < rows.size() && out; ++row) {
+    for (const Field& field : fields) {
+      out << (&field == fields.data() ? '{' : ',') << Json(field.key) << ':';
+      if (field.kind == FieldKind::kText) {
+        out << Json(rows.text(field.key, row)).dump(-1, ' ', false, Json::error_handler_t::replace);
+      } else {
+        visit_dtype(field.dtype,
+                    [&]<typename T>(T) { print_array(out, field, rows.span<T>(field.key, row)); });
+      }
+    }
+    out << "}\n";
+  }
+}
 
 std::function<void(std::ostream&)> snapshot_values(const Tensor& tensor, Notation notation) {
   if (is_opaque(tensor.dtype()))

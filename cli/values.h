@@ -1,4 +1,4 @@
-// Printing a tensor's elements.
+// Printing a tensor's elements, and a table's rows.
 #pragma once
 
 #include <tensord/tensord.h>
@@ -16,5 +16,8 @@ enum class Notation {
 
 // Copies the elements now, and returns what prints them. So a slow terminal holds no lock.
 std::function<void(std::ostream&)> snapshot_values(const Tensor& tensor, Notation notation);
+
+// A line of JSON for each.
+void print_table_rows(std::ostream& out, const std::vector<Field>& fields, const Rows& rows);
 
 }  // namespace tensord::cli

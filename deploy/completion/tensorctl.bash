@@ -39,7 +39,7 @@ _tensord_complete() {
   elif [[ $command == rm || ($command == @(ls|info|cat|op|load|save|watch|pull|versions|rollback|flush) && $positionals == 0) ]]; then
     # Unlike ls, status never starts a daemon.
     "$program" "${socket[@]}" status >/dev/null 2>&1 || return 0
-    _tensord_offer < <("$program" "${socket[@]}" ls | sed -nE '2,$s/  +(tensor|bundle|channel)  .*//p')
+    _tensord_offer < <("$program" "${socket[@]}" ls | sed -nE '2,$s/  +(tensor|bundle|channel|table)  .*//p')
   fi
 }
 
