@@ -287,3 +287,13 @@ def test_neither_side_of_the_release_takes_a_sealed_bundle_for_an_ordinary_one(m
     new.do("store.publish('run', {'step': 2}, keep=2)")
     assert new.get("len(store.versions('run'))") == 2
     assert old.run("store.bundle('run', readonly=False)") == "Unsupported"
+
+
+def test_neither_side_of_the_release_takes_a_table_for_anything_else(machine):
+    old, new = machine.peer(RELEASE), machine.peer(BUILD)
+    assert new.run("store.table('t', {'text': str})") == "Unsupported"
+    machine.upgrade()
+    new.do("store.table('t', {'text': str}).append({'text': ['a']})")
+    for call in ("open", "bundle", "channel"):
+        assert old.run(f"store.{call}('t')") == "Unsupported"
+    assert old.get("[entry.name for entry in store.list()]") == ["t"]
