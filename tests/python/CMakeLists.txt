@@ -15,7 +15,7 @@ foreach(file ${suites})
   tensord_add_python_test(${suite} ${Python_EXECUTABLE} -m pytest -q tests/python/${file})
 endforeach()
 
-foreach(example feed_training hogwild parameter_server serve_model shared_dataset train_embeddings)
+foreach(example feed_training hogwild parameter_server replay_buffer serve_model shared_dataset train_embeddings)
   tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
 endforeach()
 tensord_add_python_test(example.read_frames ${Python_EXECUTABLE} examples/python/read_frames.py $<TARGET_FILE:send_frames>)

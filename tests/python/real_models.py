@@ -1,5 +1,9 @@
 """from_pretrained on published models, and with packages that CI lacks: scripts/test-models."""
 
+import runpy
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
 import pytest
 import tensord
 import torch
@@ -96,3 +100,17 @@ def test_device_maps_and_quantizers(store, tmp_path):
     ]:
         with pytest.raises(tensord.Unsupported, match=reason):
             tensord.from_pretrained(cls, folder, **options)
+
+
+def test_the_search_service_finds_what_is_added_while_it_answers(store):
+    service = runpy.run_path(str(Path(__file__).parents[2] / "examples/python/search_service.py"))
+    add, search = service["add"], service["search"]
+    assert search("anything") == []
+    assert add(["Cats sleep all day.", "Prices rose again in May."]) == [0, 1]
+    with ThreadPoolExecutor(2) as threads:
+        adding = threads.map(add, ([f"Bus {i} leaves at noon."] * 8 for i in range(20)))
+        for _ in range(10):
+            assert search("inflation")[0]["text"] == "Prices rose again in May."
+        assert sorted(i for ids in adding for i in ids) == list(range(2, 162))
+    (new,) = add(["The comet returns every 76 years."])
+    assert search("astronomy", 1)[0]["id"] == new
