@@ -20,6 +20,7 @@ from op_cases import floor_cases, op_cases, report_ops
 from pretrained_cases import pretrained_cases, report_pretrained_memory
 from scale_cases import report_scale
 from swap_cases import report_swaps
+from table_cases import report_tables, table_cases
 from tensor_cases import report_start_up, tensor_cases
 from timing import Row, measure, report
 
@@ -51,6 +52,7 @@ def main() -> None:
             *bundle_cases(store),
             *lock_cases(store),
             *channel_cases(store),
+            *table_cases(store),
         )
         ours = (measure(case) for case in cases if options.words in case.title)
         checkpoints = checkpoint_rows(daemon, options.words, options.pause)
@@ -59,6 +61,8 @@ def main() -> None:
         if options.words in "pretrained: memory and swaps":
             report_pretrained_memory()
             report_swaps(store)
+        if options.words in "table: opening and memory":
+            report_tables(store)
         report_ops(store, options.words)
         if options.words and options.words in "a million names":
             report_scale(daemon)
