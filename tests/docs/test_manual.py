@@ -17,7 +17,7 @@ FENCE = re.compile(r"^( *)```(\w*)\n(.*?)^\1```$", re.M | re.S)
 
 # How many Python blocks of each page run, and how many need something that is not here.
 BLOCKS = {
-    "README.md": (4, 1),
+    "README.md": (5, 1),
     "docs/atomic.md": (2, 0),
     "docs/bundles.md": (3, 0),
     "docs/channels.md": (3, 0),
@@ -31,6 +31,7 @@ BLOCKS = {
     "docs/python.md": (3, 0),
     "docs/serving.md": (1, 0),
     "docs/states.md": (2, 0),
+    "docs/tables.md": (4, 0),
 }
 
 # What torchrun gives the only rank of a job.
