@@ -24,7 +24,8 @@ WORKERS = 4
 
 # On a loaded machine, the servers must not take a slow worker or client for a dead one.
 UVICORN = f"uvicorn --fd {{fd}} --timeout-keep-alive {PATIENCE}"
-UVICORN += f" --timeout-worker-healthcheck {PATIENCE}"
+# If a worker is killed during a health check, uvicorn reaps it only once that has timed out.
+UVICORN += f" --timeout-worker-healthcheck {PATIENCE // 4}"
 GUNICORN = f"gunicorn --bind fd://{{fd}} --keep-alive {PATIENCE} --timeout {PATIENCE}"
 GUNICORN += " --no-control-socket --worker-class asgi --preload"
 
