@@ -171,8 +171,11 @@ std::int64_t Batch::append_to(const Table& table, Timeout timeout) const {
   const std::uint64_t count = row_count();
   const shm::LockSet lock = impl.lock(shm::Mode::kWrite, timeout);
   if (count == 0) return static_cast<std::int64_t>(impl.data.rows().end);
-  if (const auto needed = impl.data.missing_room(columns_, count))
+  if (const auto needed = impl.data.missing_room(columns_, count)) {
+    if (impl.readable->retired() == shm::kPurged)
+      fail(ErrorCode::kConflict, "its store was purged, so it cannot grow; open it again");
     impl.data.note_present(impl.store->grow_table(*impl.append_lock->segment, *needed));
+  }
   return static_cast<std::int64_t>(impl.data.append(columns_, count));
 }
 

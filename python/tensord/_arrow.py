@@ -107,8 +107,12 @@ def columns_of(rows: object, fields: list[Field]) -> dict[str, object]:
         table = flattened(whole)
     by_key = {field.key: field for field in fields}
     # pandas writes each NaN as a null, and adds an index that is not a plain range as a column.
-    pandas = whole.schema.pandas_metadata or {"columns": [], "index_columns": []}
-    had_nans = {c["field_name"] for c in pandas["columns"] if c["numpy_type"].startswith("float")}
+    pandas = whole.schema.pandas_metadata or {}
+    had_nans = {
+        note.get("field_name")
+        for note in pandas.get("columns", ())
+        if note.get("numpy_type") in ("float16", "float32", "float64")
+    }
     columns: dict[str, object] = {}
     for column, values in zip(table.schema, table.columns, strict=True):
         key = column.name
@@ -119,7 +123,7 @@ def columns_of(rows: object, fields: list[Field]) -> dict[str, object]:
                 values = values.fill_null(pa.scalar(math.nan).cast(column.type))
             with context(f"field {key!r}"):
                 columns[key] = chunks_of(values, by_key[key], _noted_dtype(column))
-        elif not (key in pandas["index_columns"] and re.fullmatch(r"__index_level_\d+__", key)):
+        elif not (pandas and re.fullmatch(r"__index_level_\d+__", key)):
             columns[key] = None
     return columns
 

@@ -314,9 +314,12 @@ bool SegmentFiles::is_in_use(shm::SegmentId id) const noexcept {
   }
 }
 
-std::uint64_t SegmentFiles::resident_bytes(shm::SegmentId id) const {
-  const Fd fd = try_open(id);
-  return fd ? server::resident_bytes(fd.get()) : 0;
+std::optional<std::uint64_t> SegmentFiles::resident_bytes(shm::SegmentId id) const noexcept {
+  try {
+    return server::resident_bytes(open_existing(id).get());
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
 }
 
 std::optional<std::string> SegmentFiles::damage(shm::SegmentId id) const {

@@ -119,7 +119,8 @@ class SegmentFiles {
   bool exists(shm::SegmentId id) const noexcept { return kept_.has(id) || is_in_place(id); }
   bool is_in_use(shm::SegmentId id) const noexcept;
 
-  std::uint64_t resident_bytes(shm::SegmentId id) const;  // 0 if the file is gone.
+  // Nothing if the file cannot be opened.
+  std::optional<std::uint64_t> resident_bytes(shm::SegmentId id) const noexcept;
 
   // Why the file cannot be served, if it is missing, damaged or of a newer format.
   std::optional<std::string> damage(shm::SegmentId id) const;

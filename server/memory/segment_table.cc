@@ -316,7 +316,8 @@ SegmentTable::Row& SegmentTable::insert(const SegmentRecord& record, bool is_ado
   row.is_adopted = is_adopted;
   row.bytes = row.sparse ? row.sparse->resident_bytes() : shm::file_bytes(record.header);
   if (record.is_table())
-    row.bytes = is_adopted ? files_.resident_bytes(record.header.id) : record.header.data_offset;
+    row.bytes = is_adopted ? files_.resident_bytes(record.header.id).value_or(0)
+                           : record.header.data_offset;
   watch(row);
   return row;
 }
@@ -354,9 +355,9 @@ void SegmentTable::trim(Row& row) {
 }
 
 void SegmentTable::recharge(Row& row) {
-  const std::uint64_t before =
-      std::exchange(row.bytes, row.sparse ? row.sparse->resident_bytes()
-                                          : files_.resident_bytes(row.record.header.id));
+  const std::uint64_t before = std::exchange(
+      row.bytes, row.sparse ? row.sparse->resident_bytes()
+                            : files_.resident_bytes(row.record.header.id).value_or(row.bytes));
   row.bytes > before ? budget_.charge(row.bytes - before) : budget_.refund(before - row.bytes);
 }
 

@@ -126,6 +126,9 @@ TEST_F(Tables, AWaitEndsWithTheRowsOrWithTheStore) {
   EXPECT_EQ(appender.wait(), 0);
   store.shutdown(true);
   EXPECT_ERROR(kConflict, "purged", docs.wait(3));
+  EXPECT_ERROR(kConflict, "purged", [&] {
+    while (true) append_two();
+  }());
   daemon.kill();
   daemon.start();
 }
