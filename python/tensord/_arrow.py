@@ -209,5 +209,6 @@ def _noted_dtype(column: pa.Field) -> str | None:
 def _dtype_of(kind: pa.DataType, noted: str | None) -> str | None:
     if noted is not None and _arrow_lacks(noted) and kind == pa.binary(_width_of(noted)):
         return noted
-    is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind == pa.bool_()
-    return name_of(kind.to_pandas_dtype()) if is_number else None
+    if pa.types.is_floating(kind):
+        return f"float{kind.bit_width}"
+    return str(kind) if pa.types.is_integer(kind) or kind == pa.bool_() else None

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 from tensord import _arrow, _native
 from tensord._columns import Field
 from tensord._dtypes import OPAQUE, Kind, kind_of
-from tensord._errors import Error, InvalidArgument, Unsupported, from_os
+from tensord._errors import Error, InvalidArgument, OutOfMemory, Unsupported, from_os
 from tensord._notes import is_skipped
 
 # A file is read about this much at a time, so that it is never in memory twice.
@@ -37,8 +37,10 @@ def read(
                 table.append(_arrow.columns_of(rows, fields), None)
     except Error:
         raise
-    except OSError as error:  # That is what pyarrow raises for most damage.
+    except (OSError, ValueError) as error:  # Those are what pyarrow raises for other damage.
         raise InvalidArgument(str(error)) from None
+    except MemoryError:
+        raise OutOfMemory("it is damaged, or one of its batches is too large to read") from None
     return table
 
 

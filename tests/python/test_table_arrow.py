@@ -145,6 +145,7 @@ def test_a_failed_load_or_save_changes_nothing(store, tmp_path):
         for damaged in (
             whole[:middle],
             whole[:8],
+            whole.replace(b"tokens", b"\xffokens"),
             whole[:200] + b"\xff" * middle + whole[200 + middle :],
         ):
             file.write_bytes(damaged)
@@ -178,3 +179,21 @@ def test_pyarrow_is_optional(store):
             print("need pyarrow" in str(error))
     """)
     assert printed == "[{'a': 'x'}]\nTrue"
+
+
+def test_pyarrow_needs_no_pandas(store, tmp_path):
+    printed = run_python(f"""
+        import sys, tensord
+        class NoPandas:
+            def find_spec(self, name, *_):
+                if name == "pandas":
+                    raise ModuleNotFoundError(name)
+        sys.meta_path.insert(0, NoPandas())
+        store = tensord.connect()
+        table = store.table("t", {{"a": (None, "float16"), "b": ((), bool)}})
+        table.append({{"a": [[1]], "b": [1]}})
+        store.save("t", "{tmp_path}/t.parquet")
+        store.load("t", "{tmp_path}/t.parquet")
+        print(store["t"][0]["a"])
+    """)
+    assert printed == "[1.]"
