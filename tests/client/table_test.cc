@@ -19,13 +19,12 @@ class Tables : public StoreTest {
                                      Field::variable("tokens", DType::kInt32), Field::text("text"),
                                      Field::bytes("jpeg")};
   const std::vector<std::vector<std::int32_t>> tokens = {{7, 8, 9}, {}};
+  const Tensor emb = arange(kUnnamed, {2, 2});
   const Table docs = store.table("docs", fields);
 
   std::int64_t append_two() const {
-    return docs.append({{"emb", arange(kUnnamed, {2, 2})},
-                        {"tokens", tokens},
-                        {"text", {"żółć", ""}},
-                        {"jpeg", {"\xFF\xD8", "b"}}});
+    return docs.append(
+        {{"emb", emb}, {"tokens", tokens}, {"text", {"żółć", ""}}, {"jpeg", {"\xFF\xD8", "b"}}});
   }
 };
 
@@ -60,7 +59,6 @@ TEST_F(Tables, RowsComeBackAsViewsAndAsCopies) {
 }
 
 TEST_F(Tables, ABadBatchIsRefusedByField) {
-  const Tensor emb = arange(kUnnamed, {2, 2});
   const auto with = [&](const std::string& key, const Column& column) {
     std::vector<std::pair<std::string, Column>> columns = {
         {"emb", emb}, {"tokens", tokens}, {"text", {"a", "b"}}, {"jpeg", {"a", "b"}}};
