@@ -19,9 +19,10 @@ nb::object view_array(const std::byte* data, std::span<const std::int64_t> shape
 
 // Such a base, which keeps a copy of `owner`.
 template <typename Owner>
-nb::object owner_of(Owner owner) {
-  return nb::capsule(new Owner(std::move(owner)),
-                     [](void* kept) noexcept { delete static_cast<Owner*>(kept); });
+nb::object owner_of(Owner&& owner) {
+  using Kept = std::remove_cvref_t<Owner>;
+  return nb::capsule(new Kept(std::forward<Owner>(owner)),
+                     [](void* kept) noexcept { delete static_cast<Kept*>(kept); });
 }
 
 // NumPy's counterpart. Raises Unsupported for one that needs ml_dtypes, if that is missing.
