@@ -109,7 +109,7 @@ void punch_pages(int fd, std::uint64_t offset, std::uint64_t size) {
     fail_os("cannot free ", format_bytes(size), " in ", kShmFolder);
 }
 
-std::uint64_t resident_bytes(int fd) {
+std::uint64_t allocated_bytes(int fd) {
   return static_cast<std::uint64_t>(stat_file(fd).st_blocks) * 512;
 }
 
@@ -211,7 +211,7 @@ bool SegmentFiles::put_back(shm::SegmentId id,
   };
   const bool is_back = kept_.put_back(id, path_of(id), shut_out, [&](int from, int to) {
     const shm::Header header = shm::read_header(from, id);
-    check_room(server::resident_bytes(from));
+    check_room(allocated_bytes(from));
     allocate_file(to, header);
     copy_written_pages(from, to);
     if (header.format_version == shm::kTableFormat) {
@@ -316,7 +316,7 @@ bool SegmentFiles::is_in_use(shm::SegmentId id) const noexcept {
 
 std::optional<std::uint64_t> SegmentFiles::resident_bytes(shm::SegmentId id) const noexcept {
   try {
-    return server::resident_bytes(open_existing(id).get());
+    return allocated_bytes(open_existing(id).get());
   } catch (const std::exception&) {
     return std::nullopt;
   }

@@ -39,7 +39,7 @@ void allocate_pages(int fd, std::uint64_t offset, std::uint64_t size);
 void punch_pages(int fd, std::uint64_t offset, std::uint64_t size);
 
 // The memory that the file takes.
-std::uint64_t resident_bytes(int fd);
+std::uint64_t allocated_bytes(int fd);
 
 // Frees all of a sparse slab but what its idle mappers still look at.
 void empty_slab(int fd, const shm::Header& header);

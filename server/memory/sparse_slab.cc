@@ -27,10 +27,6 @@ void for_each_bit(const Bits& bits, const Visit& visit) {
   }
 }
 
-std::uint64_t allocated_bytes(int fd) {
-  return static_cast<std::uint64_t>(stat_file(fd).st_blocks) * 512;
-}
-
 }  // namespace
 
 SparseSlab::SparseSlab(const SegmentFiles& files, const SegmentRecord& record, bool is_adopted)

@@ -77,7 +77,7 @@ TableRegions::Sizes TableRegions::sizes_for(std::span<const std::uint64_t> neede
 std::uint64_t TableRegions::cost_of(const Sizes& sizes) const {
   const std::uint64_t head = round_up(shm::table_head_bytes(sizes.size()), page_bytes());
   const std::uint64_t all = std::reduce(sizes.begin(), sizes.end(), header_.data_offset + head);
-  return all - std::min(all, resident_bytes(fd_));
+  return all - std::min(all, allocated_bytes(fd_));
 }
 
 void TableRegions::allocate(const Sizes& sizes, bool from_starts) const {

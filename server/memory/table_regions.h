@@ -44,7 +44,7 @@ class TableRegions {
   std::vector<shm::Region> regions_;
 };
 
-// For people: it may be out of date on return, and is 0 for a damaged table.
+// For people: it may be out of date on return, and is not checked for damage.
 std::uint64_t count_rows(int fd, const shm::Header& header, const TableSpec& spec);
 
 }  // namespace tensord::server
