@@ -155,21 +155,46 @@ struct Kernels {
   }
 
 #if HWY_TARGET != HWY_SCALAR && HWY_HAVE_FLOAT64
-  // The same for float32, which takes the logarithm as a double.
+  // The same for float32, by way of doubles. Its series stop where the next term is below a tenth
+  // of a float's last place, which takes half the steps of a double's own log and exp.
   static V pow_by_doubles(V a, V b, V, V) {
     const hn::Half<D> half;
     const hn::Repartition<double, D> wide;
-    const auto power_of = [&](auto base, auto exponent) HWY_ATTR __attribute__((always_inline)) {
-      const auto power = hn::PromoteTo(wide, exponent) * hn::Log(wide, hn::PromoteTo(wide, base));
-      const auto bound = hn::Set(wide, 200.0);  // Beyond it, a float is 0 or infinite.
-      return hn::DemoteTo(half, hn::Exp(wide, hn::Clamp(power, hn::Neg(bound), bound)));
-    };
-    const V largest = all(std::numeric_limits<T>::max());
-    const auto in_range = hn::And(hn::And(a > all(0), a < largest), hn::Abs(b) < largest);
-    const V x = hn::IfThenElse(in_range, a, all(1));
+    const hn::RebindToSigned<D> ints;
+    using Limits = std::numeric_limits<T>;
+    const auto in_range = hn::And(hn::And(a >= all(Limits::min()), a < all(Limits::max())),
+                                  hn::Abs(b) < all(Limits::max()));
+
+    // a is m * 2^e, with m from sqrt(1/2) to sqrt(2).
+    const auto bits = hn::BitCast(ints, hn::IfThenElse(in_range, a, all(1)));
+    const auto shift = hn::ShiftRight<23>(bits - hn::BitCast(ints, all(std::numbers::sqrt2 / 2)));
+    const V mantissas = hn::BitCast(D{}, bits - hn::ShiftLeft<23>(shift));
+    const V exponents = hn::ConvertTo(D{}, shift);
     const V y = hn::IfThenElseZero(in_range, b);
-    const V fast = hn::Combine(D{}, power_of(hn::UpperHalf(half, x), hn::UpperHalf(half, y)),
-                               power_of(hn::LowerHalf(half, x), hn::LowerHalf(half, y)));
+
+    const auto power_of = [&](auto part) HWY_ATTR __attribute__((always_inline)) {
+      const auto number = [&](double value) HWY_ATTR { return hn::Set(wide, value); };
+      const auto m = hn::PromoteTo(wide, part(mantissas));
+      const auto z = (m - number(1)) / (m + number(1));
+      auto series = number(1.0 / 13);  // ln m = 2 (z + z^3 / 3 + z^5 / 5 + ...)
+#pragma GCC unroll 6
+      for (const int n : {11, 9, 7, 5, 3, 1}) series = hn::MulAdd(series, z * z, number(1.0 / n));
+      const auto log2 = hn::MulAdd(z * number(2 * std::numbers::log2e), series,
+                                   hn::PromoteTo(wide, part(exponents)));
+      // Beyond these, a float is 0 or infinite.
+      const auto power = hn::Clamp(hn::PromoteTo(wide, part(y)) * log2, number(-200), number(200));
+      const auto whole = power + number(0x1.8p52);  // Rounded, and in the lowest bits.
+      const auto r = (power - (whole - number(0x1.8p52))) * number(std::numbers::ln2);
+      series = number(1.0 / 5040);  // e^r = 1 + r + r^2 / 2! + ...
+#pragma GCC unroll 7
+      for (const int n : {720, 120, 24, 6, 2, 1, 1})
+        series = hn::MulAdd(series, r, number(1.0 / n));
+      const hn::RebindToSigned<decltype(wide)> longs;
+      const auto scaled = hn::BitCast(longs, series) + hn::ShiftLeft<52>(hn::BitCast(longs, whole));
+      return hn::DemoteTo(half, hn::BitCast(wide, scaled));
+    };
+    const V fast = hn::Combine(D{}, power_of([&](V v) HWY_ATTR { return hn::UpperHalf(half, v); }),
+                               power_of([&](V v) HWY_ATTR { return hn::LowerHalf(half, v); }));
     return patched<libm_pow>(a, b, fast, in_range);
   }
 #endif
