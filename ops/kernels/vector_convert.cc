@@ -56,6 +56,25 @@ HWY_INLINE std::size_t truncate_to_int64(std::int64_t* out, const From* in, std:
   return i;
 }
 
+// A whole number below 2^51 is in the low bits of its sum with 1.5 * 2^52.
+HWY_INLINE std::size_t truncate_to_int64(std::int64_t* out, const double* in, std::size_t count) {
+  const hn::ScalableTag<double> d;
+  const hn::ScalableTag<std::int64_t> wide;
+  const std::size_t lanes = hn::Lanes(d);
+  const auto offset = hn::Set(d, 0x1.8p52);
+  std::size_t i = 0;
+  for (; i + lanes <= count; i += lanes) {
+    const auto values = hn::LoadU(d, in + i);
+    if (hn::AllTrue(d, hn::Abs(values) < hn::Set(d, 0x1p51))) {
+      const auto sum = hn::BitCast(wide, hn::Trunc(values) + offset);
+      hn::StoreU(sum - hn::BitCast(wide, offset), wide, out + i);
+    } else {
+      for (std::size_t k = i; k < i + lanes; ++k) out[k] = cast<std::int64_t>(in[k]);
+    }
+  }
+  return i;
+}
+
 #endif
 
 template <typename To, typename From>
@@ -69,7 +88,8 @@ void convert(void* to, const void* from, std::size_t count) noexcept {
     for (; i + lanes <= count; i += lanes) store(load(in + i), out + i);
   }
 #if HWY_TARGET == HWY_AVX2
-  if constexpr (kHasVectors<From> && std::is_same_v<To, std::int64_t>)
+  if constexpr ((kHasVectors<From> ||
+                 std::is_same_v<From, double>)&&std::is_same_v<To, std::int64_t>)
     i = truncate_to_int64(out, in, count);
 #endif
   for (; i < count; ++i) {

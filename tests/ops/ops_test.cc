@@ -421,13 +421,14 @@ TEST_P(Ops, FloatsOfEverySizeTruncateToInt64) {
       const T value(std::bit_cast<float>(high << 13));
       if (std::abs(value) < 0x1p63F) floats.push_back(value);
     }
-    floats.erase(floats.begin());  // So that a vector has values on both sides of 2^31.
+    floats.erase(floats.begin());  // So that a vector has values on both sides of a limit.
     const Shape shape = {std::ssize(floats)};
     std::vector<std::int64_t> got(floats.size());
     ops::copy({vector_view(got, shape)}, vector_view(floats, shape));
     for (std::size_t i = 0; i < floats.size(); ++i)
       ASSERT_EQ(got[i], static_cast<std::int64_t>(static_cast<float>(floats[i])));
   };
+  check_type(std::vector<double>());
   check_type(std::vector<float>());
   check_type(std::vector<Float16>());
   check_type(std::vector<BFloat16>());
