@@ -232,6 +232,16 @@ def ordered_scatter(store: tensord.Store, dtype: str) -> tuple[Timer, Timer]:
     return ours, in_order
 
 
+def checked_scatter(store: tensord.Store, dtype: str) -> tuple[Timer, Timer]:
+    """Otherwise PyTorch finds a bad index only after it has applied those before it."""
+    use_threads(1)
+    code = "a.view(-1).index_add_(0, places, b.view(-1))"
+    ours, theirs = make_names(store, dtype, LARGE)
+    theirs["copy"] = theirs["places"].clone()
+    checked = "copy.copy_(places).numpy().view('uint64').max(); " + code.replace("places", "copy")
+    return timer(code, ours, 0.02), timer(checked, theirs, 0.02)
+
+
 def floor_cases(store: tensord.Store) -> Iterator[Case]:
     for code in ("a + b", "a.clone()", "a.half()", "cat([a, b])"):
         for what, peer in [
@@ -240,6 +250,9 @@ def floor_cases(store: tensord.Store) -> Iterator[Case]:
         ]:
             title = f"floor: `{code}`, 16 x 16 / PyTorch's {what}"
             yield Case(title, 0, partial(beside_the_same_job, store, code, peer))
+    for code in ("a.copy_(b)", "a.copy_(float16)", "a.view(-1).index_add_(0, places, b.view(-1))"):
+        title = f"floor: `{code}`, 16 x 16 / PyTorch's under `multiprocessing.Lock`"
+        yield Case(title, 0, partial(beside_the_same_job, store, code, f"\n with lock: {code}"))
     code = "a.add_(torch_tensor)"
     asked = "s = b.untyped_storage(); s.data_ptr(); s.nbytes(); b.is_neg(); b.dtype"
     yield Case(
@@ -250,6 +263,8 @@ def floor_cases(store: tensord.Store) -> Iterator[Case]:
     for dtype in ("float32", "int64"):
         title = f"floor: `index_copy_` of 1 Mi single {dtype}, 2 threads / PyTorch's in order"
         yield Case(title, 0, partial(ordered_scatter, store, dtype))
+        title = f"floor: `index_add_` of 1 Mi single {dtype} / PyTorch's on a checked index copy"
+        yield Case(title, 0, partial(checked_scatter, store, dtype))
 
 
 def op_cases(store: tensord.Store) -> Iterator[Case]:
