@@ -40,6 +40,7 @@ struct Member {
 struct Queue {
   std::uint32_t slots = 0;
   bool drops_oldest = false;
+  bool is_broadcast = false;
 
   friend bool operator==(const Queue&, const Queue&) = default;
 };

@@ -124,6 +124,7 @@ void encode(const Contents& contents, v1::Contents& out) {
   out.mutable_queue()->set_slots(contents.queue->slots);
   out.mutable_queue()->set_overflow(contents.queue->drops_oldest ? v1::OVERFLOW_DROP_OLDEST
                                                                  : v1::OVERFLOW_BLOCK);
+  if (contents.queue->is_broadcast) out.mutable_queue()->set_broadcast(true);
 }
 
 Member decode(const v1::Member& member) {
@@ -149,7 +150,8 @@ Contents decode(const v1::Contents& contents) {
   if (!contents.has_queue()) return out;
   const v1::Overflow overflow = contents.queue().overflow();
   if (!v1::Overflow_IsValid(overflow)) fail_unknown("overflow mode", overflow);
-  out.queue = {contents.queue().slots(), overflow == v1::OVERFLOW_DROP_OLDEST};
+  out.queue = {contents.queue().slots(), overflow == v1::OVERFLOW_DROP_OLDEST,
+               contents.queue().broadcast()};
   return out;
 }
 

@@ -27,7 +27,9 @@ inline constexpr std::uint32_t kAtomicFormat = 2;
 inline constexpr std::uint32_t kSealedFormat = 3;
 // A table's segment, whose data area is mostly holes. See shm/table/table_format.h.
 inline constexpr std::uint32_t kTableFormat = 4;
-inline constexpr std::uint32_t kNewestFormat = kTableFormat;
+// A broadcast channel's. See shm/channel/audience.h.
+inline constexpr std::uint32_t kBroadcastFormat = 5;
+inline constexpr std::uint32_t kNewestFormat = kBroadcastFormat;
 
 // How a tensor or a bundle lost its name. A daemon of 0.1.0 writes kDeleted for the first two.
 // Only a header has kPurged, and a slab's then speaks for all its names.
@@ -162,7 +164,9 @@ struct alignas(64) LockCell {
   std::atomic<std::uint64_t> scattered_readers;
   // 1 once a gRPC client may know the version, which it could later give as a condition.
   std::atomic<std::uint32_t> reported;
-  std::atomic<std::uint32_t> is_blank;  // For a field of a channel: 1 if it is known to be zeros.
+  std::atomic<std::uint16_t> is_blank;  // For a field of a channel: 1 if it is known to be zeros.
+  // For the first field of a slot: how often its message has been delivered again, up to 65,535.
+  std::atomic<std::uint16_t> redeliveries;
 };
 
 static_assert(std::atomic<std::uint64_t>::is_always_lock_free);

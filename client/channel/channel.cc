@@ -80,7 +80,7 @@ Channel Store::channel(Name name, const std::vector<MemberSpec>& fields,
     members.reserve(fields.size());
     for (const MemberSpec& field : fields)
       members.push_back({field.key, {}, {field.dtype, field.shape, {}}});
-    const Contents one_slot = shm::plan_channel(std::move(members), 1, false);
+    const Contents one_slot = shm::plan_channel(std::move(members), {.slots = 1});
     return make_channel(impl_, name.value_or(""), impl_->create_channel(name, one_slot, options));
   });
 }

@@ -113,7 +113,7 @@ void Attached::check() const {
   if (kind == EntryKind::kTable) {
     shm::check_table(contents.table.value_or(TableSpec()), segment->header());
   } else if (kind == EntryKind::kChannel) {
-    shm::check_channel(contents, segment->lock_count(), segment->data().size());
+    shm::check_channel(contents, segment->header());
   } else {
     check_placement(contents, segment->lock_count(), segment->data().size());
   }

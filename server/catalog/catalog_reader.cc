@@ -20,13 +20,15 @@ using Row = sqlite::Statement;
 
 SegmentRecord to_segment(const Row& row) {
   const std::uint64_t kind = row.integer(1);
-  if (kind == 0 || kind > static_cast<std::uint64_t>(SegmentKind::kTable) ||
+  if (kind == 0 || kind > static_cast<std::uint64_t>(SegmentKind::kBroadcast) ||
       row.integer(3) > shm::kMaxLocks || row.integer(4) > kMaxBytes)
     fail_invalid("its kind or size is impossible");
   SegmentRecord segment{
       static_cast<SegmentKind>(kind), proto::decode_ticket(row.bytes(2)),
       shm::make_header(row.integer(0), static_cast<std::uint32_t>(row.integer(3)), row.integer(4))};
   if (segment.is_table()) segment.header.format_version = shm::kTableFormat;
+  if (segment.kind == SegmentKind::kBroadcast)
+    segment.header.format_version = shm::kBroadcastFormat;
   v1::GpuBuffer gpu;
   if (!gpu.ParseFromString(row.bytes(5))) fail_invalid("its record is unreadable");
   if (gpu.byte_size() != 0) segment.gpu = proto::decode(gpu);

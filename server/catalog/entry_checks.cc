@@ -13,6 +13,7 @@ std::optional<EntryKind> kind_in(SegmentKind segment) {
     case SegmentKind::kTensor:
     case SegmentKind::kNamedSlab: return EntryKind::kTensor;
     case SegmentKind::kBundle: return EntryKind::kBundle;
+    case SegmentKind::kBroadcast:
     case SegmentKind::kChannel: return EntryKind::kChannel;
     case SegmentKind::kTable: return EntryKind::kTable;
     default: return std::nullopt;
@@ -31,8 +32,7 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
     if (!contents.members.empty()) fail_invalid("a table has no members");
     shm::check_table(*contents.table, segment.header);
   }
-  if (entry.kind == EntryKind::kChannel)
-    return shm::check_channel(contents, segment.header.lock_count, segment.data_bytes());
+  if (entry.kind == EntryKind::kChannel) return shm::check_channel(contents, segment.header);
   if (contents.queue) fail_invalid("only a channel has a queue");
   if (entry.kind == EntryKind::kTensor && contents.members.size() != 1)
     fail_invalid("a tensor has one member, not ", contents.members.size());
@@ -41,7 +41,8 @@ void check_entry(const EntryRecord& entry, const SegmentRecord& segment) {
 }
 
 std::string describe_channel(const Contents& channel) {
-  std::string text = str_cat("a channel of ", channel.queue->slots, " slots that ",
+  std::string text = str_cat(channel.queue->is_broadcast ? "a broadcast" : "a", " channel of ",
+                             channel.queue->slots, " slots that ",
                              channel.queue->drops_oldest ? "drops" : "blocks", ", for");
   for (const Member& field : channel.members)
     text += str_cat(field.key.empty() ? "" : " " + quote(field.key), " ", field.layout.dtype, " ",

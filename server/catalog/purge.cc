@@ -74,7 +74,7 @@ void tell_holders(const SegmentRecord& segment, const SegmentFiles& files, bool 
   const Fd file = files.open_existing(segment.header.id);
   write_at(file.get(), bytes_of(is_temporary ? shm::kDeleted : shm::kPurged),
            offsetof(shm::Header, retired));
-  if (segment.kind != SegmentKind::kChannel || is_temporary) return;
+  if (!segment.is_channel() || is_temporary) return;
   // A stream that its senders have ended is whole, and its receivers need not hear of the purge.
   const std::uint64_t offset = segment.header.data_offset + offsetof(shm::RingHeader, closed);
   std::uint32_t closed = 0;

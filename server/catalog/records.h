@@ -21,6 +21,7 @@ enum class SegmentKind {
   kUnnamedSlab = 4,
   kChannel = 5,
   kTable = 6,
+  kBroadcast = 7,
 };
 
 struct SegmentRecord {
@@ -33,6 +34,9 @@ struct SegmentRecord {
     return kind == SegmentKind::kNamedSlab || kind == SegmentKind::kUnnamedSlab;
   }
   bool is_table() const noexcept { return kind == SegmentKind::kTable; }
+  bool is_channel() const noexcept {
+    return kind == SegmentKind::kChannel || kind == SegmentKind::kBroadcast;
+  }
   std::uint64_t data_bytes() const noexcept { return gpu ? gpu->bytes : header.data_bytes; }
   std::uint64_t alignment() const noexcept { return gpu ? kGpuAlignment : kStorageAlignment; }
 };

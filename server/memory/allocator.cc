@@ -62,8 +62,10 @@ std::vector<Storage> Allocator::allocate_extras(const Allocation& beside,
 }
 
 SegmentTable::Lease Allocator::allocate_channel(const Contents& channel) {
-  return create_segment({}, SegmentKind::kChannel, shm::channel_lock_count(channel),
-                        shm::channel_bytes(channel), Filling::zeros());
+  const SegmentKind kind =
+      channel.queue->is_broadcast ? SegmentKind::kBroadcast : SegmentKind::kChannel;
+  return create_segment({}, kind, shm::channel_lock_count(channel), shm::channel_bytes(channel),
+                        Filling::zeros());
 }
 
 SegmentTable::Lease Allocator::allocate_table(const TableSpec& spec) {
@@ -204,6 +206,8 @@ SegmentTable::Lease Allocator::create_segment(const MemorySpace& space, SegmentK
   } else if (record.is_table()) {
     record.header.format_version = shm::kTableFormat;
     bytes = record.header.data_offset;
+  } else if (kind == SegmentKind::kBroadcast) {
+    record.header.format_version = shm::kBroadcastFormat;
   }
   std::optional<shm::SegmentId> warm = reclaimer_.reserve(bytes);
   if (warm && !files_.is_in_place(*warm)) {  // Someone has removed it.

@@ -103,16 +103,18 @@ Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const Memor
 }
 
 Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint32_t> slots,
-                            std::optional<bool> drops_oldest) {
+                            std::optional<bool> drops_oldest, std::optional<bool> is_broadcast) {
   constexpr std::uint32_t kDefaultSlots = 8;
-  const Contents planned = shm::plan_channel(std::move(fields), slots.value_or(kDefaultSlots),
-                                             drops_oldest.value_or(false));
+  const Contents planned = shm::plan_channel(
+      std::move(fields),
+      {slots.value_or(kDefaultSlots), drops_oldest.value_or(false), is_broadcast.value_or(false)});
   const auto check = [=](const Binding& existing) {
     if (existing.record.kind != EntryKind::kChannel) fail_taken(existing);
     const Contents& actual = existing.record.contents;
     Contents wanted = planned;
     wanted.queue = {slots.value_or(actual.queue->slots),
-                    drops_oldest.value_or(actual.queue->drops_oldest)};
+                    drops_oldest.value_or(actual.queue->drops_oldest),
+                    is_broadcast.value_or(actual.queue->is_broadcast)};
     const auto same = [](const Member& a, const Member& b) {
       return a.key == b.key && a.layout == b.layout;
     };

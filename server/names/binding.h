@@ -46,7 +46,7 @@ Blueprint tensor_blueprint(const Layout& layout, const Scalar& fill, const Memor
 
 // What is left unset is the default for a new channel, and anything for an existing one.
 Blueprint channel_blueprint(std::vector<Member> fields, std::optional<std::uint32_t> slots,
-                            std::optional<bool> drops_oldest);
+                            std::optional<bool> drops_oldest, std::optional<bool> is_broadcast);
 
 // Without a capacity, any existing table's will do.
 Blueprint table_blueprint(TableSpec spec);

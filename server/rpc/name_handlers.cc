@@ -178,7 +178,8 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
       std::move(fields), queue.slots() != 0 ? std::optional(queue.slots()) : std::nullopt,
       queue.overflow() != v1::OVERFLOW_UNSPECIFIED
           ? std::optional(queue.overflow() == v1::OVERFLOW_DROP_OLDEST)
-          : std::nullopt);
+          : std::nullopt,
+      queue.has_broadcast() ? std::optional(queue.broadcast()) : std::nullopt);
   create_or_open(call, request.name(), blueprint, request.request_id(), *response.mutable_entry());
 }
 

@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "core/fail.h"
-#include "os/futex.h"
+#include "shm/channel/subscriber.h"
 
 // Atomics are sequentially consistent unless marked.
 
@@ -29,12 +29,6 @@ constexpr auto kYieldTime = 50us;
 // For a waiter who was woken for something that another one took. Asking to be woken again at once
 // would cost the busy processes a system call for each message.
 constexpr auto kLosersNap = 200us;
-
-SlotState state_of(std::uint64_t word) noexcept {
-  return static_cast<SlotState>(word & kStateMask);
-}
-
-std::uint64_t value_of(std::uint64_t word) noexcept { return word >> kOwnerShift; }
 
 std::uint64_t make_word(SlotState state, std::uint64_t value) noexcept {
   return value << kOwnerShift | static_cast<std::uint64_t>(state);
@@ -64,29 +58,81 @@ Ring::Ring(const Segment& segment, const Contents& channel) noexcept
       header_(*reinterpret_cast<RingHeader*>(segment.data().data())),
       words_(array_in(segment, queue_, 0)),
       sequences_(array_in(segment, queue_, 1)),
-      rows_(array_in(segment, queue_, 2)) {}
+      rows_(array_in(segment, queue_, 2)) {
+  if (queue_.is_broadcast)
+    audience_.emplace(reinterpret_cast<std::byte*>(array_in(segment, queue_, 3)), liveness_);
+}
 
 [[gnu::flatten]] Ring::Claim Ring::claim_empty(Timeout timeout) {
   const SessionId self = liveness_.self();
   const Claim claim = try_empty(self);
-  return claim ? claim : wait<&Ring::try_empty>(header_.for_senders, self, timeout);
+  return claim ? claim
+               : wait(
+                     Side::kSenders, [this, self] { return try_empty(self); }, timeout);
 }
 
 [[gnu::flatten]] Ring::Claim Ring::claim_oldest(Timeout timeout) {
   const SessionId self = liveness_.self();
-  reap_if_due();  // Also here, since a busy channel may never make a receiver wait.
+  reap_if_due(Side::kReceivers);  // Also here, since a busy channel may never make a receiver wait.
   const Claim claim = try_oldest(self);
-  return claim ? claim : wait<&Ring::try_oldest>(header_.for_receivers, self, timeout);
+  return claim ? claim
+               : wait(
+                     Side::kReceivers, [this, self] { return try_oldest(self); }, timeout);
+}
+
+Ring::Claim Ring::claim_for(Subscriber& subscriber, Timeout timeout) noexcept {
+  const Claim claim = subscriber.try_take();
+  return claim ? claim
+               : wait(
+                     Side::kReceivers, [&] { return subscriber.try_take(); }, timeout);
+}
+
+Ring::Claim Ring::poll_empty() {
+  reap_if_due(Side::kSenders);
+  return try_empty(liveness_.self());
+}
+
+Ring::Claim Ring::poll_oldest() {
+  reap_if_due(Side::kReceivers);
+  return try_oldest(liveness_.self());
+}
+
+Ring::Claim Ring::poll_for(Subscriber& subscriber) noexcept {
+  reap_if_due(Side::kReceivers);
+  return subscriber.try_take();
+}
+
+void Ring::sleep_until(Side side, const std::function<bool()>& condition) noexcept {
+  const auto attempt = [&] { return Claim{condition() ? Outcome::kTaken : Outcome::kNothing}; };
+  sleep(side, attempt, Deadline(kForever));
+}
+
+// The receiver counts, after its CAS, so that recovery stays one step.
+std::uint32_t Ring::count_redelivery(std::uint32_t slot) noexcept {
+  std::atomic<std::uint16_t>& count = cells_of(slot)[0].redeliveries;
+  if (count.load() < UINT16_MAX) ++count;
+  return count.load() + 1U;
 }
 
 std::uint64_t Ring::publish(std::uint32_t slot, std::uint64_t rows) noexcept {
   // Death after this line skips a number.
-  const std::uint64_t sequence = header_.next_sequence.fetch_add(1);
+  const std::uint64_t sequence =
+      audience_ ? draw_for_audience(slot) : header_.next_sequence.fetch_add(1);
   sequences_[slot].store(sequence, kRelaxed);
+  if (auto& count = cells_of(slot)[0].redeliveries; count.load(kRelaxed) != 0)
+    count.store(0, kRelaxed);
   if (this->rows(slot) != rows) rows_[slot].store(~rows, kRelaxed);
   words_[slot].store(make_word(SlotState::kReady, sequence), std::memory_order_release);
   notify(header_.for_receivers);
-  if (queue_.drops_oldest) notify(header_.for_senders);
+  if (queue_.drops_oldest || audience_) notify(header_.for_senders);  // It may be for nobody.
+  return sequence;
+}
+
+[[gnu::noinline]] std::uint64_t Ring::draw_for_audience(std::uint32_t slot) noexcept {
+  sequences_[slot].store(header_.next_sequence.load(), kRelaxed);
+  words_[slot].fetch_or(kCommitting);
+  const std::uint64_t sequence = header_.next_sequence.fetch_add(1);
+  audience_->address(slot);
   return sequence;
 }
 
@@ -132,47 +178,89 @@ bool Ring::is_pinned(std::uint32_t slot) const noexcept {
   return cells_of(slot)[0].reader_groups.load() != 0 && lock_of(slot).is_held_against(Mode::kWrite);
 }
 
-bool Ring::is_needed(std::uint32_t slot) const noexcept {
-  if (header_.closed.load() != 0) return false;
-  for (std::uint32_t other = 0; other < queue_.slots; ++other) {
-    if (state_of(words_[other].load()) == SlotState::kFree && !is_pinned(other)) return false;
+bool Ring::is_being_read(std::uint32_t slot) const noexcept {
+  return audience_ && audience_->is_being_read(slot);
+}
+
+// Whether someone may be looking at its bytes, though its word names nobody.
+bool Ring::is_shown(std::uint32_t slot) const noexcept {
+  // In this order, since a subscriber pins before it stops reading.
+  return is_being_read(slot) || is_pinned(slot);
+}
+
+// Whether it has no message that anyone is owed.
+bool Ring::is_vacant(std::uint32_t slot, std::uint64_t word) const noexcept {
+  return state_of(word) == SlotState::kFree ||
+         (audience_ && state_of(word) == SlotState::kReady && !audience_->is_unread(slot));
+}
+
+bool Ring::has_empty() const noexcept {
+  for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
+    if (is_vacant(slot, words_[slot].load()) && !is_shown(slot)) return true;
   }
-  if (state_of(words_[slot].load()) == SlotState::kFree) return true;
-  const Candidate oldest = queue_.drops_oldest ? oldest_ready() : Candidate();
+  return false;
+}
+
+// One subscriber that has stopped with the oldest message must not hold up the others.
+Ring::Candidate Ring::droppable() const noexcept {
+  if (audience_) return oldest_ready([this](std::uint32_t slot) { return !is_shown(slot); });
+  const Candidate oldest = oldest_ready();
+  return oldest && !is_pinned(oldest.slot) ? oldest : Candidate();
+}
+
+bool Ring::is_needed(std::uint32_t slot) const noexcept {
+  if (header_.closed.load() != 0 || is_being_read(slot) || has_empty()) return false;
+  if (is_vacant(slot, words_[slot].load())) return true;
+  if (!queue_.drops_oldest) return false;
+  const Candidate oldest =
+      oldest_ready([this](std::uint32_t each) { return !is_being_read(each); });
   return oldest && oldest.slot == slot;
 }
 
 bool Ring::is_busy() const noexcept {
-  return !queue_.drops_oldest && std::any_of(words_, words_ + queue_.slots, [](const auto& word) {
-    const SlotState state = state_of(word.load());
-    return state == SlotState::kFilling || state == SlotState::kReady;
-  });
+  for (std::uint32_t slot = 0; slot < queue_.slots && !queue_.drops_oldest; ++slot) {
+    const std::uint64_t word = words_[slot].load();
+    if (state_of(word) != SlotState::kHeld && !is_vacant(slot, word)) return true;
+  }
+  return false;
+}
+
+bool Ring::has_news(Side side, SessionId self) const noexcept {
+  const bool is_closed = header_.closed.load() != 0;
+  if (side == Side::kReceivers) return oldest_ready() || (is_closed && is_drained(self));
+  return is_closed || has_empty() || (queue_.drops_oldest && droppable());
 }
 
 Ring::Census Ring::census() noexcept {
-  reap();
-  std::array<std::uint32_t, kStateMask + 1> counts{};
-  std::uint32_t pinned = 0;
+  reap(Side::kSenders);
+  Census census;
   for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
     const std::uint64_t word = words_[slot].load();
-    ++counts[word & kStateMask];
-    if (state_of(word) == SlotState::kFree && is_pinned(slot)) ++pinned;
+    if (state_of(word) == SlotState::kFilling) {
+      ++census.filling;
+    } else if (state_of(word) == SlotState::kHeld || is_being_read(slot)) {
+      ++census.held;
+    } else if (!is_vacant(slot, word)) {
+      ++census.ready;
+    } else if (is_pinned(slot)) {
+      ++census.pinned;
+    }
   }
-  return {counts[1], counts[2], counts[3], pinned};
+  return census;
 }
 
 // The lowest free slot, which is the likeliest to be in the cache.
 Ring::Claim Ring::try_empty(SessionId self) noexcept {
   if (header_.closed.load() != 0) return {Outcome::kClosed};
   for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
-    std::uint64_t word = words_[slot].load(kRelaxed);
-    if (state_of(word) != SlotState::kFree || is_pinned(slot) ||
+    std::uint64_t word = words_[slot].load();
+    if (!is_vacant(slot, word) || is_shown(slot) ||
         !words_[slot].compare_exchange_strong(word, make_word(SlotState::kFilling, self)))
       continue;
     // Either we see the close, or the receivers see this slot and wait for it.
     const bool is_closed = header_.closed.load() != 0;
     // Since our first look, the slot may have carried a whole message, and been pinned.
-    if (!is_closed && !is_pinned(slot)) return {Outcome::kTaken, false, slot};
+    if (!is_closed && !is_shown(slot)) return {Outcome::kTaken, false, slot};
     free(slot);
     if (is_closed) return {Outcome::kClosed};
   }
@@ -180,12 +268,19 @@ Ring::Claim Ring::try_empty(SessionId self) noexcept {
 }
 
 [[gnu::noinline]] Ring::Claim Ring::drop_oldest(SessionId self) noexcept {
-  reap_if_due();  // Or a sender that never waits would never get back the slots of the dead.
-  while (Candidate oldest = oldest_ready()) {
-    if (is_pinned(oldest.slot)) return {};
+  // Or a sender that never waits would never get back the slots of the dead.
+  reap_if_due(Side::kSenders);
+  while (Candidate oldest = droppable()) {
     if (!words_[oldest.slot].compare_exchange_strong(oldest.word,
                                                      make_word(SlotState::kFilling, self)))
       continue;
+    if (audience_) {
+      // Others may have passed over it by now, so it stays dropped even if one is reading it.
+      if (audience_->is_unread(oldest.slot)) header_.dropped.fetch_add(1);
+      if (!is_shown(oldest.slot)) return {Outcome::kTaken, false, oldest.slot};
+      free(oldest.slot);
+      continue;
+    }
     if (is_pinned(oldest.slot)) {  // A receiver has taken it, kept a view and given it back.
       words_[oldest.slot].store(oldest.word);
       notify(header_.for_receivers);
@@ -207,19 +302,8 @@ Ring::Claim Ring::try_oldest(SessionId self) noexcept {
   return {header_.closed.load() != 0 && is_drained(self) ? Outcome::kClosed : Outcome::kNothing};
 }
 
-// A sender's earlier message may arrive in a slot that we have just passed. But it is there before
-// any later number is drawn, so one more look at the slots before the candidate finds it.
 Ring::Candidate Ring::oldest_ready() const noexcept {
-  Candidate best;
-  const auto look = [&best, words = words_](std::uint32_t end) {
-    for (std::uint32_t slot = 0; slot < end; ++slot) {
-      const std::uint64_t word = words[slot].load();
-      if (state_of(word) == SlotState::kReady && word < best.word) best = {slot, word};
-    }
-  };
-  look(queue_.slots);
-  look(best.slot);
-  return best;
+  return oldest_ready([](std::uint32_t /*slot*/) { return true; });
 }
 
 // A process that holds a message itself does not wait for the others', or two could wait for each
@@ -235,10 +319,9 @@ bool Ring::is_drained(SessionId self) const noexcept {
   return we_hold || !others_hold;
 }
 
-template <auto kAttempt>
-[[gnu::noinline, gnu::flatten]] Ring::Claim Ring::wait(std::atomic<std::uint32_t>& signal,
-                                                       SessionId self, Timeout timeout) noexcept {
-  const auto attempt = [this, self] { return (this->*kAttempt)(self); };
+template <typename Attempt>
+[[gnu::noinline, gnu::flatten]] Ring::Claim Ring::wait(Side side, const Attempt& attempt,
+                                                       Timeout timeout) noexcept {
   const Deadline deadline(timeout);
   if (!deadline.should_give_up()) {
     const int short_spins = short_spins_.load(kRelaxed);
@@ -255,7 +338,14 @@ template <auto kAttempt>
       if (const Claim claim = attempt()) return claim;
     }
   }
-  // Nobody wakes us for a death, so we look, ever more seldom.
+  return sleep(side, attempt, deadline);
+}
+
+// Nobody wakes us for a death, so we look, ever more seldom.
+template <typename Attempt>
+[[gnu::noinline]] Ring::Claim Ring::sleep(Side side, const Attempt& attempt,
+                                          const Deadline& deadline) noexcept {
+  std::atomic<std::uint32_t>& signal = signal_of(side);
   bool was_woken = false;
   for (std::chrono::nanoseconds longest = kProbeInterval;;
        longest = std::min<std::chrono::nanoseconds>(2 * longest, kInterruptInterval)) {
@@ -263,7 +353,7 @@ template <auto kAttempt>
     if (is_interrupted()) return {};
     const bool last = deadline.expired();
     if (const Claim claim = attempt()) return claim;
-    last ? reap() : reap_if_due();
+    last ? reap(side) : reap_if_due(side);
     if (last) return attempt();
     if (was_woken) std::this_thread::sleep_for(deadline.remaining(kLosersNap));
     const std::uint32_t armed = arm(signal);
@@ -273,15 +363,18 @@ template <auto kAttempt>
   }
 }
 
-void Ring::reap_if_due() noexcept {
+void Ring::reap_if_due(Side side) noexcept {
+  std::atomic<std::int64_t>& due = next_reap_[static_cast<std::size_t>(side)];
   const std::int64_t now = coarse_nanoseconds();
-  if (now < next_reap_.load(kRelaxed)) [[likely]]
+  if (now < due.load(kRelaxed)) [[likely]]
     return;
-  next_reap_.store(now + std::chrono::nanoseconds(kProbeInterval).count(), kRelaxed);
-  reap();
+  due.store(now + std::chrono::nanoseconds(kProbeInterval).count(), kRelaxed);
+  reap(side);
 }
 
-[[gnu::noinline]] void Ring::reap() noexcept {
+[[gnu::noinline]] void Ring::reap(Side side) noexcept {
+  // A dead subscriber is in the way of senders alone.
+  if (audience_ && side == Side::kSenders && audience_->reap()) notify(header_.for_senders);
   SessionId living = 0;  // Saves asking about one process for each of its slots.
   for (std::uint32_t slot = 0; slot < queue_.slots; ++slot) {
     if (is_pinned(slot)) lock_of(slot).reap_dead(Mode::kWrite);

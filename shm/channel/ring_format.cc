@@ -7,26 +7,30 @@
 namespace tensord::shm {
 namespace {
 
-std::uint64_t slots_offset(std::uint32_t slots) {
-  return sizeof(RingHeader) + 3 * ring_array_bytes(slots);
+std::uint64_t slots_offset(const Queue& queue) {
+  const std::uint64_t audience =
+      ring_array_bytes(kMaxSubscribers) + round_up(queue.slots * sizeof(SlotReaders), 64);
+  return sizeof(RingHeader) + 3 * ring_array_bytes(queue.slots) +
+         (queue.is_broadcast ? audience : 0);
 }
 
 std::uint64_t slot_stride(const Contents& channel) {
   const Storage& last = channel.members.back().storage;
   return round_up(last.byte_offset + last.byte_size, kStorageAlignment) -
-         slots_offset(channel.queue->slots);
+         slots_offset(*channel.queue);
 }
 
 }  // namespace
 
-Contents plan_channel(std::vector<Member> fields, std::uint32_t slots, bool drops_oldest) {
+Contents plan_channel(std::vector<Member> fields, const Queue& queue) {
+  const std::uint32_t slots = queue.slots;
   if (slots == 0 || slots > kMaxChannelSlots)
     fail_invalid("a channel has 1 to ", kMaxChannelSlots, " slots, not ", slots);
   if (fields.empty() || fields.size() > kMaxChannelFields)
     fail_invalid("a channel has 1 to ", kMaxChannelFields, " fields, not ", fields.size());
-  Contents channel{std::move(fields), {}, Queue{slots, drops_oldest}};
+  Contents channel{std::move(fields), {}, queue};
   check_keys(channel);
-  std::uint64_t offset = slots_offset(slots);
+  std::uint64_t offset = slots_offset(queue);
   for (std::uint32_t lock = 0; Member & field : channel.members) {
     field.layout = contiguous_layout(field.layout.shape, field.layout.dtype);
     field.storage = {lock++, offset, nbytes(field.layout)};
@@ -42,7 +46,7 @@ std::uint32_t channel_lock_count(const Contents& channel) {
 }
 
 std::uint64_t channel_bytes(const Contents& channel) {
-  return slots_offset(channel.queue->slots) + channel.queue->slots * slot_stride(channel);
+  return slots_offset(*channel.queue) + channel.queue->slots * slot_stride(channel);
 }
 
 Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t field) {
@@ -52,10 +56,11 @@ Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t f
   return storage;
 }
 
-void check_channel(const Contents& channel, std::uint32_t lock_count, std::uint64_t data_bytes) {
-  if (!channel.queue ||
-      plan_channel(channel.members, channel.queue->slots, false).members != channel.members ||
-      channel_lock_count(channel) > lock_count || channel_bytes(channel) > data_bytes) {
+void check_channel(const Contents& channel, const Header& header) {
+  if (!channel.queue || plan_channel(channel.members, *channel.queue).members != channel.members ||
+      channel_lock_count(channel) > header.lock_count ||
+      channel_bytes(channel) > header.data_bytes ||
+      channel.queue->is_broadcast != (header.format_version == kBroadcastFormat)) {
     fail_invalid("the channel's description does not fit its segment");
   }
 }

@@ -34,8 +34,8 @@ TEST(SegmentFormat, Version1IsPinned) {
             (Offsets{8, 16, 24, 28, 32, 36, 64}));
   EXPECT_EQ((Offsets{offsetof(LockCell, retired), offsetof(LockCell, heartbeat),
                      offsetof(LockCell, scattered_readers), offsetof(LockCell, reported),
-                     offsetof(LockCell, is_blank)}),
-            (Offsets{40, 44, 48, 56, 60}));
+                     offsetof(LockCell, is_blank), offsetof(LockCell, redeliveries)}),
+            (Offsets{40, 44, 48, 56, 60, 62}));
   EXPECT_EQ((Offsets{shm::kMended, shm::ReadRange::kScattered}), (Offsets{4, 0x3FFFFF}));
   EXPECT_EQ((Offsets{offsetof(ReaderRecord, range), sizeof(ReaderRecord), shm::kRecordsPerGroup,
                      shm::kReadersOffset, shm::kLocksOffset}),
@@ -81,10 +81,20 @@ TEST(SegmentFormat, AChannelOfVersion1IsPinned) {
       (std::vector{SlotState{0}, SlotState{1}, SlotState{2}, SlotState{3}}));
   EXPECT_EQ(shm::kRedelivered, 4);
   const Contents channel = shm::plan_channel(
-      {{"a", {}, {DType::kInt8, {65}, {}}}, {"b", {}, {DType::kInt64, {}, {}}}}, 9, false);
+      {{"a", {}, {DType::kInt8, {65}, {}}}, {"b", {}, {DType::kInt64, {}, {}}}}, {.slots = 9});
   EXPECT_EQ(shm::field_storage(channel, 0, 0), (Storage{0, 512, 65}));
   EXPECT_EQ(shm::field_storage(channel, 2, 1), (Storage{5, 512 + 2 * 192 + 128, 8}));
   EXPECT_EQ(shm::channel_bytes(channel), 512 + 9 * 192);
+}
+
+TEST(SegmentFormat, ABroadcastChannelIsPinned) {
+  using Numbers = std::vector<std::uint64_t>;
+  EXPECT_EQ((Numbers{shm::kBroadcastFormat, shm::kCommitting, shm::kListening, shm::kMaxSubscribers,
+                     offsetof(shm::SlotReaders, reading), sizeof(shm::SlotReaders)}),
+            (Numbers{5, 8, 1, 64, 8, 16}));
+  const Contents channel =
+      shm::plan_channel({{"a", {}, {DType::kInt8, {65}, {}}}}, {.slots = 9, .is_broadcast = true});
+  EXPECT_EQ(shm::field_storage(channel, 0, 0), (Storage{0, 512 + 512 + 192, 65}));
 }
 
 TEST(SegmentFormat, ATableIsPinned) {
