@@ -117,12 +117,16 @@ Json describe(const Channel& channel) {
           {"kind", "channel"},
           {"slots", channel.slots()},
           {"overflow", channel.overflow() == Overflow::kBlock ? "block" : "drop_oldest"},
+          {"broadcast", channel.broadcast()},
+          {"capacity_bytes", channel.capacity() ? Json(*channel.capacity()) : Json()},
           {"pending", status.pending},
           {"filling", status.filling},
           {"held", status.held},
           {"sent", status.sent},
           {"dropped", status.dropped},
           {"closed", status.closed},
+          {"senders", status.senders},
+          {"subscribers", channel.broadcast() ? Json(status.subscribers) : Json()},
           {"fields", std::move(fields)}};
 }
 

@@ -67,13 +67,18 @@ void Mapping::make_copy_on_write(int fd, std::uint64_t offset) const {
   map_copy_on_write_at({data_, size_}, fd, offset);
 }
 
-bool Mapping::has_copies() const {
+bool Mapping::allow_writes(bool is_allowed) const noexcept {
+  return mprotect(data_, size_, is_allowed ? PROT_READ | PROT_WRITE : PROT_READ) == 0;
+}
+
+bool Mapping::has_copies(std::uint64_t offset, std::uint64_t size) const {
   constexpr std::uint64_t kPresentOrSwapped = std::uint64_t{3} << 62;
   constexpr std::uint64_t kOfAFile = std::uint64_t{1} << 61;
   const int fd = page_map();
   std::array<std::uint64_t, 2048> buffer;  // NOLINT(*-member-init): it is read into
-  std::uint64_t page = reinterpret_cast<std::uintptr_t>(data_) / page_bytes();
-  for (std::uint64_t left = size_ / page_bytes(); left > 0;) {
+  const auto start = reinterpret_cast<std::uintptr_t>(data_ + offset);
+  std::uint64_t page = start / page_bytes();
+  for (std::uint64_t left = (start + size + page_bytes() - 1) / page_bytes() - page; left > 0;) {
     const std::span words = std::span(buffer).first(std::min<std::uint64_t>(left, buffer.size()));
     if (std::cmp_not_equal(
             pread(fd, words.data(), words.size_bytes(), static_cast<off_t>(page * sizeof words[0])),

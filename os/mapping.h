@@ -38,8 +38,12 @@ class Mapping {
   // Makes later writes private, at the same address. The arguments are the constructor's.
   void make_copy_on_write(int fd, std::uint64_t offset) const;
 
-  // For a copy-on-write mapping: false if every page is known to follow the file still.
-  bool has_copies() const;
+  // For a copy-on-write mapping. False if the kernel refuses.
+  bool allow_writes(bool is_allowed) const noexcept;
+
+  // For a copy-on-write mapping: false if every page with one of those bytes is known to follow the
+  // file still.
+  bool has_copies(std::uint64_t offset, std::uint64_t size) const;
 
   // For a mapping that a forked child did not inherit: the address may be someone else's by now.
   void forget() noexcept { data_ = nullptr; }

@@ -1,13 +1,11 @@
 #include "os/thread.h"
 
-#include <pthread.h>
-
 #include <csignal>
 #include <initializer_list>
 
 namespace tensord {
 
-bool start_background_thread(void* (*main)(void*), void* argument) noexcept {
+std::optional<pthread_t> start_joinable_thread(void* (*main)(void*), void* argument) noexcept {
   sigset_t blocked;
   sigset_t before;
   sigfillset(&blocked);
@@ -16,8 +14,13 @@ bool start_background_thread(void* (*main)(void*), void* argument) noexcept {
   pthread_t thread{};
   const bool started = pthread_create(&thread, nullptr, main, argument) == 0;
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
-  if (started) pthread_detach(thread);
-  return started;
+  return started ? std::optional(thread) : std::nullopt;
+}
+
+bool start_background_thread(void* (*main)(void*), void* argument) noexcept {
+  const std::optional<pthread_t> thread = start_joinable_thread(main, argument);
+  if (thread) pthread_detach(*thread);
+  return thread.has_value();
 }
 
 }  // namespace tensord

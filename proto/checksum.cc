@@ -21,6 +21,10 @@ void Checksum::add(std::string_view bytes) noexcept {
   XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
 }
 
+std::uint64_t Checksum::of(std::string_view bytes) noexcept {
+  return XXH3_64bits(bytes.data(), bytes.size());
+}
+
 std::uint64_t Checksum::value() const noexcept { return XXH3_64bits_digest(state_.get()); }
 
 }  // namespace tensord::proto

@@ -1,4 +1,4 @@
-// The checksum of an export: 64-bit XXH3.
+// The checksum of an export or a message's header: 64-bit XXH3.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,7 @@ namespace tensord::proto {
 class Checksum {
  public:
   Checksum();
+  static std::uint64_t of(std::string_view bytes) noexcept;
 
   void add(std::string_view bytes) noexcept;
   std::uint64_t value() const noexcept;

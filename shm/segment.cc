@@ -90,8 +90,8 @@ Segment::Segment(int fd, const SegmentKey& key, MapMode access, std::shared_ptr<
 }
 
 Segment::Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> owner,
-                 std::shared_ptr<Liveness> liveness)
-    : access_(MapMode::kReadWrite), liveness_(std::move(liveness)), home_(home), data_(data) {
+                 std::shared_ptr<Liveness> liveness, MapMode access)
+    : access_(access), liveness_(std::move(liveness)), home_(home), data_(data) {
   struct Memory {
     alignas(LockCell) std::array<std::byte, kLocksOffset + sizeof(LockCell)> control{};
     std::shared_ptr<void> data;

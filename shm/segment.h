@@ -73,7 +73,7 @@ class Segment {
 
   // A segment of one lock, which no other process can reach. `owner` keeps `data` valid.
   Segment(Home home, std::span<std::byte> data, std::shared_ptr<void> owner,
-          std::shared_ptr<Liveness> liveness);
+          std::shared_ptr<Liveness> liveness, MapMode access = MapMode::kReadWrite);
 
   Home home() const noexcept { return home_; }
   SegmentId id() const noexcept { return header_.id; }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "client/bundle/bundle_impl.h"
+#include "client/channel/loan.h"
 #include "client/tensor/torn.h"
 
 namespace tensord {
@@ -78,6 +79,8 @@ std::vector<std::shared_ptr<void>> map_private(const std::vector<Tensor>& tensor
 }  // namespace
 
 std::shared_ptr<void> Tensor::map_copy_on_write() const {
+  if (const shm::Segment& segment = impl_of(*this).segment(); segment.home() != shm::Home::kStore)
+    return internal::private_view_of_message(segment.data());
   return with_context("map_copy_on_write", [&] { return map_private({*this})[0]; });
 }
 

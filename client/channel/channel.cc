@@ -1,6 +1,9 @@
 // Making, opening and describing channels.
+#include <bit>
+
 #include "client/channel/channel_impl.h"
 #include "core/names.h"
+#include "shm/channel/senders.h"
 
 namespace tensord {
 
@@ -16,6 +19,10 @@ std::optional<std::int64_t> common_rows(const Contents& contents) {
   return first[0];
 }
 
+internal::Readiness readiness_of(shm::Ring& ring, shm::Ring::Side side) {
+  return {ring, side, [&ring, side] { return ring.has_news(side, ring.liveness().self()); }};
+}
+
 }  // namespace
 
 ChannelImpl::ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view given_name,
@@ -25,15 +32,18 @@ ChannelImpl::ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view give
       segment(std::move(attached.segment)),
       contents(std::move(attached.contents)),
       rows(common_rows(contents)),
+      capacity(shm::free_form_capacity(contents)),
       ring(*segment, contents),
       file(store->open_data(*segment, 0, segment->data().size())),
-      spares(shm::channel_lock_count(contents)) {
+      spares(shm::channel_lock_count(contents)),
+      for_senders(readiness_of(ring, shm::Ring::Side::kSenders)),
+      for_receivers(readiness_of(ring, shm::Ring::Side::kReceivers)) {
   tensors.reserve(shm::channel_lock_count(contents));
   for (std::uint32_t slot = 0; slot < contents.queue->slots; ++slot) {
     for (std::size_t i = 0; const Member& field : contents.members) {
-      tensors.push_back(make_tensor(store, segment,
-                                    field.key.empty() ? name : str_cat(name, ":", field.key),
-                                    {"", shm::field_storage(contents, slot, i++), field.layout}));
+      tensors.push_back(make_tensor(
+          store, segment, field.key.empty() || capacity ? name : str_cat(name, ":", field.key),
+          {"", shm::field_storage(contents, slot, i++), field.layout}));
     }
   }
 }
@@ -45,6 +55,9 @@ std::string ChannelImpl::label() const {
 const std::string& Channel::name() const noexcept { return impl_->name; }
 std::size_t Channel::slots() const noexcept { return impl_->contents.queue->slots; }
 Store Channel::store() const { return internal::Access::store(impl_->store); }
+bool Channel::broadcast() const noexcept { return impl_->contents.queue->is_broadcast; }
+std::optional<std::uint64_t> Channel::capacity() const noexcept { return impl_->capacity; }
+bool Channel::stale() const noexcept { return impl_->segment->retired() != 0; }
 void Channel::close_send() const noexcept { impl_->ring.close(); }
 
 Overflow Channel::overflow() const noexcept {
@@ -53,6 +66,7 @@ Overflow Channel::overflow() const noexcept {
 
 std::vector<MemberSpec> Channel::fields() const {
   std::vector<MemberSpec> specs;
+  if (impl_->capacity) return specs;
   for (const Member& field : impl_->contents.members)
     specs.push_back({field.key, field.layout.shape, field.layout.dtype});
   return specs;
@@ -61,8 +75,15 @@ std::vector<MemberSpec> Channel::fields() const {
 ChannelStatus Channel::status() const noexcept {
   const shm::Ring::Census census = impl_->ring.census();
   const shm::RingHeader& header = impl_->ring.header();
-  return {census.ready,          census.filling,           census.held, header.next_sequence.load(),
-          header.dropped.load(), header.closed.load() != 0};
+  const std::optional<shm::Audience>& audience = impl_->ring.audience();
+  return {census.ready,
+          census.filling,
+          census.held,
+          header.next_sequence.load(),
+          header.dropped.load(),
+          header.closed.load() != 0,
+          shm::count_senders(*impl_->segment).living,
+          audience ? static_cast<std::uint64_t>(std::popcount(audience->listeners())) : 0};
 }
 
 Channel Store::channel(Name name, const Shape& shape, DType dtype,
@@ -83,6 +104,15 @@ Channel Store::channel(Name name, const std::vector<MemberSpec>& fields,
     const Contents one_slot = shm::plan_channel(std::move(members), {.slots = 1});
     return make_channel(impl_, name.value_or(""), impl_->create_channel(name, one_slot, options));
   });
+}
+
+Channel Store::channel(Name name, FreeForm messages, const ChannelOptions& options) const {
+  if (messages.capacity == 0 || messages.capacity > kMaxBytes)
+    fail_invalid("channel: the capacity must be from 1 byte to ", format_bytes(kMaxBytes));
+  const auto size = static_cast<std::int64_t>(messages.capacity + shm::kEnvelopeAllowance);
+  return channel(name,
+                 std::vector<MemberSpec>{{std::string(shm::kFreeFormKey), {size}, DType::kUInt8}},
+                 options);
 }
 
 Channel Store::channel(std::string_view name, Timeout timeout) const {

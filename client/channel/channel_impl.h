@@ -1,8 +1,9 @@
 // What is behind a Channel.
 #pragma once
 
+#include "client/channel/readiness.h"
 #include "client/tensor/tensor_impl.h"
-#include "shm/channel/ring.h"
+#include "shm/channel/subscriber.h"
 
 namespace tensord::internal {
 
@@ -22,14 +23,17 @@ struct ChannelImpl {
   std::string name;
   std::shared_ptr<const shm::Segment> segment;
   Contents contents;
-  std::optional<std::int64_t> rows;  // The first dimension, if all the fields have the same.
+  std::optional<std::int64_t> rows;       // The first dimension, if all the fields have the same.
+  std::optional<std::uint64_t> capacity;  // If its messages are free-form.
   shm::Ring ring;
-  std::vector<Tensor> tensors;  // Made once, so that a message allocates nothing.
+  std::atomic<std::uint32_t> has_sent_in{0};  // The fork generation that the senders include.
+  std::vector<Tensor> tensors;                // Made once, so that a message allocates nothing.
 
   // For each field of each slot, the mappings of the last windows on it. They have page tables.
   struct Spares {
     Mapping shared;
     Mapping copy_on_write;
+    Mapping read_only;
   };
   Fd file;                     // The segment's, so that windows need no daemon.
   std::vector<Spares> spares;  // Under fork_mutex().
@@ -38,6 +42,18 @@ struct ChannelImpl {
 
   std::shared_ptr<PinnedBuffers> pinned_buffers;  // Set once, before the flag.
   std::atomic<bool> is_pinned{false};
+
+  Readiness for_senders;
+  Readiness for_receivers;
+};
+
+// What a subscription and its messages share.
+struct Seat {
+  explicit Seat(std::shared_ptr<ChannelImpl> in)
+      : channel(std::move(in)), subscriber(channel->ring) {}
+
+  std::shared_ptr<ChannelImpl> channel;
+  shm::Subscriber subscriber;
 };
 
 inline Channel make_channel(const std::shared_ptr<StoreImpl>& store, std::string_view name,

@@ -6,23 +6,18 @@
 #include <algorithm>
 #include <cstring>
 
+#include "client/channel/channel_access.h"
+#include "client/channel/loan.h"
 #include "client/channel/pinned_buffers.h"
-#include "client/channel/window.h"
 #include "client/tensor/operands.h"
 
 namespace tensord {
 
+using internal::ChannelAccess;
 using internal::ChannelImpl;
 using internal::impl_of;
 using internal::Loan;
 using internal::Window;
-
-struct internal::Loan {
-  std::size_t field = 0;
-  std::shared_ptr<std::byte> memory;
-  Window* window = nullptr;  // Null for a copy. Otherwise `memory` owns it.
-  Tensor tensor{};           // Undefined until it is asked for.
-};
 
 namespace {
 
@@ -80,10 +75,12 @@ SlotView::SlotView(std::shared_ptr<ChannelImpl>&& channel, std::uint32_t index,
 
 SlotView::SlotView(SlotView&& other) noexcept
     : channel_(std::move(other.channel_)),
+      seat_(std::move(other.seat_)),
       index_(other.index_),
       generation_(other.generation_),
       rows_(other.rows_),
       state_(other.state_),
+      is_readonly_(other.is_readonly_),
       loans_(std::move(other.loans_)),
       written_(other.written_) {}
 
@@ -91,10 +88,12 @@ SlotView& SlotView::operator=(SlotView&& other) noexcept {
   if (this == &other) return *this;
   let_go();
   channel_ = std::move(other.channel_);
+  seat_ = std::move(other.seat_);
   index_ = other.index_;
   generation_ = other.generation_;
   rows_ = other.rows_;
   state_ = other.state_;
+  is_readonly_ = other.is_readonly_;
   written_ = other.written_;
   loans_ = std::move(other.loans_);
   return *this;
@@ -121,19 +120,23 @@ void SlotView::end_loans() {
   loans_.clear();
 }
 
+void SlotView::free_slot(bool gives_back) noexcept {
+  if (seat_)
+    return gives_back ? seat_->subscriber.requeue(index_) : seat_->subscriber.release(index_);
+  return gives_back ? channel_->ring.requeue(index_) : channel_->ring.free(index_);
+}
+
 void SlotView::let_go(bool gives_back) noexcept {
   if (has_slot()) {
     try {
       if (!loans_.empty()) end_loans();
-      if (gives_back)
-        channel_->ring.requeue(index_);
-      else
-        channel_->ring.free(index_);
+      free_slot(gives_back);
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
       // A view can still write to the slot, which therefore stays this process's until it ends.
     }
   }
   loans_.clear();
+  seat_.reset();
   channel_.reset();
 }
 
@@ -152,6 +155,10 @@ std::size_t SlotView::index() const {
 
 std::size_t SlotView::find(std::optional<std::string_view> key) const {
   const ChannelImpl& channel = held();
+  if (channel.capacity) [[unlikely]] {
+    fail_invalid(channel.label(),
+                 " has free-form messages; pick a tensor by its key, or in Python call state()");
+  }
   const std::vector<Member>& fields = channel.contents.members;
   for (std::size_t i = 0; i < fields.size(); ++i) {
     if (key ? fields[i].key == *key : fields.size() == 1) return i;
@@ -186,7 +193,9 @@ Loan& SlotView::lend(std::size_t field) const {
   if (bytes.size() > (will_be_kept ? kLargestCopyIfKept : kLargestCopy) ||
       ((written_ & bit_of(field)) != 0 && !bytes.empty())) {
     const auto window = Window::open(channel_, index_, field, bytes.size(),
-                                     is_filling ? MapMode::kReadWrite : MapMode::kCopyOnWrite);
+                                     is_filling     ? MapMode::kReadWrite
+                                     : is_readonly_ ? MapMode::kReadOnly
+                                                    : MapMode::kCopyOnWrite);
     return loans_.emplace_back(Loan{field, {window, window->data()}, window.get()});
   }
   std::shared_ptr<std::byte> copy = allocate(bytes.size());
@@ -208,7 +217,8 @@ const Tensor& SlotView::lend_tensor(std::size_t field) const {
     if (rows()) layout.shape[0] = rows_;
     loan.tensor = make_tensor(channel_->store,
                               std::make_shared<const shm::Segment>(
-                                  home, bytes, loan.memory, channel_->segment->shared_liveness()),
+                                  home, bytes, loan.memory, channel_->segment->shared_liveness(),
+                                  is_readonly_ ? MapMode::kReadOnly : MapMode::kReadWrite),
                               whole.name(), {"", {0, 0, bytes.size()}, std::move(layout)});
   }
   return loan.tensor;
@@ -220,16 +230,25 @@ Tensor SlotView::tensor() const {
 }
 
 Tensor SlotView::operator[](std::string_view key) const {
+  if (held().capacity) return member(key);
   const std::lock_guard lock(mutex_);
   return lend_tensor(find(key));
 }
 
-std::span<std::byte> SlotView::bytes(DType dtype, bool for_writing) const {
+std::span<std::byte> SlotView::only_field(DType dtype, bool for_writing) const {
   const std::size_t field = find(std::nullopt);
   const Tensor& whole = channel_->fields_of(index_)[field];
   if (const DType own = impl_of(whole).layout.dtype; own != dtype)
     fail_invalid(channel_->label(), " is ", own, " but was accessed as ", dtype);
-  const std::span<std::byte> in_slot = bytes_in(whole, rows());
+  if (for_writing && is_readonly_) {
+    fail(ErrorCode::kPermissionDenied, "a message from ", channel_->label(),
+         " is read by other subscribers too; ask for a span of const elements");
+  }
+  return bytes(field, for_writing);
+}
+
+std::span<std::byte> SlotView::bytes(std::size_t field, bool for_writing) const {
+  const std::span<std::byte> in_slot = bytes_in(channel_->fields_of(index_)[field], rows());
   const bool is_filling = state_ == State::kFilling;
   const std::lock_guard lock(mutex_);
   if (loan_of(field) != nullptr || (for_writing && !is_filling))
@@ -288,25 +307,34 @@ Message::~Message() {
     requeue();
 }
 
-std::size_t internal::field_index(const SlotView& view, std::optional<std::string_view> key) {
+std::size_t ChannelAccess::field_index(const SlotView& view, std::optional<std::string_view> key) {
   return view.find(key);
 }
 
-std::shared_ptr<std::byte> internal::field_memory(const SlotView& view, std::size_t field) {
+std::shared_ptr<std::byte> ChannelAccess::field_memory(const SlotView& view, std::size_t field) {
   view.held();
   const std::lock_guard lock(view.mutex_);
   return view.lend(field).memory;
 }
 
-void internal::consume_and_keep(SlotView& message) {
+void ChannelAccess::consume_and_keep(SlotView& message) {
   if (!message.has_slot()) return;
-  ChannelImpl& channel = *message.channel_;
+  const ChannelImpl& channel = *message.channel_;
   for (std::size_t field = 0; field < channel.contents.members.size(); ++field) message.lend(field);
   for (const Loan& loan : message.loans_) {
     if (loan.window != nullptr) loan.window->keep();
   }
   message.state_ = SlotView::State::kConsumed;
-  channel.ring.free(message.index_);
+  message.free_slot(false);
+  message.seat_.reset();
+}
+
+std::shared_ptr<void> internal::private_view_of_message(std::span<const std::byte> bytes) {
+  if (const std::shared_ptr<Window> window = Window::reopen_copy_on_write(bytes.data()))
+    return {window, window->data()};
+  std::shared_ptr<std::byte> copy = allocate(bytes.size());
+  std::memcpy(copy.get(), bytes.data(), bytes.size());
+  return copy;
 }
 
 }  // namespace tensord

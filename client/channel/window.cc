@@ -19,7 +19,7 @@ constexpr auto kGraceWhenBusy = 1s;
 
 }  // namespace
 
-// This process's windows that still follow a slot and are copy-on-write. Under fork_mutex().
+// This process's windows that still follow a slot and do not write to it. Under fork_mutex().
 struct Window::Registry {
   // Never destroyed, since views may outlive the statics.
   static Registry& get() {
@@ -29,17 +29,20 @@ struct Window::Registry {
   }
 
   template <typename Predicate>
-  static void detach_if(const Predicate& predicate) {
+  static std::vector<std::shared_ptr<Window>> find(const Predicate& predicate) {
     std::vector<std::shared_ptr<Window>> chosen;  // Copied, and destroyed, outside the mutex.
-    {
-      const std::lock_guard lock(fork_mutex());
-      chosen.reserve(get().windows.size());
-      for (Window* const window : get().windows) {
-        if (window->generation_ != fork_generation() || !predicate(*window)) continue;
-        if (auto alive = window->weak_from_this().lock()) chosen.push_back(std::move(alive));
-      }
+    const std::lock_guard lock(fork_mutex());
+    chosen.reserve(get().windows.size());
+    for (Window* const window : get().windows) {
+      if (window->generation_ != fork_generation() || !predicate(*window)) continue;
+      if (auto alive = window->weak_from_this().lock()) chosen.push_back(std::move(alive));
     }
-    for (const std::shared_ptr<Window>& window : chosen) window->detach();
+    return chosen;
+  }
+
+  template <typename Predicate>
+  static void detach_if(const Predicate& predicate) {
+    for (const std::shared_ptr<Window>& window : find(predicate)) window->detach();
   }
 
   // A child has no pins, so its views must follow no slot. This runs before the handler that takes
@@ -74,15 +77,30 @@ std::shared_ptr<Window> Window::open(std::shared_ptr<ChannelImpl> channel, std::
     const std::lock_guard lock(fork_mutex());
     mapping = std::move(window->spare());
   }
-  if (mapping.data() == nullptr || (mode == MapMode::kCopyOnWrite && mapping.has_copies())) {
-    mapping = Mapping(window->channel_->file.get(), window->file_offset_,
-                      end - window->file_offset_, mode);
+  if (mapping.data() == nullptr ||
+      (mode == MapMode::kCopyOnWrite && mapping.has_copies(start - window->file_offset_, size))) {
+    mapping =
+        Mapping(window->channel_->file.get(), window->file_offset_, end - window->file_offset_,
+                mode == MapMode::kReadWrite ? mode : MapMode::kCopyOnWrite);
+    if (mode == MapMode::kReadOnly && !mapping.allow_writes(false)) fail_os("cannot map a message");
     if (mode == MapMode::kReadWrite) mapping.prefault();
   }
   window->bytes_ = {mapping.data() + (start - window->file_offset_), size};
   window->mapping_ = std::move(mapping);
-  if (mode == MapMode::kCopyOnWrite) window->enlist();
+  if (mode != MapMode::kReadWrite) window->enlist();
   return window;
+}
+
+std::shared_ptr<Window> Window::reopen_copy_on_write(const std::byte* data) {
+  const auto found = Registry::find([data](const Window& window) { return window.data() == data; });
+  if (found.empty()) return nullptr;
+  const Window& first = *found[0];
+  std::shared_ptr<Window> second =
+      open(first.channel_, first.slot_, first.field_, first.bytes_.size(), MapMode::kCopyOnWrite);
+  second->keep();
+  // Until it is detached, the first keeps its message in the slot.
+  const std::lock_guard lock(fork_mutex());
+  return first.is_detached_ ? nullptr : second;
 }
 
 Window::~Window() {
@@ -95,6 +113,7 @@ Window::~Window() {
 Mapping& Window::spare() const noexcept {
   ChannelImpl::Spares& spares =
       channel_->spares[slot_ * channel_->contents.members.size() + field_];
+  if (mode_ == MapMode::kReadOnly) return spares.read_only;
   return mode_ == MapMode::kReadWrite ? spares.shared : spares.copy_on_write;
 }
 
@@ -128,6 +147,7 @@ void Window::keep() {
 }
 
 void Window::detach() noexcept {
+  if (mode_ == MapMode::kReadOnly && !mapping_.allow_writes(true)) return;
   copy_pages(bytes_);
   {
     const std::lock_guard lock(fork_mutex());

@@ -3,7 +3,8 @@
 // A window can outlast its message's time in the slot. It goes through up to three stages:
 //
 //   open      The process has the slot. A sender's window writes to it. A receiver's is
-//             copy-on-write, so that a redelivered message is always the one that was sent.
+//             copy-on-write, so that a redelivered message is always the one that was sent. A
+//             subscriber's is read-only, which saves asking the kernel whether it has been written.
 //   kept      The slot has been committed or released, but a view is still referenced. The window
 //             is copy-on-write, and a pin keeps senders from the slot. In a plain loop the view
 //             goes a moment later, and the pin with it.
@@ -28,6 +29,9 @@ class Window : public std::enable_shared_from_this<Window> {
   Window(const Window&) = delete;
   Window& operator=(const Window&) = delete;
   ~Window();
+
+  // A writable view of a subscriber's bytes: another window if they still show a slot, or null.
+  static std::shared_ptr<Window> reopen_copy_on_write(const std::byte* data);
 
   std::byte* data() const noexcept { return bytes_.data(); }
 

@@ -20,21 +20,6 @@ using internal::TensorImpl;
 
 namespace {
 
-// This process's session. One ordinarily ends with the last tensor of its store, but a sender may
-// drop what it has sent, and must still be seen to live. So this one lasts until a purge.
-shm::SessionId lasting_session(const StoreImpl& store, const shm::Segment& segment) {
-  static constinit std::map<std::string, std::shared_ptr<shm::Liveness>>* by_socket = nullptr;
-  const shm::SessionId session = segment.liveness().self();
-  const std::lock_guard lock(fork_mutex());
-  if (by_socket == nullptr) by_socket = new std::map<std::string, std::shared_ptr<shm::Liveness>>;
-  if (by_socket->insert_or_assign(store.socket(), segment.shared_liveness()).second) {
-    std::erase_if(*by_socket, [&](const auto& each) {
-      return each.first != store.socket() && access(lock_file_path(each.first).c_str(), F_OK) != 0;
-    });
-  }
-  return session;
-}
-
 std::string pin(StoreImpl& store, const std::string& name, const Attached& what, const Route& route,
                 bool is_a_copy = false) {
   if (store.is_private()) {
@@ -61,7 +46,7 @@ std::string pin(StoreImpl& store, const std::string& name, const Attached& what,
   *request.mutable_segment() = reference.segment();
   request.set_lifetime_micros(static_cast<std::uint64_t>(route.lifetime.duration().count()) / 1000);
   v1::Sender& sender = *request.mutable_sender();
-  sender.set_session(lasting_session(store, *what.segment));
+  sender.set_session(internal::lasting_session(store, *what.segment));
   sender.set_carrier(route.carrier);
   sender.set_is_needed_to_claim(route.ends_with_sender);
   sender.set_name(name);
@@ -104,6 +89,19 @@ std::pair<std::string, Attached> redeem(StoreImpl& store, const std::string& byt
 }
 
 }  // namespace
+
+shm::SessionId internal::lasting_session(const StoreImpl& store, const shm::Segment& segment) {
+  static constinit std::map<std::string, std::shared_ptr<shm::Liveness>>* by_socket = nullptr;
+  const shm::SessionId session = segment.liveness().self();
+  const std::lock_guard lock(fork_mutex());
+  if (by_socket == nullptr) by_socket = new std::map<std::string, std::shared_ptr<shm::Liveness>>;
+  if (by_socket->insert_or_assign(store.socket(), segment.shared_liveness()).second) {
+    std::erase_if(*by_socket, [&](const auto& each) {
+      return each.first != store.socket() && access(lock_file_path(each.first).c_str(), F_OK) != 0;
+    });
+  }
+  return session;
+}
 
 std::string internal::make_reference(const Tensor& tensor, const Route& route) {
   const shm::Home home = impl_of(tensor).segment().home();

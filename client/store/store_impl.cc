@@ -162,9 +162,14 @@ Attached StoreImpl::create_channel(Name name, const Contents& one_slot,
   if (options.slots) request.mutable_queue()->set_slots(static_cast<std::uint32_t>(*options.slots));
   if (options.overflow)
     request.mutable_queue()->set_overflow(static_cast<v1::Overflow>(*options.overflow));
+  if (options.broadcast) request.mutable_queue()->set_broadcast(*options.broadcast);
   const double bytes =
       static_cast<double>(storage_bytes(one_slot)) * static_cast<double>(options.slots.value_or(8));
-  return create_or_open<v1::CreateChannelResponse>("CreateChannel", request, bytes);
+  Attached attached = create_or_open<v1::CreateChannelResponse>("CreateChannel", request, bytes);
+  if (options.broadcast == true && !attached.contents.queue->is_broadcast)
+    fail(ErrorCode::kUnsupported,
+         "the daemon is too old for broadcasts; restart it, and delete this name");
+  return attached;
 }
 
 Attached StoreImpl::create_table(Name name, const TableSpec& spec) {

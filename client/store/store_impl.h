@@ -186,6 +186,10 @@ class StoreImpl {
 // Refuses another kind, and says how to open that.
 void check_kind(const Attached& attached, EntryKind wanted, std::string_view name);
 
+// This process's session. One ordinarily ends with the last tensor of its store, but a sender may
+// drop what it has sent, and must still be seen to live. So this one lasts until a purge.
+shm::SessionId lasting_session(const StoreImpl& store, const shm::Segment& segment);
+
 inline Layout layout_of(const Placement& placement) {
   return {placement.dtype, placement.shape, placement.strides, placement.offset};
 }

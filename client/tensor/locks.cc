@@ -160,7 +160,9 @@ shm::LockRequest internal::write_request(const Tensor& tensor, bool allow_torn) 
   const TensorImpl& impl = impl_of(tensor);
   if (impl.readonly()) [[unlikely]] {
     fail(ErrorCode::kPermissionDenied, impl.lock->label(),
-         impl.segment().is_table()  ? " is a table's field, whose rows never change; clone() it"
+         impl.segment().is_table() ? " is a table's field, whose rows never change; clone() it"
+         : impl.segment().home() == shm::Home::kMessage
+             ? " is a broadcast's message, which other subscribers read too; clone() it"
          : impl.store->is_private() ? kIsPickledCopy
                                     : " was opened read-only; open it with readonly set to false");
   }

@@ -1,7 +1,7 @@
 // The slots of a channel, as a sender and as a receiver has them.
 #pragma once
 
-#include <tensord/tensor.h>
+#include <tensord/bundle.h>
 
 #include <memory>
 #include <mutex>
@@ -9,17 +9,13 @@
 #include <string_view>
 
 namespace tensord {
-class SlotView;
-
 namespace internal {
+struct ChannelAccess;
 struct ChannelImpl;
+class Envelope;
 struct Loan;
-
-// For the Python package: a field's position in Channel::fields(), its memory without the cost of a
-// Tensor, and a way to consume a message that leaves it readable.
-TENSORD_API std::size_t field_index(const SlotView& view, std::optional<std::string_view> key);
-TENSORD_API std::shared_ptr<std::byte> field_memory(const SlotView& view, std::size_t field);
-TENSORD_API void consume_and_keep(SlotView& message);
+struct Seat;
+struct Source;
 }  // namespace internal
 
 // One slot of a channel, which is this object's alone until it is let go. In a forked child it
@@ -34,23 +30,28 @@ class TENSORD_API SlotView {
 
   // The field of a channel that has only one.
   Tensor tensor() const;
-  Tensor operator[](std::string_view key) const;  // Throws NotFound.
+  // A field, or a tensor of a free-form message. Throws NotFound.
+  Tensor operator[](std::string_view key) const;
 
   // The same elements, valid only until the slot is let go. It is the quickest way to them, for a
   // receiver if T is const. Such a span need not show that receiver's own later changes.
   template <typename T>
   std::span<T> span() const {
-    const std::span<std::byte> all = bytes(dtype_of<T>(), !std::is_const_v<T>);
+    const std::span<std::byte> all = only_field(dtype_of<T>(), !std::is_const_v<T>);
     return {reinterpret_cast<T*>(all.data()), all.size() / sizeof(T)};
   }
 
-  // How much of each field's first dimension the message uses, if the sender said.
+  // How much of each field's first dimension the message uses, if the sender said. For a
+  // free-form message, its size in bytes.
   std::optional<std::int64_t> rows() const noexcept {
     return rows_ == kAllRows ? std::nullopt : std::optional(rows_);
   }
 
   // Which of the channel's slots it is, for a caller that keeps something for each.
   std::size_t index() const;
+
+  // Whether it is a subscriber's, whose tensors and spans cannot be written to.
+  bool readonly() const noexcept { return is_readonly_; }
 
  protected:
   enum class State : unsigned char { kFilling, kHeld, kConsumed };
@@ -65,7 +66,10 @@ class TENSORD_API SlotView {
   internal::ChannelImpl& held() const;
   bool has_slot() const noexcept;
   std::size_t find(std::optional<std::string_view> key) const;
-  std::span<std::byte> bytes(DType dtype, bool for_writing) const;
+  Tensor member(std::string_view key) const;
+  std::span<std::byte> only_field(DType dtype, bool for_writing) const;
+  std::span<std::byte> bytes(std::size_t field, bool for_writing) const;
+  void free_slot(bool gives_back) noexcept;
   void end_loans();
   void let_go(bool gives_back = false) noexcept;
 
@@ -75,18 +79,18 @@ class TENSORD_API SlotView {
   const Tensor& lend_tensor(std::size_t field) const;
 
   std::shared_ptr<internal::ChannelImpl> channel_;  // Null once it has been let go.
+  std::shared_ptr<internal::Seat> seat_;            // While a subscriber has it.
   std::uint32_t index_ = 0;
   std::uint32_t generation_ = 0;
   std::int64_t rows_ = kAllRows;  // Not an optional, whose copies slow a round trip down.
   State state_ = State::kConsumed;
+  bool is_readonly_ = false;
   mutable std::mutex mutex_;
   mutable std::vector<internal::Loan> loans_;
   mutable std::uint64_t written_ = 0;  // A bit for each field that was written without a loan.
 
  private:
-  friend std::size_t internal::field_index(const SlotView&, std::optional<std::string_view>);
-  friend std::shared_ptr<std::byte> internal::field_memory(const SlotView&, std::size_t);
-  friend void internal::consume_and_keep(SlotView&);
+  friend struct internal::ChannelAccess;
 };
 
 // A message in the making. A field that is never asked for is sent as zeros. One that is asked for
@@ -105,11 +109,13 @@ class TENSORD_API Slot : public SlotView {
   friend class Channel;
   using SlotView::SlotView;
   void copy_into(std::size_t field, const Operand& source) const;
+  void mend_fields() const;
+  std::uint64_t commit(internal::Envelope& envelope);
 };
 
 // A received message. Releasing or destroying it consumes it. If its process dies first, or an
 // Interrupter's exception destroys it, it goes to another receiver, as it was sent: a receiver's
-// changes are its own.
+// changes are its own. A subscriber's message goes back to that subscription alone.
 class TENSORD_API Message : public SlotView {
  public:
   Message(Message&& other) noexcept = default;
@@ -120,7 +126,18 @@ class TENSORD_API Message : public SlotView {
   std::uint64_t sequence() const noexcept { return sequence_; }
 
   // Whether an earlier receiver died with it, or gave it back.
-  bool redelivered() const noexcept { return redelivered_; }
+  bool redelivered() const noexcept { return deliveries_ > 1; }
+
+  // How many receivers have had it, this one included. It stops at 65,536.
+  std::uint32_t deliveries() const noexcept { return deliveries_; }
+
+  // For a subscriber: how many messages were dropped between its last one and this.
+  std::uint64_t missed() const noexcept { return missed_; }
+
+  // What Channel::put() was given. Each call reads the whole header, and throws InvalidArgument if
+  // that is damaged.
+  std::vector<std::pair<std::string, Tensor>> tensors() const;
+  Metadata metadata() const;
 
   void release() noexcept { let_go(); }
 
@@ -129,10 +146,19 @@ class TENSORD_API Message : public SlotView {
 
  private:
   friend class Channel;
-  using SlotView::SlotView;
+  friend class Subscription;
+  enum class Arrival { kNow, kNotYet, kNever };
+
+  [[gnu::visibility("hidden")]] explicit Message(const internal::Source& source) noexcept;
+  [[gnu::visibility("hidden")]] Arrival take(const internal::Source& source,
+                                             const Timeout* timeout);
+  static Message receive(const internal::Source& source, Timeout timeout);
+  static std::optional<Message> next(const internal::Source& source, Timeout timeout);
+  static std::optional<Message> try_receive(const internal::Source& source);
 
   std::uint64_t sequence_ = 0;
-  bool redelivered_ = false;
+  std::uint64_t missed_ = 0;
+  std::uint32_t deliveries_ = 1;
   int interruptions_ = 0;  // As a Guard's.
 };
 

@@ -71,6 +71,14 @@ struct BundleOptions {
 struct ChannelOptions {
   std::optional<std::int64_t> slots{};
   std::optional<Overflow> overflow{};
+  std::optional<bool> broadcast{};
+};
+
+// In place of a channel's fields: its messages are any tensors and text, of up to that many bytes.
+struct FreeForm {
+  explicit FreeForm(std::uint64_t bytes) noexcept : capacity(bytes) {}
+
+  std::uint64_t capacity;
 };
 
 struct TableOptions {

@@ -97,12 +97,13 @@ class TENSORD_API Store {
   Bundle get_or_publish(std::string_view name, const std::function<void()>& publish,
                         Timeout timeout = kForever) const;
 
-  // Creates a channel whose messages are one tensor, or several. If the name is a channel already,
-  // these open it, and throw AlreadyExists if it differs.
+  // Creates a channel whose messages are one tensor, several, or free-form. If the name is a
+  // channel already, these open it, and throw AlreadyExists if it differs.
   Channel channel(Name name, const Shape& shape, DType dtype,
                   const ChannelOptions& options = {}) const;
   Channel channel(Name name, const std::vector<MemberSpec>& fields,
                   const ChannelOptions& options = {}) const;
+  Channel channel(Name name, FreeForm messages, const ChannelOptions& options = {}) const;
 
   // Opens one. The timeout is how long to wait for the name to appear.
   Channel channel(std::string_view name, Timeout timeout = kNoWait) const;

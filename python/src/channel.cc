@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "client/channel/channel_access.h"
 #include "python/src/argument.h"
 #include "python/src/autograd.h"
 #include "python/src/new_array.h"
@@ -102,7 +103,7 @@ struct Messages {
   void consume_last() {
     Receiving& message = *nb::inst_ptr<Receiving>(last);
     if (message.view && Py_REFCNT(last.ptr()) > 1) {
-      internal::consume_and_keep(*message.view);
+      internal::ChannelAccess::consume_and_keep(*message.view);
       message.is_consumed = true;
     } else {
       message.end(false);
@@ -155,7 +156,7 @@ std::uint64_t commit(Sending& self) {
 // The copy may give up the GIL, and another thread must not commit the slot meanwhile.
 void copy_exactly(Sending& self, std::optional<std::string> key, Handle value) {
   const MemberSpec& field =
-      nb::inst_ptr<Ring>(self.ring)->fields[internal::field_index(self.get(), key)];
+      nb::inst_ptr<Ring>(self.ring)->fields[internal::ChannelAccess::field_index(self.get(), key)];
   const Argument source(package_attribute("tensord._arrays", "describe_message")(
       value, to_string(field.dtype).data()));
   self.get();
@@ -175,10 +176,11 @@ nb::object array_of(const Self& self) {
     ring.dtype = nb::cast(self.get().tensor()).attr("numpy")().attr("dtype");
   const SlotView& view = self.get();
   const Shape& whole = ring.fields[0].shape;
-  if (!view.rows()) return new_array(internal::field_memory(view, 0), whole, ring.dtype);
+  if (!view.rows())
+    return new_array(internal::ChannelAccess::field_memory(view, 0), whole, ring.dtype);
   Shape shape = whole;
   shape[0] = *view.rows();
-  return new_array(internal::field_memory(view, 0), shape, ring.dtype);
+  return new_array(internal::ChannelAccess::field_memory(view, 0), shape, ring.dtype);
 }
 
 template <typename Self>

@@ -44,6 +44,8 @@ std::string describe_channel(const Contents& channel) {
   std::string text = str_cat(channel.queue->is_broadcast ? "a broadcast" : "a", " channel of ",
                              channel.queue->slots, " slots that ",
                              channel.queue->drops_oldest ? "drops" : "blocks", ", for");
+  if (const auto capacity = shm::free_form_capacity(channel))
+    return str_cat(text, " free-form messages of up to ", *capacity, " bytes");
   for (const Member& field : channel.members)
     text += str_cat(field.key.empty() ? "" : " " + quote(field.key), " ", field.layout.dtype, " ",
                     field.layout.shape);

@@ -56,6 +56,15 @@ Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t f
   return storage;
 }
 
+std::optional<std::uint64_t> free_form_capacity(const Contents& channel) {
+  const Member& field = channel.members[0];
+  const bool is_free_form = channel.members.size() == 1 && field.key == kFreeFormKey &&
+                            field.layout.dtype == DType::kUInt8 && field.layout.shape.size() == 1 &&
+                            field.storage.byte_size > kEnvelopeAllowance;
+  if (!is_free_form) return std::nullopt;
+  return field.storage.byte_size - kEnvelopeAllowance;
+}
+
 void check_channel(const Contents& channel, const Header& header) {
   if (!channel.queue || plan_channel(channel.members, *channel.queue).members != channel.members ||
       channel_lock_count(channel) > header.lock_count ||

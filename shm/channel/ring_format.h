@@ -21,6 +21,12 @@ inline constexpr std::uint32_t kMaxChannelSlots = 4096;
 inline constexpr std::size_t kMaxChannelFields = 64;
 inline constexpr std::uint32_t kMaxSubscribers = 64;
 
+// A free-form channel has one field of bytes with this key. See client/channel/envelope.h.
+inline constexpr std::string_view kFreeFormKey = "tensord.envelope";
+
+// A slot has this much beyond the channel's capacity, for keys, shapes and padding.
+inline constexpr std::uint64_t kEnvelopeAllowance = 4096;
+
 struct RingHeader {
   alignas(64) std::atomic<std::uint32_t> closed;  // 1, or kPurged if a purge has closed it.
   std::atomic<std::uint32_t> for_receivers;       // Signals, as in futex.h.
@@ -68,6 +74,9 @@ Contents plan_channel(std::vector<Member> fields, const Queue& queue);
 std::uint32_t channel_lock_count(const Contents& channel);
 std::uint64_t channel_bytes(const Contents& channel);
 Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t field);
+
+// The bytes that a message may have, if the channel is free-form.
+std::optional<std::uint64_t> free_form_capacity(const Contents& channel);
 
 // Refuses what plan_channel() did not make, or a segment that is not for it.
 void check_channel(const Contents& channel, const Header& header);
