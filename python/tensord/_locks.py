@@ -7,13 +7,13 @@ wakes. So cancelling it loses nothing, and a lock is never held for a task that 
 from __future__ import annotations
 
 import contextlib
-import math
 import sys
 import threading
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from tensord._errors import Error, Timeout
+from tensord._tasks import Sleeper, running_loop
 
 if TYPE_CHECKING:
     import asyncio
@@ -26,32 +26,11 @@ _POLL_INTERVAL = 0.001
 _WATCH_INTERVAL = 0.1
 
 
-class _Sleeper:
-    """A task that can be woken early."""
-
-    def __init__(self) -> None:
-        self.loop: asyncio.AbstractEventLoop = sys.modules["asyncio"].get_running_loop()
-        self._woken: asyncio.Future[None] | None = None
-
-    async def sleep(self, seconds: float) -> None:
-        self._woken = self.loop.create_future()
-        timer = self.loop.call_later(seconds, self.wake) if seconds < math.inf else None
-        try:
-            await self._woken
-        finally:
-            if timer is not None:
-                timer.cancel()
-
-    def wake(self) -> None:
-        if self._woken is not None and not self._woken.done() and not self.loop.is_closed():
-            self._woken.set_result(None)
-
-
 # The tasks of one loop that want the same locks, oldest first. Only the first of them polls.
-_lines: dict[Hashable, dict[_Sleeper, None]] = {}
+_lines: dict[Hashable, dict[Sleeper, None]] = {}
 
 # The tasks of one loop that wait for a tensor's next version. One thread watches for them all.
-_watches: dict[Hashable, set[_Sleeper]] = {}
+_watches: dict[Hashable, set[Sleeper]] = {}
 
 
 def _identity(tensor: Tensor) -> Hashable:
@@ -67,7 +46,7 @@ async def enter(lock: Lock[Any]) -> Any:
     attempt = lock._attempt()
     if entered := attempt.poll():
         return entered[0]
-    me = _Sleeper()
+    me = Sleeper()
     # The first in line may be waiting for a lock that this task has already.
     key = me if attempt.is_nested else _line_for(lock, me.loop)
     line = _lines.setdefault(key, {})
@@ -89,14 +68,14 @@ async def enter(lock: Lock[Any]) -> Any:
 
 async def hand_over(lock: Lock[Any]) -> None:
     """What is left of Lock.__aexit__ after the release: the next task need not wait to poll."""
-    loop = _running_loop() if _lines else None
+    loop = running_loop() if _lines else None
     if loop is not None and (line := _lines.get(_line_for(lock, loop))):
         next(iter(line)).wake()
 
 
 async def wait(tensor: Tensor, newer_than: int, timeout: float) -> int:
     """Tensor.wait_async."""
-    me = _Sleeper()
+    me = Sleeper()
     end = me.loop.time() + timeout
     key = me.loop, _identity(tensor)
     while True:
@@ -139,16 +118,11 @@ def _start_watch(key: Hashable, tensor: Tensor, seen: int, loop: asyncio.Abstrac
         raise
 
 
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    module = sys.modules.get("asyncio.events")
-    return module._get_running_loop() if module is not None else None
-
-
 def thread_runs_tasks() -> bool:
     """Whether what this thread began must also end on it. In a pool of threads it need not."""
     greenlet = sys.modules.get("greenlet")
     return (
-        _running_loop() is not None
+        running_loop() is not None
         or threading.current_thread() is threading.main_thread()
         or (greenlet is not None and greenlet.getcurrent().parent is not None)
     )
