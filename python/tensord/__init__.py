@@ -9,8 +9,8 @@
 Importing this package imports neither PyTorch nor gRPC.
 """
 
-# Importing _locks and _tensor completes _native.
-from tensord import _locks, _native, _pickling, _tensor, distributed  # noqa: F401
+# Importing _locks, _slots and _tensor completes _native.
+from tensord import _locks, _native, _pickling, _slots, _tensor, distributed  # noqa: F401
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel, ChannelStatus
 from tensord._cuda import stream

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from tensord import _native, _pickling, _pinning
 from tensord._dtypes import DType
 from tensord._errors import WrongType
-from tensord._native import Message, Slot, Tensor
+from tensord._native import Message, Slot
 
 
 @dataclass(frozen=True)
@@ -116,63 +116,3 @@ class Channel:
 def _claim(socket: bytes, reference: bytes) -> Channel:
     """Unpickles. Its name is in the pickles."""
     return Channel(_pickling.connection_to(socket).claim_channel(reference))
-
-
-def _attribute(self: Slot | Message, name: str) -> Any:
-    if name.startswith("_") or not hasattr(Tensor, name):
-        raise AttributeError(f"a {type(self).__name__} has no attribute {name!r}")
-    return getattr(self.tensor, name)
-
-
-def _item(self: Slot | Message, key: Any) -> Tensor:
-    return self._field(key) if isinstance(key, str) else self.tensor[key]
-
-
-def _assign(self: Slot | Message, key: Any, value: Any) -> None:
-    if not isinstance(key, str):
-        self.tensor[key] = value
-    elif isinstance(self, Slot):
-        self._copy_field(key, value)
-    else:
-        self._field(key)[...] = value
-
-
-def _forwarded(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self.tensor, name)(*args, **kwargs)
-
-
-def _comparison(name: str) -> Callable[..., Any]:
-    """Two messages are equal only if they are one, so that they can be looked for in a list."""
-    compare = _forwarded(name)
-    return lambda self, other: (
-        NotImplemented
-        if other is None or isinstance(other, Slot | Message)
-        else compare(self, other)
-    )
-
-
-def _in_place(name: str) -> Callable[..., Any]:
-    def apply(self: Slot | Message, other: object) -> Slot | Message:
-        getattr(self.tensor, name)(other)
-        return self
-
-    return apply
-
-
-_UPDATES = "add sub mul truediv floordiv pow mod matmul lshift rshift and or xor"
-
-# Left to itself, Python would answer these by identity, or rebind the name to a private array.
-_METHODS = {
-    "__getattr__": _attribute,
-    "__getitem__": _item,
-    "__setitem__": _assign,
-    "torch": lambda self: self.tensor.torch(),  # Quicker than by __getattr__.
-    "pin_memory": lambda self: self,  # A DataLoader calls it, but that is up to the channel.
-    "__bytes__": lambda self: bytes(self.tensor),
-    **{name: _forwarded(name) for name in ("__array__", "__dlpack__", "__dlpack_device__")},
-    **{f"__{name}__": _comparison(f"__{name}__") for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    **{f"__i{name}__": _in_place(f"__i{name}__") for name in _UPDATES.split()},
-}
-for _name, _method in _METHODS.items():
-    setattr(Slot, _name, _method)
-    setattr(Message, _name, _method)
