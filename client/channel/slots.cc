@@ -10,6 +10,7 @@
 #include "client/channel/loan.h"
 #include "client/channel/pinned_buffers.h"
 #include "client/tensor/operands.h"
+#include "shm/channel/senders.h"
 
 namespace tensord {
 
@@ -279,6 +280,10 @@ void Slot::copy_into(std::size_t field, const Operand& source) const {
 
 std::uint64_t Slot::commit() {
   ChannelImpl& channel = held();
+  if (channel.has_sent_in.load(std::memory_order_relaxed) != fork_generation()) [[unlikely]] {
+    shm::note_sender(*channel.segment, internal::lasting_session(*channel.store, *channel.segment));
+    channel.has_sent_in.store(fork_generation(), std::memory_order_relaxed);
+  }
   for (const Loan& loan : loans_) {
     written_ |= bit_of(loan.field);
     if (loan.window != nullptr) continue;

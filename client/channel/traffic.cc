@@ -112,15 +112,6 @@ std::string blame(const ChannelImpl& channel, bool is_sending) {
   }
 }
 
-void prepare_to_send(ChannelImpl& channel) {
-  channel.ring.prefetch();
-  if (channel.has_sent_in.load(std::memory_order_relaxed) != fork_generation()) [[unlikely]] {
-    shm::note_sender(*channel.segment, internal::lasting_session(*channel.store, *channel.segment));
-    channel.has_sent_in.store(fork_generation(), std::memory_order_relaxed);
-  }
-  Window::make_room(channel, true);
-}
-
 // Returns whether the claim has a slot.
 bool finish_claim(ChannelImpl& channel, const Claim& claim) {
   channel.for_senders.refresh();
@@ -141,8 +132,9 @@ void Slot::mend_fields() const {
 }
 
 Slot Channel::claim(Timeout timeout) const {
-  prepare_to_send(*impl_);
+  impl_->ring.prefetch();
   std::shared_ptr<ChannelImpl> owner = impl_;
+  Window::make_room(*impl_, true);
   const Claim claim = impl_->ring.claim_empty(timeout);
   if (!finish_claim(*impl_, claim)) fail_timeout(*impl_, true, timeout);
   Slot slot(std::move(owner), claim.slot, Slot::State::kFilling);
@@ -151,7 +143,7 @@ Slot Channel::claim(Timeout timeout) const {
 }
 
 std::optional<Slot> Channel::try_claim() const {
-  prepare_to_send(*impl_);
+  Window::make_room(*impl_, true);
   const Claim claim = impl_->ring.poll_empty();
   if (!finish_claim(*impl_, claim)) return std::nullopt;
   Slot slot(std::shared_ptr<ChannelImpl>(impl_), claim.slot, Slot::State::kFilling);
