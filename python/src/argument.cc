@@ -1,5 +1,7 @@
 #include "python/src/argument.h"
 
+#include <numeric>
+
 #include "python/src/exports.h"
 #include "python/src/plain_array.h"
 
@@ -54,7 +56,11 @@ Operand Argument::convert(nb::handle value, const Tensor& tensor, Use use) {
 }
 
 Operand Argument::convert(nb::handle value, const char* describer, nb::handle detail) {
-  if (std::optional<ArrayView> array = plain_array(value, owner_)) return std::move(*array);
+  if (std::optional<ArrayView> array = plain_array(value, owner_)) {
+    numel_ =
+        std::reduce(array->shape.begin(), array->shape.end(), std::int64_t{1}, std::multiplies());
+    return std::move(*array);
+  }
   return adopt_any(package_attribute("tensord._arrays", describer)(value, detail));
 }
 
@@ -71,6 +77,14 @@ ArrayView Argument::adopt(nb::handle description) {
                   to_integers(nb::handle(description[4]), "the strides"));
   array.is_cuda = to_flag(description[5]);
   return array;
+}
+
+NamedArguments::NamedArguments(const nb::dict& tensors) {
+  for (const auto& [key, value] : tensors) {
+    const Argument& source = sources_.emplace_back(value, "describe_member", key);
+    members_.emplace_back(to_text(key, "each key"), source.get());
+    numel_ += std::min<std::int64_t>(source.numel(), INT32_MAX);
+  }
 }
 
 }  // namespace tensord::python

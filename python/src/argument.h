@@ -23,6 +23,9 @@ class Argument {
 
   const Operand& get() const noexcept { return operand_; }
 
+  // For work_on(). It is large unless this is an ordinary array for a new tensor.
+  std::int64_t numel() const noexcept { return numel_; }
+
  private:
   Operand convert(nb::handle value, const Tensor& tensor, Use use);
   Operand convert(nb::handle value, const char* describer, nb::handle detail);
@@ -30,7 +33,22 @@ class Argument {
   ArrayView adopt(nb::handle description);
 
   nb::object owner_;
+  std::int64_t numel_ = INT32_MAX;
   Operand operand_;
+};
+
+// The members of a bundle or a message, from a dict.
+class NamedArguments {
+ public:
+  explicit NamedArguments(const nb::dict& tensors);
+
+  const std::vector<std::pair<std::string, Operand>>& get() const noexcept { return members_; }
+  std::int64_t numel() const noexcept { return numel_; }
+
+ private:
+  std::vector<Argument> sources_;
+  std::vector<std::pair<std::string, Operand>> members_;
+  std::int64_t numel_ = 0;
 };
 
 }  // namespace tensord::python

@@ -110,10 +110,16 @@ std::string to_text(nb::handle value, const char* what) {
   raise("InvalidArgument", std::string(what) + " is not valid UTF-8");
 }
 
-std::optional<std::uint64_t> to_undo_bytes(nb::handle size) {
-  if (size.is_none()) return std::nullopt;
-  if (nb::isinstance<nb::str>(size)) return parse_bytes(to_text(size, "undo_bytes"));
-  return std::max<std::int64_t>(to_integer(size, "undo_bytes"), 0);  // The library refuses 0.
+std::uint64_t to_size(nb::handle size, const char* what) {
+  if (nb::isinstance<nb::str>(size)) return parse_bytes(to_text(size, what));
+  return std::max<std::int64_t>(to_integer(size, what), 0);
+}
+
+Metadata to_metadata(const nb::dict& metadata) {
+  Metadata text;
+  for (const auto& [key, value] : metadata)
+    text[to_text(key, "each key of the metadata")] = to_text(value, "each value of the metadata");
+  return text;
 }
 
 Timeout to_timeout(nb::handle seconds) {

@@ -95,8 +95,14 @@ inline CudaSharing to_sharing(nb::handle name) {
   return name.is_none() ? CudaSharing::kDefault : parse_cuda_sharing(to_text(name, "cuda_sharing"));
 }
 
-// None, a number of bytes, or text such as "64MiB".
-std::optional<std::uint64_t> to_undo_bytes(nb::handle size);
+// A number of bytes, or text such as "64MiB". A negative one is 0, which the library refuses.
+std::uint64_t to_size(nb::handle size, const char* what);
+
+inline std::optional<std::uint64_t> to_undo_bytes(nb::handle size) {
+  return size.is_none() ? std::nullopt : std::optional(to_size(size, "undo_bytes"));
+}
+
+Metadata to_metadata(const nb::dict& metadata);
 
 inline std::string to_bytes(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 inline nb::bytes from_bytes(const std::string& bytes) {

@@ -26,10 +26,7 @@ std::uint64_t to_version(Handle value, const char* what) {
 }
 
 StageOptions to_options(const nb::dict& metadata, Handle if_version) {
-  StageOptions options;
-  for (const auto& [key, value] : metadata)
-    options.metadata[to_text(key, "each key of the metadata")] =
-        to_text(value, "each value of the metadata");
+  StageOptions options{.metadata = to_metadata(metadata)};
   if (!if_version.is_none()) options.if_version = to_version(if_version, "if_version");
   return options;
 }
@@ -58,14 +55,9 @@ std::uint64_t publish(const Store& store, Handle name, const nb::dict& tensors,
       to_sharing(sharing),        to_flag(atomic),  to_undo_bytes(undo_bytes)};
   if (!dtype.is_none()) options.dtype = to_dtype(dtype);
   set_retention(options, retention);
-  std::vector<Argument> sources;
-  std::vector<std::pair<std::string, Operand>> members;
-  for (const auto& [key, value] : tensors) {
-    const Argument& source = sources.emplace_back(value, "describe_member", key);
-    members.emplace_back(to_text(key, "each key"), source.get());
-  }
+  const NamedArguments members(tensors);
   return call(Work::kLong, [&, text = to_text(name, "the name")] {
-    return store.publish(text, members, options);
+    return store.publish(text, members.get(), options);
   });
 }
 

@@ -7,6 +7,7 @@ object that the user has, so that dropping that can end it.
 from __future__ import annotations
 
 import atexit
+import math
 import os
 import threading
 import warnings
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, NoReturn, TypeVar
 
-from tensord import _imports, _native
+from tensord import _imports, _native, _tasks
 from tensord._errors import InvalidArgument, WrongType
 
 if TYPE_CHECKING:
@@ -105,16 +106,7 @@ class _Run:
         return row
 
     async def wait_async(self) -> None:
-        import asyncio
-
-        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-        descriptor = os.dup(self.queue.descriptor)  # A loop has one reader for each.
-        try:
-            loop.add_reader(descriptor, is_readable.set)
-            await is_readable.wait()
-        finally:
-            loop.remove_reader(descriptor)
-            os.close(descriptor)
+        await _tasks.Sleeper().sleep_until_readable(self.queue.descriptor, math.inf)
 
 
 _running: set[_Run] = set()

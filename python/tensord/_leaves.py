@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from tensord._native import Export, Members, Tensor
 
+    Dims = tuple[int, ...]
+
 
 class Views:
     """As Tensor.torch() and Tensor.numpy() give them, except that a GPU's arrays are copies."""
@@ -64,9 +66,6 @@ class Copies:
         import torch
 
         member = self._tensors[key]
-        dtype = getattr(torch, member._dtype_name, None)
-        if dtype is None:
-            raise Unsupported(f"{key!r} is {member.dtype}, which this PyTorch lacks")
         storage = member._storage()
         place = storage.data_ptr(), storage.numel()
         if place not in self._torch_storages or storage.numel() == 0:
@@ -78,24 +77,10 @@ class Copies:
             else:
                 data = torch.from_numpy(self._bytes(key))
             self._torch_storages[place] = data.untyped_storage()
-        copy = self._torch_storages[place]
-        layout = member.storage_offset(), member.shape, member.stride()
-        return torch.empty(0, dtype=dtype, device=copy.device).set_(copy, *layout)
+        return tensor_over(self._torch_storages[place], key, *_layout_of(member))
 
     def array(self, key: str) -> NDArray[Any]:
-        member = self._tensors[key]
-        name = member._dtype_name
-        dtype = from_ml_dtypes(name) if name in NOT_IN_NUMPY else np.dtype(name)
-        if member.numel() == 0:
-            return np.empty(member.shape, dtype)
-        offset, strides = member.storage_offset(), member.stride()
-        return np.ndarray(
-            member.shape,
-            dtype,
-            self._bytes(key),
-            offset * dtype.itemsize,
-            [stride * dtype.itemsize for stride in strides],
-        )
+        return array_over(self._bytes(key), *_layout_of(self._tensors[key]))
 
     def _bytes(self, key: str) -> NDArray[np.uint8]:
         """The copy of the member's storage in host memory."""
@@ -110,3 +95,30 @@ class Copies:
             copies = self._members.private_copies(np.dtype(np.uint8))
             self._of_host = dict(zip(self._tensors, copies, strict=True))
         return self._of_host[key]
+
+
+def _layout_of(member: Tensor) -> tuple[str, Dims, Dims, int]:
+    return member._dtype_name, member.shape, member.stride(), member.storage_offset()
+
+
+def tensor_over(
+    storage: torch.UntypedStorage, key: str, name: str, shape: Dims, strides: Dims, offset: int
+) -> torch.Tensor:
+    """Of the dtype with that name. The strides and the offset count elements."""
+    import torch
+
+    dtype = getattr(torch, name, None)
+    if dtype is None:
+        raise Unsupported(f"{key!r} is {name}, which this PyTorch lacks")
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
+
+
+def array_over(
+    storage: NDArray[np.uint8], name: str, shape: Dims, strides: Dims, offset: int
+) -> NDArray[Any]:
+    """Likewise."""
+    dtype = from_ml_dtypes(name) if name in NOT_IN_NUMPY else np.dtype(name)
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    width = dtype.itemsize
+    return np.ndarray(shape, dtype, storage, offset * width, [each * width for each in strides])

@@ -13,7 +13,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from tensord._errors import Error, Timeout
-from tensord._tasks import Sleeper, running_loop
+from tensord._tasks import Place, Sleeper, has_any_line, running_loop, wake_first
 
 if TYPE_CHECKING:
     import asyncio
@@ -26,9 +26,6 @@ _POLL_INTERVAL = 0.001
 _WATCH_INTERVAL = 0.1
 
 
-# The tasks of one loop that want the same locks, oldest first. Only the first of them polls.
-_lines: dict[Hashable, dict[Sleeper, None]] = {}
-
 # The tasks of one loop that wait for a tensor's next version. One thread watches for them all.
 _watches: dict[Hashable, set[Sleeper]] = {}
 
@@ -37,8 +34,8 @@ def _identity(tensor: Tensor) -> Hashable:
     return tensor.data_ptr(), tensor.name
 
 
-def _line_for(lock: Lock[Any], loop: asyncio.AbstractEventLoop) -> Hashable:
-    return loop, *(tuple(map(_identity, tensors)) for tensors in lock._tensors())
+def _line_for(lock: Lock[Any]) -> Hashable:
+    return running_loop(), *(tuple(map(_identity, tensors)) for tensors in lock._tensors())
 
 
 async def enter(lock: Lock[Any]) -> Any:
@@ -46,31 +43,20 @@ async def enter(lock: Lock[Any]) -> Any:
     attempt = lock._attempt()
     if entered := attempt.poll():
         return entered[0]
-    me = Sleeper()
     # The first in line may be waiting for a lock that this task has already.
-    key = me if attempt.is_nested else _line_for(lock, me.loop)
-    line = _lines.setdefault(key, {})
-    line[me] = None
-    try:
-        if len(line) > 1:
+    line = object() if attempt.is_nested else _line_for(lock)
+    with Place(line) as me, contextlib.closing(attempt):
+        if not me.is_first:
             await me.sleep(attempt.timeout)
         while not (entered := attempt.poll()):
             await me.sleep(_POLL_INTERVAL)
         return entered[0]
-    finally:
-        attempt.close()
-        del line[me]
-        if line:
-            next(iter(line)).wake()
-        else:
-            del _lines[key]
 
 
 async def hand_over(lock: Lock[Any]) -> None:
     """What is left of Lock.__aexit__ after the release: the next task need not wait to poll."""
-    loop = running_loop() if _lines else None
-    if loop is not None and (line := _lines.get(_line_for(lock, loop))):
-        next(iter(line)).wake()
+    if has_any_line():
+        wake_first(_line_for(lock))
 
 
 async def wait(tensor: Tensor, newer_than: int, timeout: float) -> int:

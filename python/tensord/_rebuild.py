@@ -20,8 +20,6 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import NDArray
 
-    from tensord._native import Tensor
-
 _ABSENT = object()
 _SEQUENCES = {"list": list, "tuple": tuple}
 _TENSORS = ("tensor", "member", "torch.nn.parameter.Parameter", "requires_grad")
@@ -30,7 +28,7 @@ _TENSORS = ("tensor", "member", "torch.nn.parameter.Parameter", "requires_grad")
 class Leaves(Protocol):
     """A bundle's members, as views or as copies."""
 
-    def keys(self) -> Mapping[str, Tensor]: ...
+    def keys(self) -> Mapping[str, Any]: ...  # Tensors, if arrays may be on a GPU.
     def tensor(self, key: str) -> torch.Tensor: ...
     def array(self, key: str) -> NDArray[Any]: ...
 
