@@ -4,9 +4,9 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   src/argument.cc src/autograd.cc src/bridge.cc src/bundle.cc src/call.cc src/channel.cc
-  src/comparison.cc src/description.cc src/exports.cc src/feed.cc src/indexing.cc src/locks.cc
-  src/module.cc src/new_array.cc src/ops.cc src/plain_array.cc src/reports.cc src/slots.cc
-  src/store.cc src/table.cc src/table_input.cc src/views.cc)
+  src/comparison.cc src/description.cc src/exports.cc src/feed.cc src/free_form.cc src/indexing.cc
+  src/locks.cc src/module.cc src/new_array.cc src/ops.cc src/plain_array.cc src/reports.cc
+  src/slots.cc src/store.cc src/table.cc src/table_input.cc src/views.cc)
 target_compile_options(nanobind-static PRIVATE -w)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(_native PRIVATE tensord::client)

@@ -46,11 +46,10 @@ nb::object array_of(const Self& self) {
     ring.dtype = nb::cast(self.get().tensor()).attr("numpy")().attr("dtype");
   const SlotView& view = self.get();
   const Shape& whole = ring.fields[0].shape;
-  if (!view.rows())
-    return new_array(internal::ChannelAccess::field_memory(view, 0), whole, ring.dtype);
+  if (!view.rows()) return array_of_field(view, whole, ring.dtype);
   Shape shape = whole;
   shape[0] = *view.rows();
-  return new_array(internal::ChannelAccess::field_memory(view, 0), shape, ring.dtype);
+  return array_of_field(view, shape, ring.dtype);
 }
 
 template <typename Self>
@@ -70,7 +69,13 @@ void bind_view(nb::class_<Self>& type) {
 
 }  // namespace
 
-void bind_slots(nb::module_& module) {
+nb::object array_of_field(const SlotView& view, std::span<const std::int64_t> shape, Handle dtype) {
+  std::shared_ptr<std::byte> memory = internal::ChannelAccess::field_memory(view, 0);
+  const std::byte* const data = memory.get();
+  return view_array(data, shape, dtype, owner_of(std::move(memory)), !view.readonly());
+}
+
+nb::class_<Receiving> bind_slots(nb::module_& module) {
   const auto value = nb::arg().none();
   nb::class_<Sending> slot(
       module, "Slot", nb::is_final(),
@@ -106,8 +111,9 @@ void bind_slots(nb::module_& module) {
       module, "Message", nb::is_final(),
       "A message from Channel.receive(). Leaving its `with` block consumes it, unless an\n"
       "interruption such as Ctrl-C is what leaves it: then it goes to the next receiver.\n\n"
-      "With one field it stands for that tensor; otherwise index it by key. Its views keep\n"
-      "their values for as long as they are referenced, and changes to them are private.");
+      "With one field it stands for that tensor; otherwise index it by key, or call state()\n"
+      "if it is free-form. Its views keep their values for as long as they are referenced.\n"
+      "Changes to them are private, and a subscriber's are read-only.");
   bind_view(message);
   message
       .def(
@@ -127,8 +133,13 @@ void bind_slots(nb::module_& module) {
           },
           "Gives it back as it was sent, for the next receiver.")
       .def_ro("sequence", &Receiving::sequence, "From 0, in the order of the commits.")
-      .def_ro("redelivered", &Receiving::redelivered,
-              "Whether an earlier receiver died with it, or gave it back.");
+      .def_prop_ro(
+          "redelivered", [](const Receiving& self) { return self.deliveries > 1; },
+          "Whether an earlier receiver died with it, or gave it back.")
+      .def_ro("deliveries", &Receiving::deliveries, "How many receivers have had it, from 1.")
+      .def_ro("missed", &Receiving::missed,
+              "For a subscriber: how many messages were dropped between its last one and this.");
+  return message;
 }
 
 }  // namespace tensord::python

@@ -49,9 +49,10 @@ struct Receiving : Held<Message> {
   Receiving(nb::handle from, Message message)
       : Held{nb::borrow(from), std::move(message)},
         sequence(view->sequence()),
-        redelivered(view->redelivered()) {}
+        missed(view->missed()),
+        deliveries(view->deliveries()) {}
 
-  ~Receiving() { end(view && is_being_stopped()); }
+  ~Receiving() { end(view && (awaits_exit || is_being_stopped())); }
 
   void end(bool is_interrupted) noexcept {
     if (!view) return;
@@ -61,10 +62,17 @@ struct Receiving : Held<Message> {
   }
 
   std::uint64_t sequence;
-  bool redelivered;
+  std::uint64_t missed;
+  std::uint32_t deliveries;
+  bool awaits_exit = false;  // It is for `async with`, which may never get it.
   bool is_consumed = false;  // If a loop has done that, `view` stays.
 };
 
-void bind_slots(nb::module_& module);
+// A NumPy array over the first field.
+nb::object array_of_field(const SlotView& view, std::span<const std::int64_t> shape,
+                          nb::handle dtype);
+
+nb::class_<Receiving> bind_slots(nb::module_& module);
+void bind_free_form(nb::class_<Ring>& ring, nb::class_<Receiving>& message);
 
 }  // namespace tensord::python

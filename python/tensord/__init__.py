@@ -12,7 +12,7 @@ Importing this package imports neither PyTorch nor gRPC.
 # Importing _locks, _slots and _tensor completes _native.
 from tensord import _locks, _native, _pickling, _slots, _tensor, distributed  # noqa: F401
 from tensord._bundle import Bundle, StagedBundle
-from tensord._channel import Channel, ChannelStatus
+from tensord._channel import Channel, ChannelStatus, Subscription
 from tensord._cuda import stream
 from tensord._dtypes import DType
 from tensord._errors import (
@@ -79,6 +79,7 @@ __all__ = [
     "StagedBundle",
     "Status",
     "Store",
+    "Subscription",
     "Table",
     "Tensor",
     "Timeout",

@@ -2,10 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
+from tensord import _imports
 from tensord._native import Message, Slot, Tensor
+
+
+@functools.cache
+def envelopes() -> ModuleType:
+    with _imports.lock:
+        from tensord import _envelopes
+    return _envelopes
+
+
+def _state(self: Message, *, copy: bool = False) -> Any:
+    """The state that put() was given. Its arrays and tensors are views, or with `copy` copies."""
+    return envelopes().unpack(self, copy)
+
+
+async def _enter(self: Slot | Message) -> Slot | Message:
+    return self.__enter__()
+
+
+async def _exit(self: Slot | Message, kind: object, error: object, trace: object) -> None:
+    self.__exit__(kind, error, trace)
 
 
 def _attribute(self: Slot | Message, name: str) -> Any:
@@ -53,6 +76,8 @@ _UPDATES = "add sub mul truediv floordiv pow mod matmul lshift rshift and or xor
 
 # Left to itself, Python would answer these by identity, or rebind the name to a private array.
 _METHODS = {
+    "__aenter__": _enter,
+    "__aexit__": _exit,
     "__getattr__": _attribute,
     "__getitem__": _item,
     "__setitem__": _assign,
@@ -66,3 +91,4 @@ _METHODS = {
 for _name, _method in _METHODS.items():
     setattr(Slot, _name, _method)
     setattr(Message, _name, _method)
+Message.state = _state  # type: ignore[method-assign]

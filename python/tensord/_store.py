@@ -443,23 +443,33 @@ class Store:
         overflow: Literal["block", "drop_oldest"] | None = None,
         fields: Layout | None = None,
         timeout: float | None = 0,
+        *,
+        capacity: int | str | None = None,
+        broadcast: bool | None = None,
     ) -> Channel:
-        """A channel whose messages are one tensor of that shape, or the `fields`.
+        """A channel whose messages are one tensor of that shape, the `fields`, or free-form.
 
-        `fields` maps each key to (shape, dtype). A new channel is float32, has 8 slots and blocks,
-        unless told otherwise. An existing one is opened, and raises AlreadyExists if it differs.
-        With neither `shape` nor `fields` it only opens, and a timeout waits for the name to appear.
+        `fields` maps each key to (shape, dtype). A free-form message is any state of up to
+        `capacity` bytes, which may be text such as "8MiB". With `broadcast`, each message goes to
+        every subscriber. A new channel is float32, has 8 slots and blocks, unless told otherwise.
+        An existing one is opened, and raises AlreadyExists if it differs. With no shape, fields or
+        capacity it only opens, and a timeout waits for the name to appear.
         """
-        if fields is not None and (shape is not None or dtype is not None):
-            raise InvalidArgument("give either fields, or a shape and a dtype")
+        if (fields is not None) + (capacity is not None) + (
+            shape is not None or dtype is not None
+        ) > 1:
+            raise InvalidArgument("give either fields, a capacity, or a shape and a dtype")
         if shape is not None:
             fields = {"": (shape, "float32" if dtype is None else dtype)}
-        if fields is not None:
+        if isinstance(capacity, bool | dict):
+            raise WrongType(f"the capacity must be a number of bytes, not {capacity!r}")
+        layout = capacity if fields is None else _specs(fields, "fields")
+        if layout is not None:
             return Channel(
-                self._connection.create_channel(name, _specs(fields, "fields"), slots, overflow)
+                self._connection.create_channel(name, layout, slots, overflow, broadcast)
             )
-        if name is None or any(given is not None for given in (dtype, slots, overflow)):
-            raise InvalidArgument("a new channel needs a shape or fields")
+        if name is None or any(given is not None for given in (dtype, slots, overflow, broadcast)):
+            raise InvalidArgument("a new channel needs a shape, fields or a capacity")
         return Channel(self._connection.open_channel(name, timeout))
 
     def table(
