@@ -10,4 +10,7 @@ TENSORD_API StagedBundle stage_uncleared(const Store& store, std::string_view na
                                          const std::vector<MemberSpec>& members,
                                          const StageOptions& options);
 
+// Likewise, an unnamed tensor of that many bytes on the host.
+TENSORD_API Tensor uncleared_bytes(const Store& store, std::int64_t size);
+
 }  // namespace tensord::internal

@@ -1,6 +1,7 @@
 // A tensor's description, and access to its elements.
 #include <algorithm>
 
+#include "client/bundle/uncleared.h"
 #include "client/store/draft.h"
 #include "client/tensor/tensor_impl.h"
 #include "client/tensor/torn.h"
@@ -54,6 +55,11 @@ Tensor internal::make_unnamed(const std::shared_ptr<StoreImpl>& store, Layout la
   Outline outline{EntryKind::kTensor};
   outline.add("", std::move(layout.shape), layout.dtype);
   return Draft(store, kUnnamed, std::move(outline), place, initial).tensor();
+}
+
+Tensor internal::uncleared_bytes(const Store& store, std::int64_t size) {
+  return make_unnamed(Access::shared_impl(store), {DType::kUInt8, {size}, {}}, {},
+                      Initial::kAnything);
 }
 
 const std::string& Tensor::name() const { return impl_of(*this).lock->name; }

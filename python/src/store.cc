@@ -6,6 +6,7 @@
 
 #include <deque>
 
+#include "client/bundle/uncleared.h"
 #include "client/store/private_store.h"
 #include "client/store/references.h"
 #include "python/src/argument.h"
@@ -160,6 +161,10 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
   bind_reports(connection);
   connection.def_prop_ro("socket", [](const Store& self) { return from_bytes(self.socket()); })
       .def("create", create, value, value, value, value, value, value, value, value, value)
+      .def("allocate",
+           [](const Store& self, std::int64_t size) {
+             return call(Work::kLong, [&] { return internal::uncleared_bytes(self, size); });
+           })
       .def("put", put, value, value, value, value, value, value, value, any("atomic") = false,
            any("undo_bytes") = nb::none())
       .def("put_many", put_many, nb::arg(), value, value, value)

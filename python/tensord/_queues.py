@@ -70,7 +70,7 @@ def route(socket: bytes) -> Route:
     writer = _writer()
     if writer is None or not socket:  # What is in no store has no daemon to tell.
         return Route()
-    if _is_for_a_data_loader(writer):
+    if _leads_to_a_data_loader(writer):
         return Route(ends_with_sender=True)
     with contextlib.suppress(OSError, RuntimeError):  # Out of descriptors or threads.
         if stat.S_ISFIFO((status := os.fstat(writer.fileno())).st_mode):
@@ -79,6 +79,12 @@ def route(socket: bytes) -> Route:
                 pipe.sockets.add(socket)
             return Route(pipe.carrier)
     return Route()
+
+
+def is_for_a_data_loader() -> bool:
+    """Whether what is being pickled now is a batch."""
+    writer = _writer()
+    return writer is not None and _leads_to_a_data_loader(writer)
 
 
 def _writer() -> Any:
@@ -100,7 +106,7 @@ def _writer() -> Any:
     return None
 
 
-def _is_for_a_data_loader(writer: object) -> bool:
+def _leads_to_a_data_loader(writer: object) -> bool:
     """A DataLoader ends a worker only when it wants no more of its batches.
 
     PyTorch's own tensors rely on that too, since their receiver fetches them from the sender.
