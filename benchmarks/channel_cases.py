@@ -73,17 +73,26 @@ def queue_round_trip() -> Timer:
     return repeated(round_trip, 100)
 
 
+def iceoryx_node(folder: str) -> Any:
+    iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
+    config = iceoryx2.config.default()
+    config.global_cfg.root_path = iceoryx2.Path.new(folder)
+    config.global_cfg.prefix = iceoryx2.FileName.new(Path(folder).name)
+    builder = iceoryx2.NodeBuilder.new().config(config)
+    builder = builder.signal_handling_mode(iceoryx2.SignalHandlingMode.Disabled)
+    return builder.create(iceoryx2.ServiceType.Ipc)
+
+
+def remove_iceoryx_files(folder: str) -> None:
+    for leftover in Path("/dev/shm").glob(f"{Path(folder).name}*"):
+        leftover.unlink()
+
+
 class Ports:
     """Publish and subscribe, polled, which is iceoryx2's fastest way."""
 
     def __init__(self, folder: str, out: str, into: str) -> None:
-        iceoryx2.set_log_level(iceoryx2.LogLevel.Error)
-        config = iceoryx2.config.default()
-        config.global_cfg.root_path = iceoryx2.Path.new(folder)
-        config.global_cfg.prefix = iceoryx2.FileName.new(Path(folder).name)
-        builder = iceoryx2.NodeBuilder.new().config(config)
-        builder = builder.signal_handling_mode(iceoryx2.SignalHandlingMode.Disabled)
-        self.node = builder.create(iceoryx2.ServiceType.Ipc)
+        self.node = iceoryx_node(folder)
         self.publisher = self._service(out).publisher_builder().create()
         self.subscriber = self._service(into).subscriber_builder().create()
 
@@ -124,8 +133,7 @@ def iceoryx_round_trip() -> float:
         barrier.wait()
         echo.join()
         vars(ports).clear()
-        for leftover in Path("/dev/shm").glob(f"{Path(folder).name}*"):
-            leftover.unlink()
+        remove_iceoryx_files(folder)
     return seconds
 
 

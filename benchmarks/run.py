@@ -19,6 +19,7 @@ from model_cases import model_cases, report_memory
 from op_cases import floor_cases, op_cases, report_ops
 from pretrained_cases import pretrained_cases, report_pretrained_memory
 from scale_cases import report_scale
+from stream_cases import report_idle_streams, stream_cases
 from swap_cases import report_swaps
 from table_cases import report_tables, table_cases
 from tensor_cases import report_start_up, tensor_cases
@@ -52,6 +53,7 @@ def main() -> None:
             *bundle_cases(store),
             *lock_cases(store),
             *channel_cases(store),
+            *stream_cases(store),
             *table_cases(store),
         )
         ours = (measure(case) for case in cases if options.words in case.title)
@@ -63,6 +65,8 @@ def main() -> None:
             report_swaps(store)
         if options.words in "table: opening and memory":
             report_tables(store)
+        if options.words in "stream: idle":
+            report_idle_streams(store)
         report_ops(store, options.words)
         if options.words and options.words in "a million names":
             report_scale(daemon)
