@@ -45,6 +45,9 @@ Envelope::Envelope(const std::vector<std::pair<std::string, Operand>>& tensors,
   proto::encode(contents, description);
   description_ = description.SerializeAsString();
   bytes_ = first_storage(description_.size()) + end;
+  // Only to refuse a torn source now: to hold its lock while we wait for a slot would stall
+  // writers.
+  if (!sources_.requests.empty()) lock_for_op(sources_.requests);
 }
 
 std::uint64_t Envelope::counted_bytes() const noexcept {

@@ -9,8 +9,11 @@
 Importing this package imports neither PyTorch nor gRPC.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 # Importing _locks, _slots and _tensor completes _native.
-from tensord import _locks, _native, _pickling, _slots, _tensor, distributed  # noqa: F401
+from tensord import _imports, _locks, _native, _pickling, _slots, _tensor, distributed  # noqa: F401
 from tensord._bundle import Bundle, StagedBundle
 from tensord._channel import Channel, ChannelStatus, Subscription
 from tensord._cuda import stream
@@ -101,6 +104,19 @@ __all__ = [
     "stream",
     "temporary",
 ]
+
+
+def _import_on_first_use(name: str) -> object:
+    """For `tensord.data`, which imports PyTorch."""
+    if name != "data":
+        raise AttributeError(f"module 'tensord' has no attribute {name!r}")
+    _imports.require_torch("tensord.data")
+    with _imports.lock:
+        return importlib.import_module("tensord.data")
+
+
+if not TYPE_CHECKING:  # A type checker would then accept any name.
+    __getattr__ = _import_on_first_use
 
 # Tracebacks and pickles then use the public names.
 for _name in __all__:

@@ -25,7 +25,9 @@ from tensord._store import Store
 Storage = torch.UntypedStorage
 
 # Bytes. Sending this much through the pipe takes about as long as the calls to the daemon.
-_LARGEST_INLINE = 128 << 10
+_LARGEST_INLINE = 512 << 10
+# The daemon recycles nothing smaller, and new pages would cost as much as PyTorch's way.
+_LEAST_ALLOCATION = 2 << 20
 
 
 def start_worker(store: Store, worker_init_fn: Callable[[int], None] | None, worker: int) -> None:
@@ -78,9 +80,11 @@ class _Builder:
 
     def _allocate(self, size: int) -> Storage | None:
         """Its bytes may be anything."""
+        if self._store is None:
+            return None
         try:
-            store = self._store
-            return None if store is None else _torch.storage_over(store._connection.allocate(size))
+            memory = self._store._connection.allocate(max(size, _LEAST_ALLOCATION))
+            return _torch.start_of(memory, size)
         except Error as error:
             self._do_without(error)
             return None

@@ -39,7 +39,7 @@ def like(tensor: torch.Tensor, copy: Tensor) -> torch.Tensor:
     """What `tensor` is to its storage, over the storage of `copy`."""
     with torch.inference_mode(tensor.is_inference()):
         result = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        storage = storage_over(copy)
+        storage = _storage_of(copy._writable_export())
         result.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
         result = result.conj() if tensor.is_conj() else result
         return torch._neg_view(result) if tensor.is_neg() else result
@@ -56,8 +56,9 @@ def is_ours(storage: Storage) -> bool:
     return _export_behind(storage) is not None
 
 
-def storage_over(tensor: Tensor) -> Storage:
-    return _storage_of(tensor._writable_export())
+def start_of(tensor: Tensor, size: int) -> Storage:
+    """That many of the first bytes of its storage."""
+    return _part_of(tensor._writable_export(), 0, size)
 
 
 def _is_shared_by_us(storage: Storage) -> bool:
