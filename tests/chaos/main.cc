@@ -82,7 +82,8 @@ class Supervisor {
   std::uint64_t kills() const { return client_kills_ + daemon_kills_; }
 
   bool has_hit_every_role() const {
-    return model_.repairs > 0 && model_.redeliveries > 0 && model_.undone_transfers > 0;
+    return model_.repairs > 0 && model_.redeliveries > 0 && model_.undone_transfers > 0 &&
+           model_.broadcasts > 0;
   }
 
   // A few faults, which may overlap, and then a calm in which everybody must get on.
@@ -124,8 +125,8 @@ class Supervisor {
               << gentle_stops_ << " gentle stops, " << freezes_ << " freezes of clients; "
               << std::accumulate(model_.steps.begin(), model_.steps.end(), std::uint64_t{0})
               << " steps, " << model_.repairs << " torn tensors repaired, " << model_.redeliveries
-              << " messages redelivered, " << model_.batches << " batches, " << model_.appends
-              << " appends, " << model_.undone_transfers
+              << " messages redelivered, " << model_.broadcasts << " broadcast, " << model_.batches
+              << " batches, " << model_.appends << " appends, " << model_.undone_transfers
               << " transfers undone. Nothing was broken or leaked.\n";
   }
 

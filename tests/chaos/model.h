@@ -22,16 +22,19 @@ enum class Role {
   kHoarder,
   kBanker,
   kAppender,
+  kBroadcaster,
+  kListener,
   kPython,  // workers.py has a role for each such place.
 };
 
 inline constexpr std::array kRoles = {
-    Role::kWriter,    Role::kWriter,    Role::kReader,     Role::kReader,   Role::kForker,
-    Role::kPublisher, Role::kPublisher, Role::kSubscriber, Role::kOwner,    Role::kSender,
-    Role::kSender,    Role::kReceiver,  Role::kReceiver,   Role::kBatcher,  Role::kBatcher,
-    Role::kHoarder,   Role::kBanker,    Role::kBanker,     Role::kAppender, Role::kAppender,
-    Role::kPython,    Role::kPython,    Role::kPython};
-inline constexpr std::size_t kFirstPython = 20;
+    Role::kWriter,      Role::kWriter,      Role::kReader,     Role::kReader,   Role::kForker,
+    Role::kPublisher,   Role::kPublisher,   Role::kSubscriber, Role::kOwner,    Role::kSender,
+    Role::kSender,      Role::kReceiver,    Role::kReceiver,   Role::kBatcher,  Role::kBatcher,
+    Role::kHoarder,     Role::kBanker,      Role::kBanker,     Role::kAppender, Role::kAppender,
+    Role::kBroadcaster, Role::kBroadcaster, Role::kListener,   Role::kListener, Role::kPython,
+    Role::kPython,      Role::kPython};
+inline constexpr std::size_t kFirstPython = 24;
 
 // Each has one value all over, which every write raises.
 inline constexpr std::array kCounters = {"small", "large", "state:a", "state:b"};
@@ -81,6 +84,10 @@ struct Model {
   std::atomic<std::int64_t> appends;
   std::atomic<std::int64_t> ring_rows;
   std::array<std::atomic<std::int64_t>, 1 << 27> log_rows;
+
+  // For each broadcast channel and place, the last message whose commit may have begun.
+  std::array<std::array<std::atomic<std::int64_t>, kRoles.size()>, 2> last_broadcast;
+  std::atomic<std::uint64_t> broadcasts;  // That subscribers have checked.
 
   std::array<std::atomic<std::uint64_t>, kRoles.size()> steps;
   std::atomic<std::uint64_t> repairs;

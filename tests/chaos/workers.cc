@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "tests/chaos/appender.h"
+#include "tests/chaos/broadcaster.h"
 #include "tests/support/process.h"
 
 namespace tensord::chaos {
@@ -69,7 +70,8 @@ class Worker {
         place_(place),
         life_(life),
         random_(seed),
-        appender_(store, model, seed + 1) {}
+        appender_(store, model, seed + 1),
+        broadcaster_(store, model, place, life, seed + 2) {}
 
   void step(Role role) {
     switch (role) {
@@ -86,6 +88,8 @@ class Worker {
       case Role::kBanker: return pick(4) == 0 ? audit() : transfer();
       case Role::kAppender:
         return pick(4) == 0 ? check_tables() : appender_.append(is_planted("AnAppendGoesRowByRow"));
+      case Role::kBroadcaster: return broadcaster_.send();
+      case Role::kListener: return broadcaster_.listen(is_planted("ASubscriberComesAndGoes"));
       case Role::kPython: break;
     }
   }
@@ -454,6 +458,7 @@ class Worker {
   Life life_;
   std::mt19937_64 random_;
   Appender appender_;
+  Broadcaster broadcaster_;
   std::array<Tensor, kCounters.size()> tensors_;
   std::array<Tensor, kCounters.size()> readonly_;
   std::optional<Bundle> state_;
