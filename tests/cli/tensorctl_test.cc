@@ -117,8 +117,12 @@ TEST_F(Tensorctl, ListsAndInspectsAChannel) {
   EXPECT_EQ(json({"ls"})[0]["kind"], "channel");
   EXPECT_EQ(json({"info", "c"}), Json::parse(R"({"name": "c", "kind": "channel", "slots": 3,
     "overflow": "drop_oldest", "pending": 1, "filling": 0, "held": 0, "sent": 1, "dropped": 0,
+    "broadcast": false, "capacity_bytes": null, "senders": 1, "subscribers": null,
     "closed": false, "fields": [{"key": "x", "dtype": "int8", "shape": [2]}]})"));
-  EXPECT_THAT(text({"info", "c"}), HasSubstr("pending   1"));
+  EXPECT_THAT(text({"info", "c"}), testing::ContainsRegex("pending +1"));
+  const Subscription mine = store.channel("b", FreeForm(kMiB), {.broadcast = true}).subscribe();
+  EXPECT_THAT(text({"info", "b"}),
+              testing::ContainsRegex("broadcast +yes\ncapacity +1.0 MiB.*subscribers +1"));
   expect_failure({"cat", "c"}, 1, "it is a channel");
 }
 

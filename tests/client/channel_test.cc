@@ -21,19 +21,6 @@ class Channels : public StoreTest {
   }
 
   static int receive(const Channel& channel) { return channel.receive(kNoWait).span<int>()[0]; }
-
-  // A child that keeps what `take` returns until it is killed.
-  template <typename Take>
-  static Child keeper(const Take& take) {
-    const Signal taken;
-    Child child([&] {
-      const auto kept = take();
-      taken.post();
-      sleep_forever();
-    });
-    taken.await();
-    return child;
-  }
 };
 
 TEST_F(Channels, MessagesComeInTheOrderOfTheirCommits) {
@@ -360,6 +347,58 @@ TEST_F(Channels, RandomKillsLoseNothingAndShowNothingHalfWritten) {
     redelivered += cell(id, kConsumed) > cell(id, kTakenAsNew) ? 1 : 0;
   }
   EXPECT_GT(redelivered, 0) << "no kill hit a receiver that held a message";
+}
+
+TEST_F(Channels, DeliveriesCountDeathsAndRequeuesOfOneMessage) {
+  const Channel channel = numbers(1);
+  send(channel, 1);
+  keeper([&] { return channel.receive(); }).kill();
+  channel.receive().requeue();
+  EXPECT_EQ(channel.receive().deliveries(), 3);
+  send(channel, 2);
+  Message next = channel.receive();
+  EXPECT_EQ(next.deliveries(), 1);
+  next.requeue();
+  EXPECT_EQ(channel.receive().deliveries(), 2);
+}
+
+TEST_F(Channels, AReceiverCanTellThatItsSendersHaveDied) {
+  const Channel channel = numbers(4);
+  const auto complaint = [&] {
+    try {
+      while (true) receive(channel);
+    } catch (const Error& error) {
+      return std::string(error.what());
+    }
+  };
+  EXPECT_THAT(complaint(), testing::Not(HasSubstr("senders")));
+  Child first = keeper([&] { return send(channel, 1) + send(store.channel("c"), 2); });
+  Child second = keeper([&] { return send(channel, 3); });
+  EXPECT_EQ(channel.status().senders, 2);
+  first.kill();
+  EXPECT_EQ(channel.status().senders, 1);
+  EXPECT_THAT(complaint(), testing::Not(HasSubstr("senders")));
+  second.kill();
+  EXPECT_EQ(channel.status().senders, 0);
+  EXPECT_THAT(complaint(), HasSubstr("all of its senders have died or exited, such as pid "));
+}
+
+TEST_F(Channels, TheTriesReturnNothingInPlaceOfATimeout) {
+  const Channel channel = numbers(1);
+  EXPECT_FALSE(channel.try_receive());
+  channel.try_send(1).value().commit();
+  EXPECT_FALSE(channel.try_send());
+  EXPECT_EQ(channel.try_receive().value().rows(), 1);
+  channel.close_send();
+  EXPECT_ERROR(kClosed, "is closed", channel.try_send());
+  EXPECT_ERROR(kClosed, "is closed", channel.try_receive());
+}
+
+TEST_F(Channels, OneWhoseNameHasGoneIsStale) {
+  const Channel channel = numbers(1);
+  EXPECT_FALSE(channel.stale());
+  store.remove("c");
+  EXPECT_TRUE(channel.stale());
 }
 
 }  // namespace

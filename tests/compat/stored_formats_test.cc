@@ -97,6 +97,12 @@ TEST(SegmentFormat, ABroadcastChannelIsPinned) {
   EXPECT_EQ(shm::field_storage(channel, 0, 0), (Storage{0, 512 + 512 + 192, 65}));
 }
 
+TEST(SegmentFormat, AFreeFormChannelIsPinned) {
+  const Contents channel = shm::plan_channel(
+      {{"tensord.envelope", {}, {DType::kUInt8, {4096 + 100}, {}}}}, {.slots = 1});
+  EXPECT_EQ(shm::free_form_capacity(channel), 100);
+}
+
 TEST(SegmentFormat, ATableIsPinned) {
   using shm::TableHead;
   using Numbers = std::vector<std::uint64_t>;
@@ -156,8 +162,8 @@ TEST(SegmentFormat, ANewerOrOverwrittenHeaderIsRefused) {
     return shm::read_header(file.get(), 7);
   };
   EXPECT_EQ(read_back([](shm::Header&) {}).lock_count, 1);
-  EXPECT_ERROR(kUnsupported, "has format 5",
-               read_back([](shm::Header& h) { h.format_version = 5; }));
+  EXPECT_ERROR(kUnsupported, "has format 6",
+               read_back([](shm::Header& h) { h.format_version = 6; }));
   EXPECT_EQ(read_back([](shm::Header& h) { h.format_version = 3; }).format_version,
             shm::kSealedFormat);
   EXPECT_ERROR(kUnavailable, "damaged", read_back([](shm::Header& h) { h.format_version = 2; }));

@@ -297,3 +297,11 @@ def test_neither_side_of_the_release_takes_a_table_for_anything_else(machine):
     for call in ("open", "bundle", "channel"):
         assert old.run(f"store.{call}('t')") == "Unsupported"
     assert old.get("[entry.name for entry in store.list()]") == ["t"]
+
+
+def test_neither_side_of_the_release_takes_a_broadcast_for_a_queue(machine):
+    old, new = machine.peer(RELEASE), machine.peer(BUILD)
+    assert new.run("store.channel('early', 2, broadcast=True)") == "Unsupported"
+    machine.upgrade()
+    new.do("store.channel('b', 2, broadcast=True)")
+    assert old.run("store.channel('b')") == old.run("store.channel('b', 2)") == "Unsupported"

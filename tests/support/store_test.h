@@ -39,6 +39,19 @@ class StoreTest : public testing::Test {
     return child;
   }
 
+  // A child that keeps what `take` returns until it is killed.
+  template <typename Take>
+  static Child keeper(const Take& take) {
+    const Signal taken;
+    Child child([&] {
+      [[maybe_unused]] const auto kept = take();
+      taken.post();
+      sleep_forever();
+    });
+    taken.await();
+    return child;
+  }
+
   static void tear(const Tensor& tensor) {
     holder([&] { return tensor.write(); }).kill();
   }
