@@ -107,7 +107,7 @@ def test_dropping_timeouts_and_leaving_a_loop(store):
     for item in channel:
         assert (item.item(), item.sequence, channel.dropped) == (3, 3, 3)
         break
-    assert channel.status() == tensord.ChannelStatus(1, 0, 0, 5, 3, True)
+    assert channel.status() == tensord.ChannelStatus(1, 0, 0, 5, 3, True, senders=1)
 
 
 def test_a_message_is_relayed_and_redelivered(store):

@@ -1,5 +1,6 @@
 """Clients while daemons start, die, stop and are purged."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -174,11 +175,16 @@ def test_a_purge_ends_waits_with_an_error_unless_the_stream_was_whole(daemon):
     small, large = store.create("small", 1), store.create("large", MIB)
     cut, whole = store.channel("cut", 1, "int8"), store.channel("whole", 1, "int8")
     whole.close_send()
-    with ThreadPoolExecutor(3) as pool:
+    mine = store.channel("broadcast", 1, "int8", broadcast=True).subscribe()
+
+    async def drain():
+        return [item async for item in mine]
+
+    with ThreadPoolExecutor(4) as pool:
         waits = [pool.submit(tensor.wait, 0, timeout=PATIENCE) for tensor in (small, large)]
-        waits.append(pool.submit(list, cut))
+        waits += pool.submit(list, cut), pool.submit(asyncio.run, drain())
         purge_and_start(daemon)
-        for wait, error in zip(waits, [tensord.Conflict] * 2 + [tensord.Closed], strict=True):
+        for wait, error in zip(waits, [tensord.Conflict] * 2 + [tensord.Closed] * 2, strict=True):
             with pytest.raises(error, match="was purged"):
                 wait.result()
     assert list(whole) == []
