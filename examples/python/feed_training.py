@@ -1,10 +1,11 @@
-"""Worker processes feed a training loop through a channel, timed beside a DataLoader."""
+"""Worker processes feed a training loop by PyTorch's DataLoader, by ours, and by a channel."""
 
 import multiprocessing
 import time
 from collections.abc import Iterable, Iterator
 
 import tensord
+import tensord.data
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -66,7 +67,8 @@ def main() -> None:
     torch.set_num_threads(1)
     with tensord.temporary() as store:
         sources = {
-            "DataLoader": DataLoader(Images(), BATCH, num_workers=WORKERS),
+            "PyTorch's DataLoader": DataLoader(Images(), BATCH, num_workers=WORKERS),
+            "ours": tensord.data.DataLoader(Images(), BATCH, num_workers=WORKERS, store=store),
             "a channel": from_channel(store),
         }
         for name, batches in sources.items():

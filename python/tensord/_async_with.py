@@ -19,7 +19,7 @@ _CALLS = frozenset({"CALL", "CALL_FUNCTION", "CALL_METHOD"})
 
 
 def is_entered(caller: FrameType | None) -> bool:
-    """For the call that the frame is making. It looks through functions that return the result."""
+    """For the call that the frame is making. It follows the result through returns and variables."""
     while caller is not None:
         use = _use_of_result(caller.f_code, caller.f_lasti)
         if use != "returned":
@@ -40,8 +40,23 @@ def _use_of_result(code: CodeType, offset: int) -> Literal["entered", "returned"
         return _use_of_result(code, first.argval - 1)
     if first.opname == "RETURN_VALUE":
         return "returned"
+    if first.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+        loads = (each for each in ahead if _variable_loaded_by(each) == _names_in(first)[0])
+        return next((_use_of_result(code, each.offset) for each in loads), "other")
     if first.opname in _CALLS:  # As the argument of an AsyncExitStack's method.
         is_entered = ahead[1].opname == "GET_AWAITABLE" and "enter_async_context" in code.co_names
     else:
-        is_entered = first.opname == "BEFORE_ASYNC_WITH" or first.argrepr == "__aexit__"
+        is_method = first.argrepr == "__aexit__" or first.argval == "__aenter__"
+        is_entered = first.opname == "BEFORE_ASYNC_WITH" or is_method
     return "entered" if is_entered else "other"
+
+
+def _names_in(instruction: dis.Instruction) -> tuple[object, ...]:
+    """One instruction may stand for two."""
+    names = instruction.argval
+    return names if isinstance(names, tuple) else (names,)
+
+
+def _variable_loaded_by(instruction: dis.Instruction) -> object:
+    is_load = "LOAD_FAST" in instruction.opname or instruction.opname == "LOAD_DEREF"
+    return _names_in(instruction)[-1] if is_load else None

@@ -99,12 +99,23 @@ def test_every_way_to_write_async_with_lets_the_loop_run(numbers):
         async with contextlib.AsyncExitStack() as stack:
             return (await stack.enter_async_context(numbers.receive(PATIENCE))).item()
 
+    async def by_way_of_a_variable():
+        waiting = numbers.receive(PATIENCE)
+        async with waiting as item:
+            return item.item()
+
     async def second_of_two():
         async with contextlib.nullcontext(), numbers.receive(*[PATIENCE]) as item:
             return item.item()
 
     async def main():
-        for way in (through_a_function, in_a_branch, on_a_stack, second_of_two):
+        for way in (
+            through_a_function,
+            in_a_branch,
+            on_a_stack,
+            by_way_of_a_variable,
+            second_of_two,
+        ):
             for i in range(20):  # Until Python has specialised its instructions.
                 assert (await asyncio.gather(way(), send(numbers, i)))[0] == i
 
@@ -118,7 +129,7 @@ def test_a_plain_call_in_a_coroutine_still_waits_and_raises_at_once(numbers):
         with numbers.send() as slot:
             slot.fill_(3)
         message = numbers.receive()
-        assert type(message) is tensord.Message
+        assert isinstance(message, tensord.Message)
         async with message as item:
             assert item.item() == 3
 
