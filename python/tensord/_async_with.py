@@ -19,7 +19,7 @@ _CALLS = frozenset({"CALL", "CALL_FUNCTION", "CALL_METHOD"})
 
 
 def is_entered(caller: FrameType | None) -> bool:
-    """For the call that the frame is making. It follows the result through returns and variables."""
+    """For the frame's present call. It follows the result through returns and variables."""
     while caller is not None:
         use = _use_of_result(caller.f_code, caller.f_lasti)
         if use != "returned":

@@ -75,7 +75,7 @@ async def next_message(end: End, loop: _native.Messages) -> Message:
     """The rest of Messages.__anext__."""
     try:
         return await end.wait_for(loop.poll, math.inf)
-    except BaseException:  # Ctrl-C may come after the poll.
+    except (KeyboardInterrupt, SystemExit):  # A signal, unlike a cancellation, may follow the poll.
         loop.give_back()
         raise
     finally:
