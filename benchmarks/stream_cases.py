@@ -192,9 +192,10 @@ def task_round_trip(store: tensord.Store) -> Timer:
 def echo_stream(path: str) -> None:
     async def echo() -> None:
         reader, writer = await asyncio.open_unix_connection(path, limit=1 << 20)
-        while True:
-            writer.write(await reader.readexactly(ASYNC_BYTES))
-            await writer.drain()
+        with contextlib.suppress(asyncio.IncompleteReadError):
+            while True:
+                writer.write(await reader.readexactly(ASYNC_BYTES))
+                await writer.drain()
 
     asyncio.run(echo())
 
