@@ -63,8 +63,8 @@ class Damage : public StoreTest {
 };
 
 TEST_F(Damage, ASegmentOfANewerFormat) {
-  overwrite(broken_file, 8, "\x05");
-  expect_served_with({"cannot serve \"broken\"", "has format 5"}, {"broken", "fine", "model"});
+  overwrite(broken_file, 8, "\x06");
+  expect_served_with({"cannot serve \"broken\"", "has format 6"}, {"broken", "fine", "model"});
   EXPECT_ERROR(kUnsupported, "upgrade tensord", store.open("broken"));
   EXPECT_EQ(store.open("fine")[0].item<int>(), 2);
 }
