@@ -78,7 +78,9 @@ class Machine:
         command = sys.executable, "-c", PEER, self.daemon.socket, build / "python"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         env = os.environ | {"PYTHONPATH": path}
-        return Peer(self.stack.enter_context(running(*command, env=env, **pipes)))
+        peer = Peer(self.stack.enter_context(running(*command, env=env, **pipes)))
+        peer.do("pass")  # It has connected, so the daemon may stop.
+        return peer
 
     def stop(self):
         self.daemon.process.terminate()
