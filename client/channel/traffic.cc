@@ -6,14 +6,14 @@
 namespace tensord {
 
 using internal::ChannelImpl;
+using internal::Inbox;
 using internal::Seat;
-using internal::Source;
 using internal::Window;
 using Claim = shm::Ring::Claim;
 using Outcome = shm::Ring::Outcome;
 
 // Where messages come from: a channel, or one seat in its audience.
-struct internal::Source {
+struct internal::Inbox {
   const std::shared_ptr<ChannelImpl>& channel;
   const std::shared_ptr<Seat>* seat;
   Readiness& readiness;
@@ -33,7 +33,7 @@ struct internal::SubscriptionImpl {
     if (!seat->subscriber.is_inherited()) seat->subscriber.stop();
   }
 
-  Source source() {
+  Inbox inbox() {
     if (seat->subscriber.is_inherited()) {
       fail_invalid("the subscription to ", seat->channel->label(),
                    " belongs to the process that this one was forked from; subscribe again here");
@@ -61,7 +61,7 @@ void check_has_fields(const ChannelImpl& channel) {
     fail_invalid("send: ", channel.label(), " has free-form messages; use put");
 }
 
-Source source_in(const std::shared_ptr<ChannelImpl>& channel) {
+Inbox inbox_of(const std::shared_ptr<ChannelImpl>& channel) {
   if (channel->ring.queue().is_broadcast) [[unlikely]]
     fail_invalid(channel->label(),
                  " is a broadcast; call subscribe(), and receive from the result");
@@ -97,9 +97,9 @@ std::string blame(const ChannelImpl& channel, bool is_sending) {
        blame(channel, is_sending));
 }
 
-[[noreturn, gnu::noinline]] void fail_drained(const Source& source) {
-  const ChannelImpl& channel = *source.channel;
-  if (source.seat != nullptr && (*source.seat)->subscriber.has_stopped())
+[[noreturn, gnu::noinline]] void fail_drained(const Inbox& inbox) {
+  const ChannelImpl& channel = *inbox.channel;
+  if (inbox.seat != nullptr && (*inbox.seat)->subscriber.has_stopped())
     fail(ErrorCode::kClosed, "receive: the subscription to ", channel.label(), " is closed");
   fail(ErrorCode::kClosed, "receive: ", channel.label(), " is closed, and has no message left");
 }
@@ -172,16 +172,16 @@ std::optional<Slot> Channel::try_send(std::optional<std::int64_t> rows) const {
 }
 
 // It is made before the wait, where its cost delays nothing.
-Message::Message(const Source& source) noexcept
-    : SlotView(std::shared_ptr<ChannelImpl>(source.channel), 0, State::kConsumed),
+Message::Message(const Inbox& inbox) noexcept
+    : SlotView(std::shared_ptr<ChannelImpl>(inbox.channel), 0, State::kConsumed),
       interruptions_(interruptions_in_flight()) {
-  if (source.seat == nullptr) return;
-  seat_ = *source.seat;
+  if (inbox.seat == nullptr) return;
+  seat_ = *inbox.seat;
   is_readonly_ = !channel_->is_pinned;
 }
 
 // With no timeout it polls.
-[[gnu::always_inline]] inline Message::Arrival Message::take(const Source& source,
+[[gnu::always_inline]] inline Message::Arrival Message::take(const Inbox& inbox,
                                                              const Timeout* timeout) {
   ChannelImpl& channel = *channel_;
   shm::Ring& ring = channel.ring;
@@ -190,7 +190,7 @@ Message::Message(const Source& source) noexcept
                           ? (seat_ ? ring.poll_for(seat_->subscriber) : ring.poll_oldest())
                       : seat_ ? ring.claim_for(seat_->subscriber, *timeout)
                               : ring.claim_oldest(*timeout);
-  source.readiness.refresh();
+  inbox.readiness.refresh();
   if (claim.outcome == Outcome::kClosed) {
     check_not_purged(channel);
     return Arrival::kNever;
@@ -215,36 +215,36 @@ Message::Message(const Source& source) noexcept
   return Arrival::kNow;
 }
 
-Message Message::receive(const Source& source, Timeout timeout) {
-  Message message(source);
-  if (message.take(source, &timeout) == Arrival::kNever) fail_drained(source);
+Message Message::receive(const Inbox& inbox, Timeout timeout) {
+  Message message(inbox);
+  if (message.take(inbox, &timeout) == Arrival::kNever) fail_drained(inbox);
   return message;
 }
 
-std::optional<Message> Message::next(const Source& source, Timeout timeout) {
-  std::optional<Message> message{Message(source)};
-  if (message->take(source, &timeout) == Arrival::kNever) message.reset();
+std::optional<Message> Message::next(const Inbox& inbox, Timeout timeout) {
+  std::optional<Message> message{Message(inbox)};
+  if (message->take(inbox, &timeout) == Arrival::kNever) message.reset();
   return message;
 }
 
-std::optional<Message> Message::try_receive(const Source& source) {
-  std::optional<Message> message{Message(source)};
-  const Arrival arrival = message->take(source, nullptr);
-  if (arrival == Arrival::kNever) fail_drained(source);
+std::optional<Message> Message::try_receive(const Inbox& inbox) {
+  std::optional<Message> message{Message(inbox)};
+  const Arrival arrival = message->take(inbox, nullptr);
+  if (arrival == Arrival::kNever) fail_drained(inbox);
   if (arrival == Arrival::kNotYet) message.reset();
   return message;
 }
 
 Message Channel::receive(Timeout timeout) const {
-  return Message::receive(source_in(impl_), timeout);
+  return Message::receive(inbox_of(impl_), timeout);
 }
 std::optional<Message> Channel::next(Timeout timeout) const {
-  return Message::next(source_in(impl_), timeout);
+  return Message::next(inbox_of(impl_), timeout);
 }
 std::optional<Message> Channel::try_receive() const {
-  return Message::try_receive(source_in(impl_));
+  return Message::try_receive(inbox_of(impl_));
 }
-int Channel::fileno() const { return source_in(impl_).readiness.descriptor(); }
+int Channel::fileno() const { return inbox_of(impl_).readiness.descriptor(); }
 
 Subscription Channel::subscribe() const {
   if (!broadcast()) {
@@ -258,15 +258,15 @@ Subscription Channel::subscribe() const {
 }
 
 Message Subscription::receive(Timeout timeout) const {
-  return Message::receive(impl_->source(), timeout);
+  return Message::receive(impl_->inbox(), timeout);
 }
 std::optional<Message> Subscription::next(Timeout timeout) const {
-  return Message::next(impl_->source(), timeout);
+  return Message::next(impl_->inbox(), timeout);
 }
 std::optional<Message> Subscription::try_receive() const {
-  return Message::try_receive(impl_->source());
+  return Message::try_receive(impl_->inbox());
 }
-int Subscription::fileno() const { return impl_->source().readiness.descriptor(); }
+int Subscription::fileno() const { return impl_->inbox().readiness.descriptor(); }
 void Subscription::close() const noexcept { impl_->close(); }
 
 int internal::ChannelAccess::senders_fileno(const Channel& channel) {

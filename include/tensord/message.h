@@ -13,9 +13,9 @@ namespace internal {
 struct ChannelAccess;
 struct ChannelImpl;
 class Envelope;
+struct Inbox;
 struct Loan;
 struct Seat;
-struct Source;
 }  // namespace internal
 
 // One slot of a channel, which is this object's alone until it is let go. In a forked child it
@@ -149,12 +149,11 @@ class TENSORD_API Message : public SlotView {
   friend class Subscription;
   enum class Arrival { kNow, kNotYet, kNever };
 
-  [[gnu::visibility("hidden")]] explicit Message(const internal::Source& source) noexcept;
-  [[gnu::visibility("hidden")]] Arrival take(const internal::Source& source,
-                                             const Timeout* timeout);
-  static Message receive(const internal::Source& source, Timeout timeout);
-  static std::optional<Message> next(const internal::Source& source, Timeout timeout);
-  static std::optional<Message> try_receive(const internal::Source& source);
+  [[gnu::visibility("hidden")]] explicit Message(const internal::Inbox& inbox) noexcept;
+  [[gnu::visibility("hidden")]] Arrival take(const internal::Inbox& inbox, const Timeout* timeout);
+  static Message receive(const internal::Inbox& inbox, Timeout timeout);
+  static std::optional<Message> next(const internal::Inbox& inbox, Timeout timeout);
+  static std::optional<Message> try_receive(const internal::Inbox& inbox);
 
   std::uint64_t sequence_ = 0;
   std::uint64_t missed_ = 0;
