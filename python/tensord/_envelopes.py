@@ -51,7 +51,9 @@ def pack(state: object, skip: list[str]) -> Parts:
     are_same = all_members.keys() == members.keys() and all(
         all_members[key] is value for key, value in members.items()
     )
-    if are_same and all_metadata == {**metadata, _notes.STATE: note}:
+    # A value that is not beside the note is inside it, so such a note serves no other dict.
+    beside_note = {key: text for key, text in all_metadata.items() if key != _notes.STATE}
+    if are_same and beside_note == metadata:
         if len(_notes_by_form) >= _MOST_NOTES:
             _notes_by_form.clear()
         _notes_by_form[form] = note

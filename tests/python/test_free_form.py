@@ -62,6 +62,12 @@ def test_the_shortcut_is_not_misled_by_a_value_of_the_same_type(jobs):
             assert_same(jobs.get(), {"x": value})
 
 
+def test_the_shortcut_is_not_misled_by_the_key_of_the_note(jobs):
+    for value in ("first", "second"):
+        jobs.put({"tensord.state": value})
+        assert jobs.get() == {"tensord.state": value}
+
+
 def test_a_module_and_a_bundle_are_states_too(scratch, jobs):
     module = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     module[1].weight = module[0].weight
