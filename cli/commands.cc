@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <iostream>
 #include <utility>
 
@@ -159,7 +160,12 @@ void report_arrival(const Invocation& call, const Store& store, const char* verb
 void run_ls(const Invocation& call) {
   Json entries = Json::array();
   for (const Entry& entry : connect(call.socket).list(call.name))
-    entries.push_back(describe(entry));
+    entries.push_back(call.quiet ? Json(entry.name) : describe(entry));
+  if (call.quiet && !call.json) {
+    // No name has a control character, so each is one line as it is.
+    for (const Json& name : entries) std::cout << name.get_ref<const std::string&>() << '\n';
+    return;
+  }
   // A person is spared the columns that say nothing.
   for (const auto& [key, usual] : {std::pair<const char*, Json>("device", "cpu"),
                                    {"row_count", nullptr},
@@ -329,17 +335,26 @@ void run_watch(const Invocation& call) {
 }
 
 void run_rm(const Invocation& call) {
+  if (call.words.empty() && call.prefixes.empty()) throw UsageError("give a NAME, or --prefix");
+  // A script whose variable is unset would otherwise empty the store.
+  if (std::ranges::any_of(call.prefixes, &std::string::empty))
+    throw UsageError("--prefix is empty; to delete everything, use shutdown --purge");
   const Store store = connect(call.socket);
   Json removed = Json::array();
   std::string failures;
-  for (const std::string& name : call.words) {
+  const auto remove = [&](const std::string& name, bool may_be_gone) {
     try {
       store.remove(name);
       removed.push_back(name);
     } catch (const Error& error) {
       if (error.code() == ErrorCode::kUnavailable) throw;
+      if (error.code() == ErrorCode::kNotFound && may_be_gone) return;
       failures += (failures.empty() ? "" : "; ") + std::string(error.what());
     }
+  };
+  for (const std::string& name : call.words) remove(name, false);
+  for (const std::string& prefix : call.prefixes) {
+    for (const Entry& entry : store.list(prefix)) remove(entry.name, true);
   }
   if (!failures.empty()) throw std::runtime_error(failures);
   acknowledge(call, {{"removed", removed}});

@@ -18,6 +18,7 @@ struct Invocation {
   std::vector<std::string> skip;
   std::string op;
   std::vector<std::string> words;
+  std::vector<std::string> prefixes;
   std::string shape;
   std::string slice;
   std::string dtype;
@@ -36,6 +37,7 @@ struct Invocation {
   bool atomic = false;
   bool follow = false;
   bool once = false;
+  bool quiet = false;
   bool exist_ok = false;
   bool allow_torn = false;
   bool purge = false;

@@ -119,9 +119,9 @@ class CommandLine {
   }
 
   void add_reading_commands() {
-    command("ls", "List tensors, bundles, channels and tables", run_ls)
-        ->add_option("PREFIX", call_.name, "Only the names that start with this")
-        ->type_name("");
+    CLI::App* const ls = command("ls", "List tensors, bundles, channels and tables", run_ls);
+    ls->add_option("PREFIX", call_.name, "Only the names that start with this")->type_name("");
+    ls->add_flag("-q,--quiet", call_.quiet, "Print only the names, one a line");
 
     required(command("info", "Describe what has a name, and who locks it", run_info), "NAME",
              call_.name, "A name, or BUNDLE:KEY");
@@ -243,17 +243,22 @@ class CommandLine {
         ->type_name("FILE");
     add_device_options(pull);
 
+    CLI::App* const rm =
+        command("rm", "Delete names and their files. Memory goes with its last holder", run_rm);
+    rm->add_option_function<std::string>(
+          "--prefix", [this](const std::string& prefix) { call_.prefixes.push_back(prefix); },
+          "Every name that starts with this, if there is any. It may be repeated")
+        ->trigger_on_parse()
+        ->type_name("PREFIX");
     // As a fixed count that it never reaches, or the parser would read a name such as "[a]" as a
     // list and one such as "ls" as a command.
-    command("rm", "Delete names and their files. Memory goes with its last holder", run_rm)
-        ->formatter(std::make_shared<ListFormatter>())
-        ->add_option("NAME", call_.words, "One or more names")
-        ->required()
+    rm->formatter(std::make_shared<ListFormatter>())
+        ->add_option("NAME", call_.words, "Any number of names")
         ->type_name("")
         ->expected(1 << 20)
         ->take_all()
         ->allow_extra_args(false)
-        ->option_text("REQUIRED");
+        ->option_text("...");
 
     command("shutdown", "Stop the daemon", run_shutdown)
         ->add_flag("--purge", call_.purge,

@@ -66,6 +66,19 @@ TEST_F(Tensorctl, CreatesChangesAndPrints) {
   EXPECT_EQ(json({"ls"}), Json::array());
 }
 
+TEST_F(Tensorctl, ListsAndRemovesByPrefix) {
+  for (const char* name : {"job/a b", "job/é", "jobs", "[x,y]/1", "z"}) store.create(name, {1});
+  store.channel("job/queue", {1}, DType::kInt8);
+  EXPECT_EQ(text({"ls", "-q", "job/"}), "job/a b\njob/queue\njob/é\n");
+  EXPECT_EQ(text({"ls", "--quiet", "none"}), "");
+  EXPECT_EQ(json({"ls", "-q", "z"}), Json({"z"}));
+  expect_failure({"rm", "z", "--prefix", ""}, 2, "--prefix is empty");
+  expect_failure({"rm"}, 2, "give a NAME");
+  EXPECT_EQ(json({"rm", "--prefix", "job/", "z", "--prefix=[x,y]", "--prefix", "none"})["removed"],
+            Json({"z", "job/a b", "job/queue", "job/é", "[x,y]/1"}));
+  EXPECT_EQ(text({"ls", "-q"}), "jobs\n");
+}
+
 TEST_F(Tensorctl, EveryOpDoesWhatItsMethodDoes) {
   const Tensor a = arange("a", {4}).add_(2);
   const Tensor mask = store.put("mask", std::array{true, false, false, true});

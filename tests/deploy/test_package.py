@@ -68,7 +68,8 @@ def test_completion(root, daemon, tmp_path, shell):
         words = shlex.join(line.split(" "))
         if shell == "bash":
             script = f"""source {root}/usr/share/bash-completion/completions/tensorctl
-                COMP_WORDS=({words}) COMP_CWORD={line.count(" ")}; _tensord_complete "$COMP_WORDS"
+                set -- {words}; COMP_LINE={shlex.quote(line)} COMP_POINT={len(line)}
+                _tensord_complete "$1" "${{!#}}"
                 eval "printf '%s\\n' ${{COMPREPLY[*]}}" """
         else:  # With the editor's two functions replaced.
             script = f"""words=({words}); CURRENT=$#words PREFIX=$words[-1]; _files() {{ }}
@@ -91,3 +92,25 @@ def test_completion(root, daemon, tmp_path, shell):
         assert complete(f"tensorctl {command} r") == ["run"]
     assert complete("tensorctl rollback run ") == versions
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("typed", "name"),
+    [
+        ("my", "my model's $HOME"),
+        ("my\\ m", "my model's $HOME"),
+        ("'my m", "my model's $HOME"),
+        ('"two w', "two words"),
+        ("runs/lr=0", "runs/lr=0.1/é"),
+        ("runs/lr=", "runs/lr=0.1/é"),
+        ("me@h", "me@host"),
+    ],
+)
+def test_a_tab_in_bash_gives_the_name(root, daemon, tmp_path, typed, name):
+    daemon.store.create(name, 1)
+    env = {"PATH": f"{root}/usr/bin:{os.environ['PATH']}", "TENSORD_SOCKET": daemon.socket}
+    env |= {"LC_ALL": "C.UTF-8", "HOME": tmp_path, "TERM": "dumb"}
+    script = f"{root}/usr/share/bash-completion/completions/tensorctl"
+    keys = f"tensorctl --socket={daemon.socket} rm {typed}\t\nexit\n"
+    run("bash", "--rcfile", script, "-i", input=keys, env=env, cwd=tmp_path, start_new_session=True)
+    assert name not in daemon.store
