@@ -68,6 +68,10 @@ bool is_utf8(std::string_view text) noexcept {
   return true;
 }
 
+void check_utf8(std::string_view text) {
+  if (!is_utf8(text)) fail_invalid("the text ", quote(text), " is not valid UTF-8");
+}
+
 bool starts_with_control(std::string_view text) noexcept {
   const auto lead = static_cast<unsigned char>(text[0]);
   if (lead == 0xC2 && text.size() > 1) return static_cast<unsigned char>(text[1]) < 0xA0;

@@ -38,6 +38,7 @@ std::string format_duration(Duration duration) {
 TENSORD_API std::uint64_t parse_bytes(std::string_view text);
 
 bool is_utf8(std::string_view text) noexcept;
+void check_utf8(std::string_view text);
 
 // Whether `text`, which is not empty, starts with a C0 or C1 control character or DEL.
 bool starts_with_control(std::string_view text) noexcept;

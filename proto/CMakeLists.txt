@@ -1,4 +1,4 @@
-# The messages are compiled twice, each time with convert.cc: by protoc for the daemon, and by
+# The messages are compiled twice, each time with convert.cc and envelope.cc: by protoc for the daemon, and by
 # lite/generate.cc for the client library.
 set(protos tensord/v1/tensord.proto packed_entry.proto reference.proto rich_status.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE messages)
@@ -18,7 +18,7 @@ function(tensord_add_proto_library target sources)
   add_custom_command(OUTPUT ${sources} ${headers} ${ARGN}
     DEPENDS ${protos} WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR} VERBATIM)
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -w)
-  add_library(${target} STATIC ${checksum} convert.cc ${sources})
+  add_library(${target} STATIC ${checksum} convert.cc envelope.cc ${sources})
   target_include_directories(${target} SYSTEM PUBLIC ${out})
   target_link_libraries(${target} PUBLIC tensord_core PRIVATE Private::xxhash)
 endfunction()

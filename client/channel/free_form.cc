@@ -22,12 +22,8 @@ Envelope pack(const ChannelImpl& channel,
     fail_invalid("put: ", channel.label(), " has fixed fields; fill a slot from send");
   return with_context("put", [&] {
     Envelope envelope(tensors, metadata);
-    if (const std::uint64_t size = envelope.counted_bytes(); size > *channel.capacity) {
-      fail_invalid("the message has ", size, " bytes (", format_bytes(size),
-                   ") but the capacity of ", channel.label(), " is ", *channel.capacity, " (",
-                   format_bytes(*channel.capacity),
-                   "); send less, or create the channel with more");
-    }
+    envelope.layout().check_fits(*channel.capacity, shm::kEnvelopeAllowance,
+                                 [&] { return channel.label(); });
     return envelope;
   });
 }
@@ -44,7 +40,7 @@ Tensor view_of(const Tensor& envelope, Member member) {
 }  // namespace
 
 std::uint64_t Slot::commit(Envelope& envelope) {
-  rows_ = static_cast<std::int64_t>(envelope.bytes());
+  rows_ = static_cast<std::int64_t>(envelope.layout().bytes());
   with_context("put", [&] { envelope.write(bytes(0, true)); });
   return commit();
 }
@@ -74,7 +70,7 @@ Contents ChannelAccess::contents(const SlotView& message) {
   const std::span<const std::byte> bytes = envelope(message);
   return with_context(
       [&] { return str_cat("a message from ", message.channel_->label(), " is damaged"); },
-      [&] { return internal::open_envelope(bytes); });
+      [&] { return proto::open_envelope(bytes); });
 }
 
 Tensor ChannelAccess::envelope_tensor(const SlotView& message) {

@@ -12,10 +12,6 @@ namespace tensord {
 namespace internal {
 namespace {
 
-std::uint64_t item_bytes(const Field& field) {
-  return numel(field.shape) * element_size(field.dtype);
-}
-
 void check_has_numbers(const Field& field) {
   if (!field.has_numbers()) fail_invalid("it is ", to_string(field), ", and cannot take numbers");
 }
@@ -25,10 +21,6 @@ bool is_row_of(const Field& field, Dims shape) {
   if (field.kind == FieldKind::kFixed) return std::ranges::equal(shape, field.shape);
   return !shape.empty() && (std::ranges::equal(shape.subspan(1), field.shape) ||
                             (shape.size() == 1 && shape[0] == 0));
-}
-
-void check_utf8(std::string_view row) {
-  if (!is_utf8(row)) fail_invalid("the text ", quote(row), " is not valid UTF-8");
 }
 
 }  // namespace
@@ -84,14 +76,14 @@ void Batch::add_row(std::size_t field, const Operand& row) {
     return view;
   });
   if (spec.kind == FieldKind::kVariable)
-    columns_[field].lengths.push_back(bytes.size() / item_bytes(spec));
+    columns_[field].lengths.push_back(bytes.size() / shm::item_bytes(spec));
 }
 
 void Batch::add_checked(std::size_t field, shm::ByteSpan bytes) {
   add_run(field, bytes);
   const Field& spec = fields_[field];
   if (spec.kind != FieldKind::kFixed)
-    columns_[field].lengths.push_back(bytes.size() / item_bytes(spec));
+    columns_[field].lengths.push_back(bytes.size() / shm::item_bytes(spec));
 }
 
 void Batch::add_text(std::size_t field, std::string_view row) {
@@ -151,19 +143,7 @@ void Batch::add_run(std::size_t field, shm::ByteSpan bytes) {
   columns_[field].bytes += bytes.size();
 }
 
-std::uint64_t Batch::row_count() const {
-  const auto count_of = [&](std::size_t i) -> std::uint64_t {
-    return fields_[i].kind == FieldKind::kFixed ? columns_[i].bytes / item_bytes(fields_[i])
-                                                : columns_[i].lengths.size();
-  };
-  const std::uint64_t count = count_of(0);
-  for (std::size_t i = 1; i < fields_.size(); ++i) {
-    if (count_of(i) == count) continue;
-    fail_invalid("field ", quote(fields_[i].key), " has ", count_of(i), " rows, but field ",
-                 quote(fields_[0].key), " has ", count);
-  }
-  return count;
-}
+std::uint64_t Batch::row_count() const { return shm::count_new_rows(fields_, columns_); }
 
 std::int64_t Batch::append_to(const Table& table, Timeout timeout) const {
   const TableImpl& impl = Access::impl(table);

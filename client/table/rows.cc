@@ -17,13 +17,6 @@ namespace {
 
 using Numbers = std::vector<std::uint64_t>;  // Of rows.
 
-std::uint64_t number_of(RowRange rows, std::int64_t index) {
-  const std::int64_t size = std::ssize(rows);
-  if (index < -size || index >= size) [[unlikely]]
-    fail_invalid("the index ", index, " is out of range for ", size, " rows");
-  return rows.first + static_cast<std::uint64_t>(index < 0 ? index + size : index);
-}
-
 // Where a bound of a slice falls among that many rows: from `least` to `least + size`.
 std::int64_t clamp_bound(std::int64_t bound, std::int64_t size, std::int64_t least = 0) {
   return std::clamp(bound < 0 ? bound + size : bound, least, least + size);
@@ -115,7 +108,7 @@ Rows read_rows(const TableImpl& table, const Read& read) {
 Row Table::operator[](std::int64_t index) const {
   if (impl_->data.is_ring()) return Row(gather({&index, 1}));
   return Row(read_rows(*impl_, [&] {
-    const std::uint64_t number = number_of(impl_->rows(), index);
+    const std::uint64_t number = impl_->rows().at(index);
     return view_rows(impl_, {number, number + 1});
   }));
 }
@@ -132,7 +125,7 @@ Rows Table::rows(std::int64_t start, std::int64_t stop) const {
 Rows Table::gather(std::span<const std::int64_t> indices) const {
   const auto pick = [&](RowRange rows) {
     Numbers numbers(indices.size());
-    for (std::size_t i = 0; i < indices.size(); ++i) numbers[i] = number_of(rows, indices[i]);
+    for (std::size_t i = 0; i < indices.size(); ++i) numbers[i] = rows.at(indices[i]);
     return numbers;
   };
   return read_rows(*impl_, [&] { return copy_rows(impl_, pick); });
@@ -177,7 +170,7 @@ std::span<const std::byte> Rows::bytes(std::string_view key, std::optional<std::
     if (field.dtype != dtype)
       fail_invalid("field ", quote(key), " is ", to_string(field), " but was accessed as ", dtype);
     const RowRange all{0, static_cast<std::uint64_t>(size())};
-    const std::uint64_t first = row ? number_of(all, *row) : 0;
+    const std::uint64_t first = row ? all.at(*row) : 0;
     return impl_->columns[index].view.rows({first, row ? first + 1 : all.end},
                                            table.data.layout().places[index].item_bytes);
   });
@@ -191,7 +184,7 @@ std::string_view Rows::text(std::string_view key, std::int64_t row) const& {
 void internal::view_row(const Table& table, std::int64_t index, std::span<shm::ByteSpan> fields) {
   const TableImpl& impl = Access::impl(table);
   operation("read", impl, [&] {
-    const std::uint64_t number = number_of(impl.data.rows(), index);
+    const std::uint64_t number = impl.data.rows().at(index);
     for (std::size_t i = 0; i < fields.size(); ++i) {
       fields[i] = impl.data.row(i, number);
       __builtin_prefetch(fields[i].data());

@@ -22,6 +22,13 @@ std::uint64_t slot_stride(const Contents& channel) {
 
 }  // namespace
 
+Member free_form_field(std::uint64_t capacity) {
+  if (capacity == 0 || capacity > kMaxBytes)
+    fail_invalid("the capacity must be from 1 byte to ", format_bytes(kMaxBytes));
+  const auto size = static_cast<std::int64_t>(capacity + kEnvelopeAllowance);
+  return {std::string(kFreeFormKey), {}, {DType::kUInt8, {size}, {}}};
+}
+
 Contents plan_channel(std::vector<Member> fields, const Queue& queue) {
   const std::uint32_t slots = queue.slots;
   if (slots == 0 || slots > kMaxChannelSlots)
@@ -54,6 +61,14 @@ Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t f
   storage.lock_index += slot * static_cast<std::uint32_t>(channel.members.size());
   storage.byte_offset += slot * slot_stride(channel);
   return storage;
+}
+
+std::optional<std::int64_t> common_rows(const Contents& channel) {
+  const Shape& first = channel.members[0].layout.shape;
+  for (const Member& field : channel.members) {
+    if (field.layout.shape.empty() || field.layout.shape[0] != first[0]) return std::nullopt;
+  }
+  return first[0];
 }
 
 std::optional<std::uint64_t> free_form_capacity(const Contents& channel) {

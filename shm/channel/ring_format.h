@@ -21,7 +21,7 @@ inline constexpr std::uint32_t kMaxChannelSlots = 4096;
 inline constexpr std::size_t kMaxChannelFields = 64;
 inline constexpr std::uint32_t kMaxSubscribers = 64;
 
-// A free-form channel has one field of bytes with this key. See client/channel/envelope.h.
+// A free-form channel has one field of bytes with this key. See proto/envelope.h.
 inline constexpr std::string_view kFreeFormKey = "tensord.envelope";
 
 // A slot has this much beyond the channel's capacity, for keys, shapes and padding.
@@ -66,6 +66,9 @@ constexpr std::uint64_t ring_array_bytes(std::uint32_t slots) {
   return round_up(slots * sizeof(std::uint64_t), 64);
 }
 
+// The only field of a channel whose messages may have that many bytes.
+Member free_form_field(std::uint64_t capacity);
+
 // Checks a channel's description, and gives its fields the storages that they have in slot 0. Of
 // each field it takes the key, dtype and shape.
 Contents plan_channel(std::vector<Member> fields, const Queue& queue);
@@ -74,6 +77,9 @@ Contents plan_channel(std::vector<Member> fields, const Queue& queue);
 std::uint32_t channel_lock_count(const Contents& channel);
 std::uint64_t channel_bytes(const Contents& channel);
 Storage field_storage(const Contents& channel, std::uint32_t slot, std::size_t field);
+
+// The first dimension, if all the fields have the same.
+std::optional<std::int64_t> common_rows(const Contents& channel);
 
 // The bytes that a message may have, if the channel is free-form.
 std::optional<std::uint64_t> free_form_capacity(const Contents& channel);

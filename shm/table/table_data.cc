@@ -43,6 +43,20 @@ ByteSpan ColumnView::rows(RowRange range, std::uint64_t item_bytes) const {
   return items_in(values, range, item_bytes);
 }
 
+std::uint64_t count_new_rows(std::span<const Field> fields, std::span<const NewValues> columns) {
+  const auto count_of = [&](std::size_t i) -> std::uint64_t {
+    return fields[i].kind == FieldKind::kFixed ? columns[i].bytes / item_bytes(fields[i])
+                                               : columns[i].lengths.size();
+  };
+  const std::uint64_t count = count_of(0);
+  for (std::size_t i = 1; i < fields.size(); ++i) {
+    if (count_of(i) == count) continue;
+    fail_invalid("field ", quote(fields[i].key), " has ", count_of(i), " rows, but field ",
+                 quote(fields[0].key), " has ", count);
+  }
+  return count;
+}
+
 TableData::TableData(const TableSpec& spec, std::byte* writable, const std::byte* readable)
     : layout_(spec),
       capacity_(spec.capacity),

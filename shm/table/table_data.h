@@ -12,6 +12,7 @@
 
 #include <span>
 
+#include "core/fail.h"
 #include "os/deadline.h"
 #include "shm/table/table_format.h"
 
@@ -22,6 +23,14 @@ using ByteSpan = std::span<const std::byte>;
 // By their numbers, and without `end`.
 struct RowRange {
   std::uint64_t size() const noexcept { return end - first; }
+
+  // The number of the row at an index, which may count from the end. Refuses one out of range.
+  std::uint64_t at(std::int64_t index) const {
+    const auto count = static_cast<std::int64_t>(size());
+    if (index < -count || index >= count) [[unlikely]]
+      fail_invalid("the index ", index, " is out of range for ", count, " rows");
+    return first + static_cast<std::uint64_t>(index < 0 ? index + count : index);
+  }
 
   std::uint64_t first = 0;
   std::uint64_t end = 0;
@@ -42,6 +51,9 @@ struct NewValues {
   std::uint64_t bytes = 0;             // Of all the runs.
   std::vector<std::uint64_t> lengths;  // Of each row, in items, unless the field is fixed.
 };
+
+// How many rows the columns have, one for each field. Refuses columns of unequal lengths.
+std::uint64_t count_new_rows(std::span<const Field> fields, std::span<const NewValues> columns);
 
 // One process's view of a table, in two mappings of its data area that outlive it. Thread-safe.
 class TableData {

@@ -32,7 +32,7 @@ std::uint64_t check_field(const Field& field, bool is_in_ring) {
     fail_invalid("text and bytes have neither a dtype nor a shape");
   check_shape(field.shape, field.dtype);
   if (field.shape.size() >= kMaxRank) fail_invalid("its rows would have too many dimensions");
-  const std::uint64_t bytes = numel(field.shape) * element_size(field.dtype);
+  const std::uint64_t bytes = item_bytes(field);
   if (bytes == 0) fail_invalid("the shape ", field.shape, " has no elements");
   if (bytes > kMostAddresses) fail_too_large();
   return bytes;

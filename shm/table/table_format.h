@@ -45,11 +45,16 @@ constexpr std::uint64_t table_head_bytes(std::size_t region_count) {
   return sizeof(TableHead) + region_count * sizeof(Region);
 }
 
+// Of a fixed field's row, or of an item in any other's. The field's shape has been checked.
+inline std::uint64_t item_bytes(const Field& field) {
+  return numel(field.shape) * element_size(field.dtype);
+}
+
 // Where a table's fields are, which follows from its description alone.
 struct TableLayout {
   struct Place {
-    std::uint64_t item_bytes = 0;  // Of a fixed field's row, or of an item in any other's.
-    std::size_t values = 0;        // These two are indices of regions.
+    std::uint64_t item_bytes = 0;
+    std::size_t values = 0;  // These two are indices of regions.
     std::optional<std::size_t> offsets{};
   };
 
