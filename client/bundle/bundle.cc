@@ -97,8 +97,8 @@ Bundle internal::make_bundle(const std::shared_ptr<StoreImpl>& store, std::strin
   return Access::bundle(std::make_shared<BundleImpl>(store, name, std::move(attached)));
 }
 
-const std::string& Bundle::name() const noexcept { return impl_->name; }
-const Metadata& Bundle::metadata() const {
+const std::string& Bundle::name() const& noexcept { return impl_->name; }
+const Metadata& Bundle::metadata() const& {
   return impl_->metadata.get([this] { return impl_->contents.metadata(); });
 }
 std::uint64_t Bundle::version() const noexcept { return impl_->version; }
@@ -128,7 +128,8 @@ void Bundle::clear_torn() const {
   for (const Item& item : *this) item.second.clear_torn();
 }
 
-Tensor Bundle::operator[](std::string_view key) const {
+// NOLINTNEXTLINE(readability-const-return-type): see "Temporaries" in tensor.h
+const Tensor Bundle::operator[](std::string_view key) const& {
   const std::optional<std::size_t> position = impl_->contents.find(key);
   if (!position)
     fail(ErrorCode::kNotFound, "the bundle ", quote(name()), " has no member ", quote(key));

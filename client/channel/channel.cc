@@ -11,14 +11,6 @@ using internal::ChannelImpl;
 
 namespace {
 
-std::optional<std::int64_t> common_rows(const Contents& contents) {
-  const Shape& first = contents.members[0].layout.shape;
-  for (const Member& field : contents.members) {
-    if (field.layout.shape.empty() || field.layout.shape[0] != first[0]) return std::nullopt;
-  }
-  return first[0];
-}
-
 internal::Readiness readiness_of(shm::Ring& ring, shm::Ring::Side side) {
   return {ring, side, [&ring, side] { return ring.has_news(side, ring.liveness().self()); }};
 }
@@ -31,7 +23,7 @@ ChannelImpl::ChannelImpl(std::shared_ptr<StoreImpl> owner, std::string_view give
       name(given_name),
       segment(std::move(attached.segment)),
       contents(std::move(attached.contents)),
-      rows(common_rows(contents)),
+      rows(shm::common_rows(contents)),
       capacity(shm::free_form_capacity(contents)),
       ring(*segment, contents),
       file(store->open_data(*segment, 0, segment->data().size())),
@@ -52,7 +44,7 @@ std::string ChannelImpl::label() const {
   return name.empty() ? "an unnamed channel" : "the channel " + quote(name);
 }
 
-const std::string& Channel::name() const noexcept { return impl_->name; }
+const std::string& Channel::name() const& noexcept { return impl_->name; }
 std::size_t Channel::slots() const noexcept { return impl_->contents.queue->slots; }
 Store Channel::store() const { return internal::Access::store(impl_->store); }
 bool Channel::broadcast() const noexcept { return impl_->contents.queue->is_broadcast; }
@@ -107,11 +99,9 @@ Channel Store::channel(Name name, const std::vector<MemberSpec>& fields,
 }
 
 Channel Store::channel(Name name, FreeForm messages, const ChannelOptions& options) const {
-  if (messages.capacity == 0 || messages.capacity > kMaxBytes)
-    fail_invalid("channel: the capacity must be from 1 byte to ", format_bytes(kMaxBytes));
-  const auto size = static_cast<std::int64_t>(messages.capacity + shm::kEnvelopeAllowance);
-  return channel(name,
-                 std::vector<MemberSpec>{{std::string(shm::kFreeFormKey), {size}, DType::kUInt8}},
+  const Member field =
+      with_context("channel", [&] { return shm::free_form_field(messages.capacity); });
+  return channel(name, std::vector<MemberSpec>{{field.key, field.layout.shape, field.layout.dtype}},
                  options);
 }
 

@@ -124,7 +124,7 @@ void internal::check_kind(const Attached& attached, EntryKind wanted, std::strin
   fail_invalid("it is a ", to_string(attached.kind), ", not a ", to_string(wanted), "; ", remedy);
 }
 
-const std::string& Store::socket() const noexcept { return impl_->socket(); }
+const std::string& Store::socket() const& noexcept { return impl_->socket(); }
 
 Tensor Store::create(Name name, const Shape& shape, DType dtype,
                      const CreateOptions& options) const {

@@ -59,8 +59,8 @@ std::uint64_t internal::give_name(const Table& table, std::string_view name) {
                             {{}, {}, {}, impl.spec}, true, {}, {});
 }
 
-const std::string& Table::name() const noexcept { return impl_->name; }
-const std::vector<Field>& Table::fields() const noexcept { return impl_->spec.fields; }
+const std::string& Table::name() const& noexcept { return impl_->name; }
+const std::vector<Field>& Table::fields() const& noexcept { return impl_->spec.fields; }
 Store Table::store() const { return Access::store(impl_->store); }
 bool Table::stale() const noexcept { return impl_->readable->retired() != 0; }
 

@@ -8,10 +8,11 @@ namespace tensord {
 Operand::Operand(const Tensor& tensor)
     : value_(internal::Access::pointer(tensor)), within_(internal::Access::within(tensor)) {}
 
-void ArrayView::check_count(std::size_t count) const {
-  check_shape(shape, dtype);
-  if (std::cmp_not_equal(numel(shape), count))
-    fail_invalid("the shape ", shape, " cannot hold ", count, " elements");
+void ArrayView::reshape(Shape new_shape) {
+  check_shape(new_shape, dtype);
+  if (numel(new_shape) != shape[0])
+    fail_invalid("the shape ", new_shape, " cannot hold ", shape[0], " elements");
+  shape = std::move(new_shape);
 }
 
 namespace internal {

@@ -62,12 +62,12 @@ Tensor internal::uncleared_bytes(const Store& store, std::int64_t size) {
                       Initial::kAnything);
 }
 
-const std::string& Tensor::name() const { return impl_of(*this).lock->name; }
+const std::string& Tensor::name() const& { return impl_of(*this).lock->name; }
 DType Tensor::dtype() const { return impl_of(*this).layout.dtype; }
-const Shape& Tensor::shape() const { return impl_of(*this).layout.shape; }
-const Strides& Tensor::stride() const { return impl_of(*this).layout.strides; }
+const Shape& Tensor::shape() const& { return impl_of(*this).layout.shape; }
+const Strides& Tensor::stride() const& { return impl_of(*this).layout.strides; }
 std::int64_t Tensor::size(std::int64_t dim) const { return shape()[wrap_dim(dim, shape().size())]; }
-std::int64_t Tensor::stride(std::int64_t dim) const {
+std::int64_t Tensor::stride(std::int64_t dim) const& {
   return stride()[wrap_dim(dim, shape().size())];
 }
 std::int64_t Tensor::dim() const { return std::ssize(shape()); }
@@ -79,7 +79,7 @@ bool Tensor::is_shared() const { return impl_of(*this).segment().home() != shm::
 bool Tensor::readonly() const { return impl_of(*this).readonly(); }
 bool Tensor::atomic() const { return impl_of(*this).segment().is_atomic(); }
 
-void* Tensor::data_ptr() const {
+void* Tensor::data_ptr() const& {
   const TensorImpl& impl = impl_of(*this);
   if (impl.gpu() != nullptr) impl.gpu()->check_usable();
   return impl.view().data;
@@ -130,6 +130,14 @@ std::int64_t Tensor::element_offset(const std::vector<std::int64_t>& index) cons
   }
   if (!inside) fail_invalid("at: the index ", index, " is outside the shape ", layout.shape);
   return offset;
+}
+
+void Tensor::check_accessor(std::size_t rank) const {
+  check_on_host(impl_of(*this), "accessor");
+  if (shape().size() != rank) {
+    fail_invalid("accessor: ", impl_->lock->label(), " has the shape ", shape(), ", so N must be ",
+                 dim(), ", not ", rank);
+  }
 }
 
 void Tensor::check_one_element() const {

@@ -32,23 +32,24 @@ std::size_t checked_parts(std::int64_t count) {
 
 }  // namespace
 
-Tensor Tensor::select(std::int64_t dim, std::int64_t index) const {
+// NOLINTBEGIN(readability-const-return-type): see "Temporaries" in tensor.h
+const Tensor Tensor::select(std::int64_t dim, std::int64_t index) const& {
   return derive(*this, "select",
                 [&](const Layout& layout) { return views::select(layout, dim, index); });
 }
 
-Tensor Tensor::narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
+const Tensor Tensor::narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const& {
   return derive(*this, "narrow",
                 [&](const Layout& layout) { return views::narrow(layout, dim, start, length); });
 }
 
-Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t stop,
-                     std::int64_t step) const {
+const Tensor Tensor::slice(std::int64_t dim, std::int64_t start, std::int64_t stop,
+                           std::int64_t step) const& {
   return derive(*this, "slice",
                 [&](const Layout& layout) { return views::slice(layout, dim, start, stop, step); });
 }
 
-Tensor Tensor::view(const Shape& shape) const {
+const Tensor Tensor::view(const Shape& shape) const& {
   return derive(*this, "view", [&](const Layout& layout) {
     if (auto result = views::reshape(layout, views::infer_shape(layout, shape))) return *result;
     fail_invalid("the shape ", layout.shape, " with strides ", layout.strides,
@@ -56,23 +57,23 @@ Tensor Tensor::view(const Shape& shape) const {
   });
 }
 
-Tensor Tensor::view_dtype(DType dtype) const {
+const Tensor Tensor::view_dtype(DType dtype) const& {
   return derive(*this, "view",
                 [&](const Layout& layout) { return views::reinterpret(layout, dtype); });
 }
 
-Tensor Tensor::storage() const {
+const Tensor Tensor::storage() const& {
   return derive(*this, "storage", [&](const Layout& /*layout*/) {
     return contiguous_layout({static_cast<std::int64_t>(impl_->storage.byte_size)}, DType::kUInt8);
   });
 }
 
-Tensor Tensor::transpose(std::int64_t dim0, std::int64_t dim1) const {
+const Tensor Tensor::transpose(std::int64_t dim0, std::int64_t dim1) const& {
   return derive(*this, "transpose",
                 [&](const Layout& layout) { return views::transpose(layout, dim0, dim1); });
 }
 
-Tensor Tensor::t() const {
+const Tensor Tensor::t() const& {
   return derive(*this, "t", [](const Layout& layout) {
     if (layout.shape.size() > 2)
       fail_invalid("the shape ", layout.shape, " has more than 2 dimensions; use transpose");
@@ -80,34 +81,35 @@ Tensor Tensor::t() const {
   });
 }
 
-Tensor Tensor::permute(const std::vector<std::int64_t>& dims) const {
+const Tensor Tensor::permute(const std::vector<std::int64_t>& dims) const& {
   return derive(*this, "permute",
                 [&](const Layout& layout) { return views::permute(layout, dims); });
 }
 
-Tensor Tensor::expand(const Shape& shape) const {
+const Tensor Tensor::expand(const Shape& shape) const& {
   return derive(*this, "expand",
                 [&](const Layout& layout) { return views::expand(layout, shape); });
 }
 
-Tensor Tensor::squeeze(std::optional<std::int64_t> dim) const {
+const Tensor Tensor::squeeze(std::optional<std::int64_t> dim) const& {
   return derive(*this, "squeeze",
                 [&](const Layout& layout) { return views::squeeze(layout, dim); });
 }
 
-Tensor Tensor::unsqueeze(std::int64_t dim) const {
+const Tensor Tensor::unsqueeze(std::int64_t dim) const& {
   return derive(*this, "unsqueeze",
                 [&](const Layout& layout) { return views::unsqueeze(layout, dim); });
 }
 
-Tensor Tensor::as_strided(const Shape& shape, const Strides& strides,
-                          std::optional<std::int64_t> storage_offset) const {
+const Tensor Tensor::as_strided(const Shape& shape, const Strides& strides,
+                                std::optional<std::int64_t> storage_offset) const& {
   return derive(*this, "as_strided", [&](const Layout& layout) {
     return Layout{layout.dtype, shape, strides, storage_offset.value_or(layout.offset)};
   });
 }
+// NOLINTEND(readability-const-return-type)
 
-Tensor& Tensor::resize_(const Shape& shape) {
+Tensor& Tensor::resize_(const Shape& shape) & {
   return *this = derive(*this, "resize_", [&](const Layout& layout) {
     if (shape == layout.shape) return layout;
     Layout resized = contiguous_layout(shape, layout.dtype);

@@ -24,8 +24,8 @@ class TENSORD_API Bundle {
   Bundle& operator=(const Bundle&) = default;
   ~Bundle() = default;
 
-  const std::string& name() const noexcept;
-  const Metadata& metadata() const;
+  const std::string& name() const& noexcept;
+  const Metadata& metadata() const&;
 
   // Rises with each publication of the name, though not by one. Writes to members leave it alone.
   std::uint64_t version() const noexcept;
@@ -41,7 +41,8 @@ class TENSORD_API Bundle {
   std::size_t size() const noexcept;
 
   bool contains(std::string_view key) const;
-  Tensor operator[](std::string_view key) const;  // Throws NotFound.
+  // Throws NotFound.
+  const Tensor operator[](std::string_view key) const&;  // NOLINT(readability-const-return-type)
 
   // As Tensor's, with one call to the daemon. The starts of the members' storages are in the
   // members' order. A write to one storage never stops another from following the store.
@@ -63,6 +64,11 @@ class TENSORD_API Bundle {
   bool torn() const;        // Whether any member is.
   void clear_torn() const;  // Accepts every member's data as it is.
 
+  // For a temporary, as in Tensor.
+  std::string name() const&& { return name(); }
+  Metadata metadata() const&& { return metadata(); }
+  Tensor operator[](std::string_view key) && { return (*this)[key]; }
+
  private:
   friend struct internal::Access;
   explicit Bundle(std::shared_ptr<const internal::BundleImpl> impl) : impl_(std::move(impl)) {}
@@ -80,7 +86,8 @@ class TENSORD_API StagedBundle {
 
   // The members, writable and at first zeros. Their version() is 0.
   const Bundle& members() const;
-  Tensor operator[](std::string_view key) const { return members()[key]; }
+  // NOLINTNEXTLINE(readability-const-return-type)
+  const Tensor operator[](std::string_view key) const { return members()[key]; }
 
   // Creates or replaces the bundle atomically, and returns its version. Can succeed only once.
   std::uint64_t commit();

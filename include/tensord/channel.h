@@ -77,8 +77,9 @@ class TENSORD_API Channel {
   Channel& operator=(const Channel&) = default;
   ~Channel() = default;
 
-  const std::string& name() const noexcept;  // Empty for an unnamed one.
-  std::vector<MemberSpec> fields() const;    // One with an empty key, if it was given a shape.
+  const std::string& name() const& noexcept;  // Empty for an unnamed one.
+  std::string name() const&& { return name(); }
+  std::vector<MemberSpec> fields() const;  // One with an empty key, if it was given a shape.
   std::size_t slots() const noexcept;
   Overflow overflow() const noexcept;
   bool broadcast() const noexcept;

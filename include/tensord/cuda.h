@@ -25,7 +25,7 @@ class TENSORD_API StreamScope {
  public:
   // A cudaStream_t or CUstream of a primary context. It must outlive the locks taken meanwhile. One
   // that is released while the stream is being captured lasts until just after the capture.
-  explicit StreamScope(void* stream) noexcept;
+  [[nodiscard]] explicit StreamScope(void* stream) noexcept;
   StreamScope(const StreamScope&) = delete;
   StreamScope& operator=(const StreamScope&) = delete;
   ~StreamScope();

@@ -34,7 +34,7 @@ class TENSORD_API LockContext {
 // takes join the context. Only one thread at a time may use a context.
 class TENSORD_API LockContextScope {
  public:
-  explicit LockContextScope(LockContext& context);
+  [[nodiscard]] explicit LockContextScope(LockContext& context);
   LockContextScope(const LockContextScope&) = delete;
   LockContextScope& operator=(const LockContextScope&) = delete;
   virtual ~LockContextScope();

@@ -28,15 +28,17 @@ class TENSORD_API SlotView {
   SlotView(const SlotView&) = delete;
   SlotView& operator=(const SlotView&) = delete;
 
+  // NOLINTBEGIN(readability-const-return-type): see "Temporaries" in tensor.h
   // The field of a channel that has only one.
-  Tensor tensor() const;
+  const Tensor tensor() const&;
   // A field, or a tensor of a free-form message. Throws NotFound.
-  Tensor operator[](std::string_view key) const;
+  const Tensor operator[](std::string_view key) const&;
+  // NOLINTEND(readability-const-return-type)
 
   // The same elements, valid only until the slot is let go. It is the quickest way to them, for a
   // receiver if T is const. Such a span need not show that receiver's own later changes.
   template <typename T>
-  std::span<T> span() const {
+  std::span<T> span() const& {
     const std::span<std::byte> all = only_field(dtype_of<T>(), !std::is_const_v<T>);
     return {reinterpret_cast<T*>(all.data()), all.size() / sizeof(T)};
   }
@@ -52,6 +54,14 @@ class TENSORD_API SlotView {
 
   // Whether it is a subscriber's, whose tensors and spans cannot be written to.
   bool readonly() const noexcept { return is_readonly_; }
+
+  // For a temporary, as in Tensor.
+  Tensor tensor() && { return tensor(); }
+  Tensor operator[](std::string_view key) && { return (*this)[key]; }
+  template <typename T>
+  OwningSpan<T> span() && {
+    return Tensor(tensor()).span<T>();
+  }
 
  protected:
   enum class State : unsigned char { kFilling, kHeld, kConsumed };

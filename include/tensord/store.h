@@ -29,7 +29,8 @@ class TENSORD_API Store {
   Store& operator=(const Store&) = default;
   ~Store() = default;
 
-  const std::string& socket() const noexcept;
+  const std::string& socket() const& noexcept;
+  std::string socket() const&& { return socket(); }
 
   // On return the memory exists: touching it cannot fail.
   Tensor create(Name name, const Shape& shape, DType dtype = DType::kFloat32,

@@ -22,7 +22,7 @@ concept ArrayLike = std::convertible_to<T, Operand> && !std::convertible_to<T, S
 }  // namespace internal
 
 // Rows that were read from a table at one moment. Their spans and texts are valid for as long as
-// this object is, so a temporary one gives none. A key that is no field throws NotFound.
+// this object is. A key that is no field throws NotFound.
 class TENSORD_API Rows {
  public:
   Rows(const Rows&) = default;  // With no move, so that no handle is ever empty.
@@ -38,12 +38,20 @@ class TENSORD_API Rows {
     const std::span<const std::byte> all = bytes(key, row, dtype_of<T>());
     return {reinterpret_cast<const T*>(all.data()), all.size() / sizeof(T)};
   }
-  template <typename T>
-  void span(std::string_view key, std::optional<std::int64_t> row = {}) const&& = delete;
 
   // For a field of text or bytes.
   std::string_view text(std::string_view key, std::int64_t row) const&;
-  void text(std::string_view key, std::int64_t row) const&& = delete;
+
+  // For a temporary.
+  template <typename T>
+  OwningSpan<const T> span(std::string_view key, std::optional<std::int64_t> row = {}) const&& {
+    return {span<T>(key, row), impl_};
+  }
+  template <typename T = void>
+  std::string_view text(std::string_view /*key*/, std::int64_t /*row*/) const&& {
+    internal::refuse_temporary<T>();
+    return {};
+  }
 
  private:
   friend struct internal::Access;
@@ -61,11 +69,17 @@ class Row {
   std::span<const T> span(std::string_view key) const& {
     return one_.span<T>(key, 0);
   }
-  template <typename T>
-  void span(std::string_view key) const&& = delete;
-
   std::string_view text(std::string_view key) const& { return one_.text(key, 0); }
-  void text(std::string_view key) const&& = delete;
+
+  // For a temporary.
+  template <typename T>
+  OwningSpan<const T> span(std::string_view key) const&& {
+    return Rows(one_).span<T>(key, 0);
+  }
+  template <typename T = void>
+  std::string_view text(std::string_view key) const&& {
+    return Rows(one_).text<T>(key, 0);
+  }
 
  private:
   friend class Table;
@@ -74,15 +88,16 @@ class Row {
   Rows one_;
 };
 
-// One field of the rows to append, in memory that must outlive that call. Numbers are converted to
-// the field's dtype, and refused if they do not fit it.
+// One field of the rows to append, in memory that must outlive that call unless it is a temporary
+// container. Numbers are converted to the field's dtype, and refused if they do not fit it.
 class Column {
  public:
   // NOLINTBEGIN(google-explicit-constructor): all of these are meant to convert
 
   // An array or a tensor whose first dimension is the rows.
   template <std::convertible_to<Operand> Array>
-  Column(const Array& rows) : value_(std::in_place_type<Operand>, rows) {}
+  Column(Array&& rows)  // NOLINT(bugprone-forwarding-reference-overload)
+      : value_(std::in_place_type<Operand>, std::forward<Array>(rows)) {}
 
   // One of those for each row.
   template <internal::ArrayLike Array>
@@ -93,6 +108,14 @@ class Column {
   Column(const std::vector<Text>& rows) : value_(Texts(rows.begin(), rows.end())) {}
   Column(std::initializer_list<std::string_view> rows) : value_(Texts(rows)) {}
 
+  // A temporary vector of rows is kept. Moving it leaves them where they are.
+  template <typename Each>
+  requires internal::ArrayLike<Each> || std::convertible_to<Each, std::string_view> Column(
+      std::vector<Each>&& rows)
+      : Column(std::as_const(rows)) {
+    owner_ = std::make_shared<std::vector<Each>>(std::move(rows));
+  }
+
   // NOLINTEND(google-explicit-constructor)
 
  private:
@@ -101,6 +124,7 @@ class Column {
   void add_to(internal::Batch& batch, std::size_t field) const;
 
   std::variant<Operand, std::vector<Operand>, Texts> value_;
+  std::shared_ptr<const void> owner_;
 };
 
 // Rows that any number of processes append and read. Rows never change, and a killed appender
@@ -114,8 +138,8 @@ class TENSORD_API Table {
   Table& operator=(const Table&) = default;
   ~Table() = default;
 
-  const std::string& name() const noexcept;  // Empty for an unnamed one.
-  const std::vector<Field>& fields() const noexcept;
+  const std::string& name() const& noexcept;  // Empty for an unnamed one.
+  const std::vector<Field>& fields() const& noexcept;
   std::optional<std::int64_t> capacity() const noexcept;
   Store store() const;
 
@@ -146,6 +170,10 @@ class TENSORD_API Table {
 
   // As Tensor's, for Store::claim_table().
   std::string make_reference(Timeout lifetime = kForever) const;
+
+  // For a temporary, as in Tensor.
+  std::string name() const&& { return name(); }
+  std::vector<Field> fields() const&& { return fields(); }
 
  private:
   friend struct internal::Access;

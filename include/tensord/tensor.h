@@ -1,11 +1,14 @@
 #pragma once
 
 #include <tensord/device.h>
+#include <tensord/elements.h>
+#include <tensord/error.h>
 #include <tensord/guard.h>
 #include <tensord/operand.h>
 #include <tensord/rounding.h>
 
 #include <algorithm>
+#include <iosfwd>
 #include <limits>
 #include <optional>
 #include <span>
@@ -24,18 +27,30 @@ class Store;
 class TENSORD_API Tensor {
  public:
   Tensor() = default;  // Undefined: anything but defined() and assignment throws.
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  ~Tensor() = default;
+
   bool defined() const noexcept { return impl_ != nullptr; }
+
+  // Assigning to a variable makes it another handle. Assigning to a temporary is copy_(), as in
+  // libtorch: `t[0] = t[1]` copies a row, and `t[0][1] = 5` sets an element.
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  Tensor operator=(const Operand& source) const&& {  // NOLINT(misc-unconventional-assign-operator)
+    return copy_(source);
+  }
 
   // --- Description
 
   // As it was opened or created: "NAME" or "NAME:KEY". Empty for an unnamed tensor.
-  const std::string& name() const;
+  const std::string& name() const&;
   DType dtype() const;
   Device device() const;
-  const Shape& shape() const;
-  const Strides& stride() const;
+  const Shape& shape() const&;
+  const Strides& stride() const&;
   std::int64_t size(std::int64_t dim) const;
-  std::int64_t stride(std::int64_t dim) const;
+  std::int64_t stride(std::int64_t dim) const&;
   std::int64_t dim() const;
   std::int64_t numel() const;
   std::uint64_t nbytes() const;  // Of this view's elements.
@@ -49,25 +64,33 @@ class TENSORD_API Tensor {
 
   // --- Direct access. It takes no lock, and changes the version only under write(). T must be the
   // dtype's element type, and const if the tensor is read-only. On a GPU the addresses are the
-  // device's, and span() and at() are refused. A torn tensor throws Torn, except inside a guard
-  // that was taken with allow_torn or repair.
+  // device's, and span(), at() and accessor() are refused. A torn tensor throws Torn, except inside
+  // a guard that was taken with allow_torn or repair.
 
-  void* data_ptr() const;  // Only an address: it checks none of that.
+  void* data_ptr() const&;  // Only an address: it checks none of that.
 
   template <typename T>
-  T* data() const {
+  T* data() const& {
     return static_cast<T*>(checked_data(dtype_of<T>(), !std::is_const_v<T>));
   }
 
   // For a contiguous tensor.
   template <typename T>
-  std::span<T> span() const {
+  std::span<T> span() const& {
     return {data<T>(), contiguous_count()};
   }
 
+  // Checks the index, which may count from the end.
   template <typename T>
-  T& at(const std::vector<std::int64_t>& index) const {
+  T& at(const std::vector<std::int64_t>& index) const& {
     return data<T>()[element_offset(index)];
+  }
+
+  // For loops over a tensor of N dimensions, with any strides.
+  template <typename T, std::size_t N>
+  Accessor<T, N> accessor() const {
+    check_accessor(N);
+    return {data<T>(), shape().data(), stride().data(), impl_};
   }
 
   // The start of a new, writable mapping of the storage, for code that cannot be told that memory
@@ -143,34 +166,36 @@ class TENSORD_API Tensor {
 
   // --- Views: the same storage and lock.
 
+  // NOLINTBEGIN(readability-const-return-type): see "Temporaries"
   static constexpr std::int64_t kEnd = std::numeric_limits<std::int64_t>::max();
 
-  Tensor operator[](std::int64_t index) const { return select(0, index); }
-  Tensor select(std::int64_t dim, std::int64_t index) const;
-  Tensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const;
-  Tensor slice(std::int64_t dim, std::int64_t start, std::int64_t stop = kEnd,
-               std::int64_t step = 1) const;
-  Tensor view(const Shape& shape) const;
+  const Tensor operator[](std::int64_t index) const& { return select(0, index); }
+  const Tensor select(std::int64_t dim, std::int64_t index) const&;
+  const Tensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const&;
+  const Tensor slice(std::int64_t dim, std::int64_t start, std::int64_t stop = kEnd,
+                     std::int64_t step = 1) const&;
+  const Tensor view(const Shape& shape) const&;
   // The same bytes as another dtype. If its size differs, the last dimension must be contiguous.
-  Tensor view_dtype(DType dtype) const;
-  Tensor storage() const;  // All the bytes of the storage, as uint8.
-  Tensor transpose(std::int64_t dim0, std::int64_t dim1) const;
-  Tensor t() const;
-  Tensor permute(const std::vector<std::int64_t>& dims) const;
-  Tensor expand(const Shape& shape) const;
-  Tensor expand_as(const Tensor& other) const { return expand(other.shape()); }
-  Tensor squeeze(std::optional<std::int64_t> dim = std::nullopt) const;
-  Tensor unsqueeze(std::int64_t dim) const;
+  const Tensor view_dtype(DType dtype) const&;
+  const Tensor storage() const&;  // All the bytes of the storage, as uint8.
+  const Tensor transpose(std::int64_t dim0, std::int64_t dim1) const&;
+  const Tensor t() const&;
+  const Tensor permute(const std::vector<std::int64_t>& dims) const&;
+  const Tensor expand(const Shape& shape) const&;
+  const Tensor expand_as(const Tensor& other) const& { return expand(other.shape()); }
+  const Tensor squeeze(std::optional<std::int64_t> dim = std::nullopt) const&;
+  const Tensor unsqueeze(std::int64_t dim) const&;
   std::vector<Tensor> chunk(std::int64_t chunks, std::int64_t dim = 0) const;
   std::vector<Tensor> split(std::int64_t size, std::int64_t dim = 0) const;
   std::vector<Tensor> split_with_sizes(const std::vector<std::int64_t>& sizes,
                                        std::int64_t dim = 0) const;
   // Any layout within the storage. The offset counts elements from the storage's start.
-  Tensor as_strided(const Shape& shape, const Strides& strides,
-                    std::optional<std::int64_t> storage_offset = std::nullopt) const;
+  const Tensor as_strided(const Shape& shape, const Strides& strides,
+                          std::optional<std::int64_t> storage_offset = std::nullopt) const&;
+  // NOLINTEND(readability-const-return-type)
 
   // Makes this handle alone a contiguous view of that shape, which must fit in the storage.
-  Tensor& resize_(const Shape& shape);
+  Tensor& resize_(const Shape& shape) &;
 
   // --- A view if possible. Otherwise, and always for clone(), a contiguous unnamed copy.
 
@@ -221,18 +246,90 @@ class TENSORD_API Tensor {
   Tensor operator*=(const Operand& other) const { return mul_(other); }
   Tensor operator/=(const Operand& other) const { return div_(other); }
 
+  // --- Temporaries. One may be the last handle to its memory, so it gives copies, and nothing that
+  // could outlive it. A view of a variable is not the last. Its type says so by being const, and it
+  // therefore has the direct access of a variable: `t[0].data<float>()`.
+
+  std::string name() const&& { return name(); }
+  Shape shape() const&& { return shape(); }
+  Strides stride() const&& { return stride(); }
+  Tensor resize_(const Shape& shape) const&& {
+    Tensor resized = *this;
+    return resized.resize_(shape);
+  }
+
+  template <typename T>
+  OwningSpan<T> span() && {
+    return {span<T>(), impl_};
+  }
+  template <typename T>
+  const T at(const std::vector<std::int64_t>& index) && {  // NOLINT(readability-const-return-type)
+    return at<T>(index);
+  }
+  // These two do not compile, and say why.
+  template <typename T>
+  T* data() && {
+    internal::refuse_temporary<T>();
+    return nullptr;
+  }
+  template <typename T = void>
+  T* data_ptr() && {
+    internal::refuse_temporary<T>();
+    return nullptr;
+  }
+
+  // A view of a temporary may be the last handle too.
+  Tensor operator[](std::int64_t index) && { return select(0, index); }
+  Tensor select(std::int64_t dim, std::int64_t index) && { return select(dim, index); }
+  Tensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) && {
+    return narrow(dim, start, length);
+  }
+  Tensor slice(std::int64_t dim, std::int64_t start, std::int64_t stop = kEnd,
+               std::int64_t step = 1) && {
+    return slice(dim, start, stop, step);
+  }
+  Tensor view(const Shape& shape) && { return view(shape); }
+  Tensor view_dtype(DType dtype) && { return view_dtype(dtype); }
+  Tensor storage() && { return storage(); }
+  Tensor transpose(std::int64_t dim0, std::int64_t dim1) && { return transpose(dim0, dim1); }
+  Tensor t() && { return t(); }
+  Tensor permute(const std::vector<std::int64_t>& dims) && { return permute(dims); }
+  Tensor expand(const Shape& shape) && { return expand(shape); }
+  Tensor expand_as(const Tensor& other) && { return expand_as(other); }
+  Tensor squeeze(std::optional<std::int64_t> dim = std::nullopt) && { return squeeze(dim); }
+  Tensor unsqueeze(std::int64_t dim) && { return unsqueeze(dim); }
+  Tensor as_strided(const Shape& shape, const Strides& strides,
+                    std::optional<std::int64_t> storage_offset = std::nullopt) && {
+    return as_strided(shape, strides, storage_offset);
+  }
+
  private:
   friend struct internal::Access;
 
   void* checked_data(DType dtype, bool for_writing) const;
   std::size_t contiguous_count() const;
   std::int64_t element_offset(const std::vector<std::int64_t>& index) const;
+  void check_accessor(std::size_t rank) const;
   void check_one_element() const;
   void copy_out(void* to, DType dtype) const;
 
   std::shared_ptr<const internal::TensorImpl> impl_;
   std::shared_ptr<shm::GuardState> within_;  // See under().
 };
+
+// The values and the description, with only the edges of a tensor of over 1,000 elements. It waits
+// for no lock, and shows "..." for values that it cannot have at once.
+TENSORD_API std::string to_string(const Tensor& tensor);
+TENSORD_API std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
+
+// As their to_string().
+TENSORD_API std::ostream& operator<<(std::ostream& out, DType dtype);
+TENSORD_API std::ostream& operator<<(std::ostream& out, ErrorCode code);
+template <typename T>
+requires std::same_as<T, Device> || std::same_as<T, Scalar>  // And not what converts to them.
+    std::ostream& operator<<(std::ostream& out, const T& value) {
+  return out << to_string(value);
+}
 
 // Takes several locks at once, in an order that cannot deadlock. A tensor may be in both lists.
 [[nodiscard]] TENSORD_API Guard lock(const std::vector<Tensor>& read,

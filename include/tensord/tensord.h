@@ -1,4 +1,5 @@
-// tensord: tensors in shared memory. This header brings in the whole library.
+// tensord: tensors in shared memory. This header brings in the whole library, apart from the
+// optional <tensord/eigen.h> and <tensord/torch.h>.
 //
 // Handles are cheap to copy, safe to share between threads, and usable in a forked child. Failures
 // throw tensord::Error.
@@ -7,6 +8,7 @@
 #include <tensord/bundle.h>
 #include <tensord/channel.h>
 #include <tensord/cuda.h>
+#include <tensord/dlpack.h>
 #include <tensord/error.h>
 #include <tensord/interrupt.h>
 #include <tensord/lock_context.h>

@@ -171,7 +171,7 @@ nb::object load(const Store& store, Handle name, const nb::bytes& path, Handle d
 void bind_bundles(nb::module_& module, nb::class_<Store>& connection) {
   const auto value = nb::arg().none();
   nb::class_<Bundle>(module, "Members")
-      .def_prop_ro("name", &Bundle::name)
+      .def_prop_ro("name", [](const Bundle& self) { return self.name(); })
       .def_prop_ro("version", &Bundle::version)
       .def_prop_ro("stale", &Bundle::stale)
       .def_prop_ro("atomic", &Bundle::atomic)

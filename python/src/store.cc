@@ -217,7 +217,9 @@ void bind_store(nb::module_& module, TensorClass& tensor) {
       .def("make_reference", make_reference<Bundle>, nb::arg(), value, nb::arg(), nb::arg())
       .def("private_tensor", private_tensor)
       .def("private_bundle", private_bundle);
-  tensor.def_prop_ro("_connection", &Tensor::store).def("_storage", &Tensor::storage);
+  tensor.def_prop_ro("_connection", &Tensor::store).def("_storage", [](const Tensor& self) {
+    return self.storage();
+  });
   tensor.def("_pin",
              [](const Tensor& self) { call(Work::kLong, [held = self] { held.pin_memory(); }); });
 }

@@ -42,7 +42,9 @@ void bind_views(TensorClass& tensor) {
             return self.transpose(to_integer(a, "dim0"), to_integer(b, "dim1"));
           },
           any("dim0"), any("dim1"), "A view with two dimensions swapped.")
-      .def("t", &Tensor::t, "A transposed view of a tensor of up to two dimensions.")
+      .def(
+          "t", [](const Tensor& self) { return self.t(); },
+          "A transposed view of a tensor of up to two dimensions.")
       .def(
           "permute",
           [](Self self, const nb::args& dims) {

@@ -41,7 +41,7 @@ TEST_F(Tables, RowsComeBackAsViewsAndAsCopies) {
   EXPECT_THAT(listed(row.span<std::int32_t>("tokens")), ElementsAre(7, 8, 9));
   EXPECT_EQ(row.text("text"), "żółć");
   EXPECT_THAT(listed(row.span<std::uint8_t>("jpeg")), ElementsAre(0xFF, 0xD8));
-  EXPECT_EQ(row.span<float>("emb").data(), opened.column("emb")[2].data_ptr());
+  EXPECT_EQ(row.span<float>("emb").data(), opened.column("emb")[2].span<const float>().data());
 
   for (const Rows& rows : {opened.rows(1, -1), opened.gather(std::vector<std::int64_t>{3, 0})}) {
     EXPECT_THAT(listed(rows.span<float>("emb")), ElementsAre(2, 3, 0, 1));

@@ -40,7 +40,8 @@ TEST_P(Pinning, IsInPlaceAndCanBeRepeated) {
   for (const std::int64_t size : {std::int64_t{3}, kLarge}) {
     const Tensor x = on_host(std::to_string(size), size, 7);
     EXPECT_FALSE(is_pinned(caller, x));
-    EXPECT_EQ(x.slice(0, 1).pin_memory().data_ptr(), x.slice(0, 1).data_ptr());
+    const Tensor pinned = x.slice(0, 1).pin_memory();
+    EXPECT_EQ(pinned.data_ptr(), x.slice(0, 1).data_ptr());
     EXPECT_TRUE(is_pinned(caller, x));
     x.pin_memory();
     store.open(x.name()).pin_memory();
