@@ -137,6 +137,7 @@ bool Reclaimer::make_room_on(const cuda::Gpu& gpu, std::uint64_t bytes) {
 
 void Reclaimer::sweep(Probe probe) {
   if (probe != Probe::kLatest) handover_.settle();
+  if (probe == Probe::kDue) table_.recent_mappings().forget_idle();
   const MutexLock removal(removal_mutex_);
   for (const SegmentTable::Unused& unused : table_.take_unused(probe)) free(unused);
 }
@@ -168,6 +169,7 @@ Usage Reclaimer::usage() {
 
 void Reclaimer::free(const SegmentTable::Unused& unused) {
   const shm::SegmentId id = unused.record.header.id;
+  table_.recent_mappings().forget(id);
   try {
     catalog_.remove_segment(id);
   } catch (const Error& error) {

@@ -33,6 +33,7 @@ void Restorer::restore_all() {
   std::size_t restored = 0;
   std::string failure;
   for (const shm::SegmentId id : files_.removed()) {
+    table_.recent_mappings().forget(id);  // It would count as a use.
     try {
       if (files_.put_back(id, [this](std::uint64_t bytes) { check_room(bytes); })) {
         table_.note_put_back(id);

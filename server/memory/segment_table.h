@@ -13,6 +13,7 @@
 #include "server/memory/alarm.h"
 #include "server/memory/budget.h"
 #include "server/memory/gpu_memory.h"
+#include "server/memory/recent_mappings.h"
 #include "server/memory/sparse_slab.h"
 #include "server/memory/usage.h"
 
@@ -152,6 +153,8 @@ class SegmentTable {
   // It rings when a probe is due.
   Alarm& alarm() noexcept { return alarm_; }
 
+  RecentMappings& recent_mappings() noexcept { return recent_mappings_; }
+
   // Of the segments only. It logs those whose files have been removed.
   Usage usage();
 
@@ -206,6 +209,7 @@ class SegmentTable {
   const SegmentFiles& files_;
   Budget& budget_;
   Alarm alarm_;
+  RecentMappings recent_mappings_{alarm_};
   Mutex mutex_;
   std::unordered_map<shm::SegmentId, Row> rows_ TENSORD_GUARDED_BY(mutex_);
   std::list<Row*> watched_

@@ -10,7 +10,7 @@ namespace {
 
 void check_has_members(const EntryRecord& record) {
   if (record.kind == EntryKind::kChannel)
-    fail_invalid("it is a channel, which only the libraries can use");
+    fail_invalid("it is a channel, not a tensor or a bundle; call Send or Receive");
   if (record.kind == EntryKind::kTable) fail_invalid("it is a table, not a tensor or a bundle");
 }
 
@@ -40,30 +40,54 @@ Attachments::Attachments(ServerState& store, MemberIndex& members,
 
 Attachments::~Attachments() = default;
 
+std::shared_ptr<const Attachments::Mapped> Attachments::map(const SegmentRecord& record,
+                                                            std::span<std::byte> on_gpu) const {
+  const shm::SegmentId id = record.header.id;
+  const Fd file = store_.files().open_existing(id);
+  // The file's header is consistent, but only the catalog's says what the members may reach.
+  const auto check = [&](const shm::Header& header) {
+    if (header.lock_count != record.header.lock_count ||
+        header.data_bytes != record.header.data_bytes ||
+        header.undo_bytes != record.header.undo_bytes)
+      fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
+           " is damaged: its header was overwritten");
+  };
+  RecentMappings& recent = store_.segments().recent_mappings();
+  const bool is_reusable = !record.gpu && liveness_ == store_.liveness();
+  if (auto mapped = std::static_pointer_cast<const Mapped>(is_reusable ? recent.find(id) : nullptr);
+      mapped && !mapped->has_faulted()) {
+    check(shm::read_header(file.get(), id));
+    return mapped;
+  }
+  const auto external =
+      record.gpu ? std::make_shared<shm::ExternalData>(shm::ExternalData{on_gpu, record.gpu->grace})
+                 : nullptr;
+  auto mapped = std::make_shared<const Mapped>(file.get(), shm::SegmentKey{id}, MapMode::kReadWrite,
+                                               liveness_, external);
+  check(mapped->header());
+  if (is_reusable) recent.keep(mapped);
+  return mapped;
+}
+
 Target Attachments::attach(const SegmentTable::Lease& lease, const Member& member,
                            std::string name) {
   const SegmentRecord& record = lease.record();
   const shm::SegmentId id = record.header.id;
   const GpuMemory::Location on_gpu = store_.gpus().locate(record);
   if (!segments_.contains(id)) {
-    const auto external = record.gpu ? std::make_shared<shm::ExternalData>(
-                                           shm::ExternalData{on_gpu.bytes, record.gpu->grace})
-                                     : nullptr;
-    auto mapped =
-        std::make_shared<const Mapped>(store_.files().open_existing(id).get(), shm::SegmentKey{id},
-                                       MapMode::kReadWrite, liveness_, external);
-    // The file's header is consistent, but only the catalog's says what the members may reach.
-    if (mapped->lock_count() != record.header.lock_count ||
-        mapped->data().size() != record.data_bytes() ||
-        mapped->header().undo_bytes != record.header.undo_bytes)
-      fail(ErrorCode::kUnavailable, "segment ", format_hex(id),
-           " is damaged: its header was overwritten");
+    std::shared_ptr<const Mapped> mapped = map(record, on_gpu.bytes);
     leases_.push_back(store_.segments().keep(id, nullptr));
     segments_.emplace(id, std::move(mapped));
   }
   const std::shared_ptr<const Mapped>& segment = segments_.at(id);
   return {shm::Lockable::make(segment, member.storage, std::move(name)), member.storage,
           member.layout, segment->data().data() + member.storage.byte_offset, on_gpu.gpu};
+}
+
+Target Attachments::whole(const Binding& binding, std::string name) {
+  Target target = attach(binding.lease, {}, std::move(name));
+  target.revision = binding.record.revision;
+  return target;
 }
 
 Target Attachments::tensor(const std::string& address) {

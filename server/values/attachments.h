@@ -40,6 +40,9 @@ class Attachments {
 
   Target attach(const SegmentTable::Lease& lease, const Member& member, std::string name = {});
 
+  // A channel's or a table's data area, and its first lock.
+  Target whole(const Binding& binding, std::string name);
+
   // A tensor, or a bundle's member as NAME:KEY.
   Target tensor(const std::string& address);
 
@@ -72,6 +75,7 @@ class Attachments {
  private:
   class Mapped;
 
+  std::shared_ptr<const Mapped> map(const SegmentRecord& record, std::span<std::byte> on_gpu) const;
   std::vector<Target> find(const std::string& address, bool may_be_bundle);
 
   ServerState& store_;
