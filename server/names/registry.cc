@@ -187,6 +187,12 @@ BindingPtr Registry::open(std::string_view name, std::uint64_t newer_than, Timeo
   }
 }
 
+BindingPtr Registry::find(std::string_view name, EntryKind kind) {
+  const MutexLock lock(mutex_);
+  BindingPtr binding = find(name);
+  return binding && binding->record.kind == kind ? binding : nullptr;
+}
+
 std::vector<BindingPtr> Registry::open_many(std::span<const std::string_view> names,
                                             Timeout timeout, const Cancelled& cancelled,
                                             FromDisk from_disk) {

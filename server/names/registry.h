@@ -76,6 +76,9 @@ class Registry {
   BindingPtr open(std::string_view name, std::uint64_t newer_than = 0, Timeout timeout = kNoWait,
                   const Cancelled& cancelled = {}, FromDisk from_disk = FromDisk::kRead);
 
+  // Null unless the name is bound, and to that kind of thing.
+  BindingPtr find(std::string_view name, EntryKind kind);
+
   // What the names stand for at one moment.
   std::vector<BindingPtr> open_many(std::span<const std::string_view> names, Timeout timeout,
                                     const Cancelled& cancelled, FromDisk from_disk);

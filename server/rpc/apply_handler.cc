@@ -50,10 +50,7 @@ class Operands {
     const Layout& layout = layouts_.emplace_back(contiguous_layout(
         {array.shape().begin(), array.shape().end()}, dtype_from_number(array.dtype())));
     const auto bytes = std::as_bytes(std::span(array.data()));
-    if (bytes.size() != nbytes(layout))
-      fail_invalid("an array of ", layout.dtype, " ", layout.shape, " has ", nbytes(layout),
-                   " bytes, not ", bytes.size());
-    check_values(layout.dtype, bytes);
+    check_data(layout, bytes);
     // A string's bytes are aligned for any element that fits in them.
     return ops::view_of(const_cast<std::byte*>(bytes.data()), layout);
   }

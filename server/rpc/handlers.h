@@ -1,10 +1,11 @@
 // The calls of tensord.v1.TensorService, from message to message. They throw Error or Interrupted.
 #pragma once
 
+#include "core/dtypes.h"
 #include "core/fail.h"
 #include "proto/convert.h"
 #include "server/state.h"
-#include "server/values/call.h"
+#include "server/values/value_calls.h"
 #include "tensord/v1/tensord.pb.h"
 
 namespace tensord::server {
@@ -47,6 +48,7 @@ void handle(const CallContext& call, const v1::RollbackRequest& request,
 void handle(const CallContext& call, const v1::FlushRequest& request, v1::FlushResponse& response);
 
 // On values.
+void handle(const CallContext& call, const v1::PutRequest& request, v1::PutResponse& response);
 void handle(const CallContext& call, const v1::ReadRequest& request,
             const Send<v1::ReadResponse>& send);
 void handle(const CallContext& call, const v1::ExportRequest& request,
@@ -57,6 +59,14 @@ void handle(const CallContext& call, v1::PublishRequest& first,
             const Receive<v1::PublishRequest>& receive, v1::PublishResponse& response);
 void handle(const CallContext& call, const v1::ApplyRequest& request, v1::ApplyResponse& response);
 
+// On rows and messages. They take the data out of their requests.
+void read_table(const CallContext& call, BindingPtr table, const v1::ReadRequest& request,
+                const Send<v1::ReadResponse>& send);
+void handle(const CallContext& call, v1::AppendRequest& request, v1::AppendResponse& response);
+void handle(const CallContext& call, v1::SendRequest& request, v1::SendResponse& response);
+void handle(const CallContext& call, v1::ReceiveRequest& request,
+            const Conversation<v1::ReceiveRequest, v1::ReceiveResponse>& client);
+
 // On locks and versions.
 void handle(const CallContext& call, const v1::LockRequest& request,
             const Send<v1::LockResponse>& send);
@@ -65,6 +75,26 @@ void handle(const CallContext& call, const v1::UnlockRequest& request,
 void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitResponse& response);
 void handle(const CallContext& call, const v1::ListLocksRequest& request,
             v1::ListLocksResponse& response);
+
+// The request must outlive it.
+template <typename Request>
+Selection selection_in(const Request& request) {
+  Selection selection{
+      request.name(),
+      [&request](Layout layout) { return proto::sliced(std::move(layout), request.slice()); },
+      request.lock_token()};
+  if constexpr (requires { request.rows(); }) {
+    const auto& rows = request.rows().values();
+    if (request.has_rows()) selection.rows = Dims(rows.data(), rows.size());
+  }
+  return selection;
+}
+
+template <typename Message>
+std::optional<DType> dtype_in(const Message& message) {
+  if (message.dtype() == v1::D_TYPE_UNSPECIFIED) return std::nullopt;
+  return dtype_from_number(message.dtype());
+}
 
 template <typename Request>
 std::optional<std::uint64_t> if_version(const Request& request) {

@@ -80,7 +80,7 @@ Weight weigh(grpc::ByteBuffer& bytes, const Descriptor& type) {
 
 }  // namespace
 
-bool MessageStream::receive(google::protobuf::Message& request) {
+bool MessageStream::receive(google::protobuf::Message& request, Pace pace) {
   call_.release_memory(data_bytes_);
   const std::uint64_t kept = call_.held_memory();
   const bool is_first = !std::exchange(has_received_, true);
@@ -89,8 +89,10 @@ bool MessageStream::receive(google::protobuf::Message& request) {
   grpc::ByteBuffer bytes;
   bool has_message = false;
   {
-    const RunningCall::Waiting waiting(call_, RunningCall::Waiting::For::kRequest,
-                                       std::max(announced, std::exchange(data_bytes_, 0)));
+    const std::uint64_t expected = std::max(announced, std::exchange(data_bytes_, 0));
+    std::optional<RunningCall::Waiting> waiting;
+    if (pace == Pace::kPrompt)
+      waiting.emplace(call_, RunningCall::Waiting::For::kRequest, expected);
     has_message = bytes_.Read(&bytes);
   }
   if (call_.is_cut_off() || (!has_message && context_.IsCancelled())) throw Interrupted();

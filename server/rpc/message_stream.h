@@ -19,16 +19,20 @@ using ByteStream = grpc::ServerReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 // Not thread-safe. What waits for the client throws Interrupted if the stream has broken.
 class MessageStream {
  public:
+  // Whether a client that takes long to send a request has stalled.
+  enum class Pace { kPrompt, kAny };
+
   MessageStream(const grpc::ServerContext& context, ByteStream& bytes, RunningCall& call)
       : context_(context), bytes_(bytes), call_(call) {}
 
   // False at the stream's proper end. The call holds the memory of what the first request
   // describes from then on, and that of a request's data until it asks for the next.
-  bool receive(google::protobuf::Message& request);
+  bool receive(google::protobuf::Message& request, Pace pace = Pace::kPrompt);
 
   // The same, but it refuses a stream that has none.
   void receive_first(google::protobuf::Message& request);
 
+  void send_headers() { bytes_.SendInitialMetadata(); }
   void send(const google::protobuf::Message& response) { send(serialize(response)); }
 
   // The only response. The call then holds no memory but that of these bytes.

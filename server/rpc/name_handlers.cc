@@ -9,6 +9,7 @@
 #include "server/rpc/contents_pages.h"
 #include "server/rpc/handlers.h"
 #include "server/values/member_index.h"
+#include "shm/channel/ring_format.h"
 
 namespace tensord::server {
 namespace {
@@ -53,7 +54,14 @@ void complete(const CallContext& call, const Binding& binding, bool omit_shm_nam
                           member.byte_offset());
 }
 
-// For what only the libraries use, and so may be without a name.
+// Only a client that can map a channel or a table could use one without a name.
+void check_named_if_remote(const CallContext& call, const std::string& name) {
+  if (name.empty() && call.is_remote) {
+    fail(ErrorCode::kPermissionDenied,
+         "one without a name is only for clients of the daemon's Unix socket");
+  }
+}
+
 void create_or_open(const CallContext& call, const std::string& name, const Blueprint& blueprint,
                     RequestId request, v1::Entry& out) {
   const BindingPtr binding = call.running.with_room([&] {
@@ -151,9 +159,7 @@ void encode(ServerState& store, const BindingPtr& binding, v1::Listing& out) {
 
 void handle(const CallContext& call, const v1::CreateRequest& request,
             v1::CreateResponse& response) {
-  const DType dtype = request.dtype() == v1::D_TYPE_UNSPECIFIED
-                          ? DType::kFloat32
-                          : dtype_from_number(request.dtype());
+  const DType dtype = dtype_in(request).value_or(DType::kFloat32);
   Blueprint blueprint = tensor_blueprint(
       contiguous_layout({request.shape().begin(), request.shape().end()}, dtype),
       proto::decode(request.fill()), space_for(call.store, request), request.exist_ok());
@@ -169,11 +175,16 @@ void handle(const CallContext& call, const v1::CreateRequest& request,
 
 void handle(const CallContext& call, const v1::CreateChannelRequest& request,
             v1::CreateChannelResponse& response) {
+  check_named_if_remote(call, request.name());
   const v1::Queue& queue = request.queue();
   if (!v1::Overflow_IsValid(queue.overflow()))
     fail_invalid("no overflow has the number ", static_cast<int>(queue.overflow()));
   std::vector<Member> fields;
   for (const v1::Member& field : request.fields()) fields.push_back(proto::decode(field));
+  if (request.capacity() != 0) {
+    if (!fields.empty()) fail_invalid("give fields or a capacity, not both");
+    fields.push_back(shm::free_form_field(request.capacity()));
+  }
   const Blueprint blueprint = channel_blueprint(
       std::move(fields), queue.slots() != 0 ? std::optional(queue.slots()) : std::nullopt,
       queue.overflow() != v1::OVERFLOW_UNSPECIFIED
@@ -185,6 +196,7 @@ void handle(const CallContext& call, const v1::CreateChannelRequest& request,
 
 void handle(const CallContext& call, const v1::CreateTableRequest& request,
             v1::CreateTableResponse& response) {
+  check_named_if_remote(call, request.name());
   TableSpec spec = proto::decode(request.table());
   spec.room_bytes = spec.capacity == 0 ? call.store.allocator().limit_bytes() : 0;
   create_or_open(call, request.name(), table_blueprint(std::move(spec)), request.request_id(),

@@ -96,7 +96,7 @@ void receive_first(const CallContext& call, MessageStream& stream, Request& requ
   if constexpr (requires { request.name(); }) call.running.set_name(request.name());
 }
 
-// The methods of the three shapes. A stop does not wait for a stream, since a client that does not
+// The methods of the four shapes. A stop does not wait for a stream, since a client that does not
 // read or write can block it. A reply leaves as bytes, once the messages have been freed.
 
 template <typename Request, typename Response>
@@ -134,6 +134,17 @@ void serve_receiving(const CallContext& call, MessageStream& stream) {
   stream.reply(MessageStream::serialize(response));
 }
 
+template <typename Request, typename Response>
+void serve_conversing(const CallContext& call, MessageStream& stream) {
+  Request first;
+  receive_first(call, stream, first);
+  handle(
+      call, first,
+      Conversation<Request, Response>{
+          [&] { stream.send_headers(); }, [&](const Response& response) { stream.send(response); },
+          [&](Request& request) { return stream.receive(request, MessageStream::Pace::kAny); }});
+}
+
 class Service final : public grpc::Service {
  public:
   Service(Services& services, RunningCalls& calls, bool is_remote)
@@ -145,8 +156,8 @@ class Service final : public grpc::Service {
     add_at("/grpc.health.v1.Health/Watch", {"HealthWatch", watch_health, kWatch});
 #define TENSORD_METHOD(Name, shape) #Name, serve_##shape < v1::Name##Request, v1::Name##Response>
     add({TENSORD_METHOD(Create, unary), kControl});
-    add({TENSORD_METHOD(CreateChannel, unary), kControl, kLocal});
-    add({TENSORD_METHOD(CreateTable, unary), kControl, kLocal});
+    add({TENSORD_METHOD(CreateChannel, unary), kControl});
+    add({TENSORD_METHOD(CreateTable, unary), kControl});
     add({TENSORD_METHOD(GrowTable, unary), kControl, kLocal});
     add({TENSORD_METHOD(Allocate, unary), kControl, kLocal});
     add({TENSORD_METHOD(Commit, unary), kControl, kLocal});
@@ -165,6 +176,10 @@ class Service final : public grpc::Service {
     add({TENSORD_METHOD(Read, sending), kData});
     add({TENSORD_METHOD(Write, receiving), kUpload});
     add({TENSORD_METHOD(Apply, unary), kUpload});
+    add({TENSORD_METHOD(Put, unary), kUpload});
+    add({TENSORD_METHOD(Append, unary), kUpload});
+    add({TENSORD_METHOD(Send, unary), kUpload});
+    add({TENSORD_METHOD(Receive, conversing), kData});
     add({TENSORD_METHOD(Lock, sending), kLock});
     add({TENSORD_METHOD(Unlock, unary), kRelease});
     add({TENSORD_METHOD(Wait, unary), kData});

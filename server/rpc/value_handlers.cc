@@ -1,5 +1,4 @@
 // The calls on values, locks and versions.
-#include "core/dtypes.h"
 #include "core/fail.h"
 #include "proto/checksum.h"
 #include "proto/convert.h"
@@ -7,17 +6,10 @@
 #include "server/rpc/handlers.h"
 #include "server/values/lock_calls.h"
 #include "server/values/lock_survey.h"
-#include "server/values/value_calls.h"
+#include "server/values/table_calls.h"
 
 namespace tensord::server {
 namespace {
-
-template <typename Request>
-Selection selection_in(const Request& request) {
-  return {request.name(),
-          [&request](Layout layout) { return proto::sliced(std::move(layout), request.slice()); },
-          request.lock_token()};
-}
 
 // The `data` of the first request, and then of the others.
 template <typename Request>
@@ -39,6 +31,9 @@ Receive<std::string> data_of(Request& first, const Receive<Request>& receive) {
 
 void handle(const CallContext& call, const v1::ReadRequest& request,
             const Send<v1::ReadResponse>& send) {
+  // A token finds what it has locked, even if a table has taken its name.
+  if (BindingPtr table = request.lock_token().empty() ? find_table(call, request.name()) : nullptr)
+    return read_table(call, std::move(table), request, send);
   v1::ReadResponse response;
   const auto describe = [&](const Layout& layout, std::uint64_t version,
                             std::uint64_t bundle_version) {
@@ -102,11 +97,19 @@ void handle(const CallContext& call, const v1::ExportRequest& request,
 
 void handle(const CallContext& call, v1::WriteRequest& first,
             const Receive<v1::WriteRequest>& receive, v1::WriteResponse& response) {
-  const auto dtype = first.dtype() != v1::D_TYPE_UNSPECIFIED
-                         ? std::optional(dtype_from_number(first.dtype()))
-                         : std::nullopt;
-  response.set_version(
-      write_values(call, selection_in(first), dtype, if_version(first), data_of(first, receive)));
+  response.set_version(write_values(call, selection_in(first), dtype_in(first), if_version(first),
+                                    data_of(first, receive)));
+}
+
+void handle(const CallContext& call, const v1::PutRequest& request, v1::PutResponse& response) {
+  const auto put = [&] {
+    const Layout layout = contiguous_layout({request.shape().begin(), request.shape().end()},
+                                            dtype_in(request).value_or(DType::kFloat32));
+    return put_values(call, request.name(), layout, std::as_bytes(std::span(request.data())),
+                      space_for(call.store, request),
+                      {.overwrite = request.overwrite(), .request = request.request_id()});
+  };
+  response.set_revision(with_context([&] { return quote(request.name()); }, put));
 }
 
 void handle(const CallContext& call, v1::PublishRequest& first,
@@ -149,9 +152,11 @@ void handle(const CallContext& call, const v1::UnlockRequest& request,
 }
 
 void handle(const CallContext& call, const v1::WaitRequest& request, v1::WaitResponse& response) {
-  response.set_version(
-      await_version(call, request.name(),
-                    request.has_newer_than() ? std::optional(request.newer_than()) : std::nullopt));
+  const auto newer_than =
+      request.has_newer_than() ? std::optional(request.newer_than()) : std::nullopt;
+  BindingPtr table = find_table(call, request.name());
+  response.set_version(table ? await_rows(call, std::move(table), request.name(), newer_than)
+                             : await_version(call, request.name(), newer_than));
 }
 
 void handle(const CallContext& call, const v1::ListLocksRequest& request,

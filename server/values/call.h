@@ -29,4 +29,12 @@ using Send = std::function<void(const Message&)>;
 template <typename Message>
 using Receive = std::function<bool(Message&)>;
 
+// A stream in both directions. Its client may take any time over a request without having stalled.
+template <typename Request, typename Response>
+struct Conversation {
+  std::function<void()> send_headers;  // Otherwise they leave with the first response.
+  Send<Response> send;
+  Receive<Request> receive;
+};
+
 }  // namespace tensord::server

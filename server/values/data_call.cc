@@ -107,4 +107,12 @@ void check_values(DType dtype, std::span<const std::byte> bytes) {
     fail_invalid("each byte of bool data must be 0 or 1");
 }
 
+void check_data(const Layout& layout, std::span<const std::byte> bytes) {
+  if (bytes.size() != nbytes(layout)) {
+    fail_invalid("the data has ", bytes.size(), " bytes but ", layout.dtype, " of shape ",
+                 layout.shape, " has ", nbytes(layout));
+  }
+  check_values(layout.dtype, bytes);
+}
+
 }  // namespace tensord::server

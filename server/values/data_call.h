@@ -19,9 +19,10 @@ class DataCall : Interrupter {
   const Keeping keeping_;
 
  public:
-  explicit DataCall(const CallContext& call)
+  explicit DataCall(const CallContext& call) : DataCall(call, call.store.liveness()) {}
+  DataCall(const CallContext& call, std::shared_ptr<shm::Liveness> session)
       : keeping_{call.running},
-        attachments(call.store, call.members, call.store.liveness()),
+        attachments(call.store, call.members, std::move(session)),
         call_(call) {}
 
   Attachments attachments;
@@ -65,5 +66,8 @@ class DataCall : Interrupter {
 
 // Refuses bytes that are not elements of the dtype.
 void check_values(DType dtype, std::span<const std::byte> bytes);
+
+// The same, unless they are exactly the layout's elements.
+void check_data(const Layout& layout, std::span<const std::byte> bytes);
 
 }  // namespace tensord::server

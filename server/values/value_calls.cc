@@ -4,6 +4,7 @@
 #include "ops/transfer.h"
 #include "server/catalog/entry_checks.h"
 #include "server/values/value_stream.h"
+#include "shm/table/table_data.h"
 
 namespace tensord::server {
 namespace {
@@ -16,6 +17,19 @@ Target select(const CallContext& call, DataCall& data, const Selection& selectio
   target.layout = selection.slice(std::move(target.layout));
   call.running.keep_revision(target.revision);
   return target;
+}
+
+// The layout of those rows, which it checks.
+Layout gathered(const Target& target, Dims rows) {
+  return with_context([&] { return target.lock->label(); },
+                      [&] {
+                        Shape shape = target.layout.shape;
+                        if (shape.empty()) fail_invalid("a single value has no rows");
+                        const shm::RowRange all{0, static_cast<std::uint64_t>(shape[0])};
+                        for (const std::int64_t row : rows) all.at(row);
+                        shape[0] = std::ssize(rows);
+                        return contiguous_layout(std::move(shape), target.layout.dtype);
+                      });
 }
 
 // Waits until the tensor has left that version, or is torn. False if it loses its name first.
@@ -120,10 +134,12 @@ void read_values(const CallContext& call, const Selection& selection,
       fail(ErrorCode::kConflict, target.lock->label(), " is of bundle version ", bundle_version,
            " but version ", *conditions.bundle_version, " was expected");
     }
+    const Layout layout = selection.rows ? gathered(target, *selection.rows) : target.layout;
     data.lock({{target.lock.get(), shm::Mode::kRead, conditions.allow_torn}}, selection.lock_token);
-    describe(target.layout, data.version(target), bundle_version);
-    stream.begin(nbytes(target.layout));
-    stream.add(target.view());
+    describe(layout, data.version(target), bundle_version);
+    stream.begin(nbytes(layout));
+    if (!selection.rows) return stream.add(target.view());
+    if (nbytes(layout) > 0) stream.add_rows(target.view(), *selection.rows);
   });
 }
 
@@ -216,6 +232,26 @@ std::uint64_t publish_values(const CallContext& call, const std::string& name,
   const StopGate::Pass pass = call.stop.admit_call();
   return call.store.registry().commit(
       name, [&] { return std::move(staged); }, conditions);
+}
+
+std::uint64_t put_values(const CallContext& call, const std::string& name, const Layout& layout,
+                         std::span<const std::byte> values, const MemorySpace& space,
+                         const Registry::Conditions& conditions) {
+  check_data(layout, values);
+  const auto staged = [&] {
+    // Nobody maps it yet, so a small one can be freed alone.
+    const Blueprint blueprint{
+        EntryKind::kTensor, {{{"", {}, layout}}, {}}, space, Filling::any(), {}, true};
+    Binding binding = stage(call.store.allocator(), blueprint);
+    DataCall data(call);
+    const Target target =
+        data.attachments.attach(binding.lease, binding.record.contents.members[0]);
+    ops::copy_bytes(target.data, target.gpu, values);
+    data.attachments.check_intact();
+    return binding;
+  };
+  return call.running.with_room(
+      [&] { return call.store.registry().commit(name, staged, conditions); });
 }
 
 }  // namespace tensord::server

@@ -9,7 +9,8 @@ namespace tensord::server {
 struct Selection {
   std::string address;
   std::function<Layout(Layout)> slice;
-  std::string lock_token;  // If it is empty, the call takes the lock itself.
+  std::string lock_token;      // If it is empty, the call takes the lock itself.
+  std::optional<Dims> rows{};  // For a read: indices in the first dimension of the slice.
 };
 
 // Tells one state of a name from every other, on any daemon.
@@ -48,5 +49,10 @@ std::uint64_t publish_values(const CallContext& call, const std::string& name,
                              const std::function<Contents()>& describe, const MemorySpace& space,
                              const Registry::Conditions& conditions,
                              const Receive<std::string>& receive);
+
+// Names a new tensor with these values, and returns the revision.
+std::uint64_t put_values(const CallContext& call, const std::string& name, const Layout& layout,
+                         std::span<const std::byte> values, const MemorySpace& space,
+                         const Registry::Conditions& conditions);
 
 }  // namespace tensord::server

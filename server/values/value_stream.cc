@@ -43,6 +43,19 @@ void ValueStream::add(const ops::View& view) {
       piece_bytes_);
 }
 
+void ValueStream::add_rows(const ops::View& view, Dims rows) {
+  ops::View row{view.data, view.dtype, view.shape.subspan(1), view.strides.subspan(1),
+                view.accelerator};
+  const std::size_t bytes = ops::bytes_in(row);
+  const bool is_plain =
+      view.accelerator == nullptr && bytes <= piece_bytes_ && is_contiguous(row.shape, row.strides);
+  const auto step = view.strides[0] * static_cast<std::int64_t>(element_size(view.dtype));
+  for (const std::int64_t index : rows) {
+    row.data = view.data + (index < 0 ? index + view.shape[0] : index) * step;
+    is_plain ? add(std::span<const std::byte>(row.data, bytes)) : add(row);
+  }
+}
+
 void ValueStream::finish() {
   data_->unlock();
   for (std::size_t done = 0; done < aside_.size(); done += piece_bytes_) {

@@ -26,6 +26,9 @@ class ValueStream {
   // Its elements, in row-major order.
   void add(const ops::View& view);
 
+  // The same for those of its rows, whose indices are in range and may count from the end.
+  void add_rows(const ops::View& view, Dims rows);
+
  private:
   friend void stream_values(const CallContext& call, const std::function<void(std::string)>& send,
                             const std::function<void(DataCall&, ValueStream&)>& produce);

@@ -165,6 +165,32 @@ TEST_F(Fuzz, Requests) {
   addition.set_op(v1::OP_ADD);
   addition.add_operands()->mutable_scalar()->set_bool_value(true);
   generator.learn(addition);
+  // Nor values that fit a table or a channel.
+  store.table("table", {tensord::Field::fixed("a", {}, DType::kUInt8), tensord::Field::text("b")});
+  store.channel("channel", FreeForm(64), {.overflow = Overflow::kDropOldest});
+  v1::AppendRequest rows;
+  rows.set_name("table");
+  for (const char* key : {"a", "b"}) {
+    v1::FieldValues& field = *rows.add_fields();
+    field.set_key(key);
+    field.set_dtype(v1::D_TYPE_UINT8);
+    field.add_shape(1);
+    field.set_data("x");
+  }
+  v1::SendRequest message;
+  message.set_name("channel");
+  *message.mutable_message()->mutable_fields() = rows.fields();
+  rows.mutable_fields(1)->add_lengths(1);
+  v1::ReadRequest read;
+  read.set_name("table");
+  v1::ReceiveRequest receive;
+  receive.set_name("channel");
+  v1::PutRequest put;
+  put.set_name("f");
+  put.set_data("1234");
+  for (const pb::Message* seed :
+       std::array<pb::Message*, 5>{&rows, &message, &read, &receive, &put})
+    generator.learn(*seed);
   std::map<std::string, std::map<grpc::StatusCode, int>> outcomes;
   for (int i = 0; i < scaled(40'000); ++i) {
     const pb::MethodDescriptor& method =
@@ -177,7 +203,7 @@ TEST_F(Fuzz, Requests) {
     const bool is_message = request->ParseFromString(bytes);
     const bool may_wait =
         method.server_streaming() ||
-        std::set<std::string>{"Open", "Write", "Apply", "Wait"}.contains(method.name());
+        std::set<std::string>{"Open", "Write", "Apply", "Wait", "Send"}.contains(method.name());
     const grpc::Status status = call(method.name(), bytes, may_wait ? 5ms : 60s);
     ++outcomes[method.name()][status.error_code()];
     // Only bytes that are no message, and a call that ran out of time, get no verdict of our own.
@@ -191,8 +217,9 @@ TEST_F(Fuzz, Requests) {
     const auto response = make(method.output_type());
     if (status.ok() && response->ParseFromString(bytes)) generator.learn(*response);
   }
-  for (const char* method : {"Create", "CreateChannel", "Allocate", "Commit", "CommitMany", "Open",
-                             "Delete", "Pin", "Write", "Apply", "Wait", "Publish"}) {
+  for (const char* method :
+       {"Create", "CreateChannel", "Allocate", "Commit", "CommitMany", "Open", "Delete", "Pin",
+        "Write", "Apply", "Wait", "Publish", "Put", "Append", "Send", "Read", "Receive"}) {
     EXPECT_GT(outcomes[method][grpc::OK], 0) << method;
     EXPECT_GT(outcomes[method][grpc::INVALID_ARGUMENT], 0) << method;
   }

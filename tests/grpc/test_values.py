@@ -240,7 +240,7 @@ def test_a_bad_op_changes_nothing(daemon):
         ("takes 1 operand, not 0", {"op": pb.OP_ADD}),
         ("takes no alpha", {"op": pb.OP_MUL, "operands": [scalar(1)], "alpha": TWO}),
         ("operand 1 is empty", {"op": pb.OP_ADD, "operands": [pb.Operand()]}),
-        ("8 bytes, not 1", {"op": pb.OP_ADD, "operands": [short]}),
+        ("has 1 bytes but int32 of shape [2] has 8", {"op": pb.OP_ADD, "operands": [short]}),
         ("broadcast", {"op": pb.OP_ADD, "operands": [array(np.int32([1, 2, 3]))]}),
         ("int32", {"op": pb.OP_ADD, "operands": [scalar(0.5)]}),
         ("zero", {"op": pb.OP_DIV, "operands": [scalar(0)], "rounding": pb.ROUNDING_TRUNC}),

@@ -84,6 +84,12 @@ def test_tcp_never_hands_out_local_handles(remote):
     for entry in (created, opened):
         assert not entry.HasField("segment")
         assert (entry.contents.members[0].shape, entry.contents.members[0].shm_offset) == ([2], 0)
+    table = {"fields": [{"key": "k", "kind": pb.FIELD_KIND_TEXT, "dtype": pb.D_TYPE_UINT8}]}
+    for response in (
+        tcp.CreateTable(pb.CreateTableRequest(name="t", table=table), metadata=TOKEN),
+        tcp.CreateChannel(pb.CreateChannelRequest(name="c", capacity=1), metadata=TOKEN),
+    ):
+        assert not response.entry.HasField("segment")
     with refused("PERMISSION_DENIED", "Unix socket"):
         next(tcp.OpenMany(pb.OpenManyRequest(names=["x"]), metadata=TOKEN))
     for method in (
