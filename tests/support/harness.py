@@ -104,6 +104,29 @@ def scalar(value):
     return pb.Operand(scalar=pb.Scalar(**{field: value}))
 
 
+def field(key, values, lengths=()):
+    dtype = getattr(pb, "D_TYPE_" + values.dtype.name.upper())
+    data = values.tobytes()
+    return pb.FieldValues(key=key, dtype=dtype, shape=values.shape, data=data, lengths=lengths)
+
+
+def joined(parts):
+    """For each key, the array that its FieldValues make, and their lengths."""
+    by_key = {}
+    for part in parts:
+        by_key.setdefault(part.key, []).append(part)
+    return {
+        key: (
+            np.frombuffer(
+                b"".join(part.data for part in own),
+                pb.DType.Name(own[0].dtype).removeprefix("D_TYPE_").lower(),
+            ).reshape(own[0].shape),
+            [length for part in own for length in part.lengths],
+        )
+        for key, own in by_key.items()
+    }
+
+
 class Daemon:
     """One on a private socket, with a library client as `store` and a plain one as `rpc`."""
 
