@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 from harness import BUILD, SOURCE, run
 
@@ -51,4 +52,32 @@ def test_go(daemon, tmp_path):
         "shape: [2 3]",
         "through mmap: [43 3 5 7 9 11]",
         "version: 3",
+        "rows: [4 5 0 1]",
+        "row: second [0.75]",
+        "job 0: [0 7]",
+        "job 1: [1 7]",
     ]
+    assert daemon.store.table("go/docs")[0] == {"score": 0.25, "text": "first"}
+
+
+def test_java(launch, token_file, tmp_path):
+    daemon = launch("--listen", "127.0.0.1:0", "--token-file", token_file)
+    plugin = "--plugin=protoc-gen-grpc-java=/usr/bin/grpc_java_plugin"
+    outputs = ["--java_out=.", "--grpc-java_out=."]
+    run(
+        "protoc", "-I", SOURCE / "proto", plugin, *outputs, "tensord/v1/tensord.proto", cwd=tmp_path
+    )
+    # Debian's packages, as above.
+    jars = ("grpc-*", "netty-*", "protobuf", "guava", "perfmark-api", "geronimo-annotation-*")
+    found = [str(path) for jar in jars for path in Path("/usr/share/java").glob(f"{jar}.jar")]
+    java = ["-cp", ":".join([".", *found])]
+    run("javac", *java, "-d", ".", EXAMPLES / "Client.java", cwd=tmp_path)
+    assert run(
+        "java", *java, "Client", daemon.address, token_file, cwd=tmp_path
+    ).stdout.splitlines() == [
+        "rows: [4.0, 5.0, 0.0, 1.0]",
+        "row: second [0.5, 0.5]",
+        "job 0: [0.0, 7.0]",
+        "job 1: [1.0, 7.0]",
+    ]
+    assert daemon.store.open("java/matrix").tolist() == [[0, 1], [2, 3], [4, 5]]

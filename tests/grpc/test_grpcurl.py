@@ -14,5 +14,6 @@ def test_the_one_liners_in_the_docs_work(daemon):
     output = run("bash", "-ec", script, env={"PATH": path, "TENSORD_SOCKET": daemon.socket}).stdout
     assert "tensord.v1.TensorService.Apply" in output
     assert base64.b64encode(struct.pack("3f", 5.5, 6.5, 7.5)).decode() in output
+    assert base64.b64encode(bytes([6, 4])).decode() in output
     assert daemon.store.open("w").tolist() == [[1.5, 1.5, 1.5], [5.5, 6.5, 7.5]]
     assert daemon.store.bundle("model")["bias"].tolist() == [4, 5, 6]
