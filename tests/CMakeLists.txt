@@ -57,6 +57,7 @@ tensord_add_tests(grpc_tests
 target_link_libraries(grpc_tests PRIVATE tensord_core tensord_shm tensord_proto PkgConfig::nghttp2)
 
 add_subdirectory(chaos)
+add_subdirectory(interop)
 add_subdirectory(shm)
 
 # What the tsan preset builds.

@@ -21,7 +21,8 @@ set(environment
 
 # Suites that need a program from scripts/tools-env are apart, so that ctest can report the skip.
 file(GLOB suites CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}
-  cli/test_*.py compat/test_*.py deploy/test_*.py docs/test_*.py grpc/test_*.py machines/test_*.py server/test_*.py)
+  cli/test_*.py compat/test_*.py deploy/test_*.py docs/test_*.py grpc/test_*.py interop/test_*.py
+  machines/test_*.py server/test_*.py)
 foreach(file ${suites})
   string(REGEX REPLACE "/test_(.*)\\.py$" ".\\1" name ${file})
   add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q -p daemon_fixtures ${CMAKE_CURRENT_SOURCE_DIR}/${file}

@@ -19,6 +19,7 @@ foreach(example feed_training hogwild parameter_server replay_buffer serve_model
   tensord_add_python_test(example.${example} ${Python_EXECUTABLE} examples/python/${example}.py)
 endforeach()
 tensord_add_python_test(example.read_frames ${Python_EXECUTABLE} examples/python/read_frames.py $<TARGET_FILE:send_frames>)
+tensord_add_python_test(example.libtorch ${Python_EXECUTABLE} examples/libtorch/train.py $<TARGET_FILE:serve_module>)
 tensord_add_python_test(example.resume_training ${Python_EXECUTABLE} examples/python/resume_training.py $<TARGET_FILE:tensord>)
 
 foreach(way source git)
