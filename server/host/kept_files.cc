@@ -51,6 +51,12 @@ bool KeptFiles::has(Id id) noexcept {
   return files_.contains(id);
 }
 
+std::shared_ptr<const Fd> KeptFiles::borrow(Id id) {
+  const MutexLock lock(mutex_);
+  const std::shared_ptr<Kept> kept = find(id);
+  return {kept, kept ? &kept->file : nullptr};
+}
+
 Fd KeptFiles::reopen(Id id) {
   const MutexLock lock(mutex_);
   const std::shared_ptr<Kept> kept = find(id);

@@ -26,6 +26,9 @@ class KeptFiles {
   void forget(Id id) noexcept;
   bool has(Id id) noexcept;
 
+  // The kept description itself, or null. put_back() does not see its use, so change no byte by it.
+  std::shared_ptr<const Fd> borrow(Id id);
+
   // A fresh description, which holds all of a sparse slab. Empty if the file is not kept.
   Fd reopen(Id id);
 

@@ -139,6 +139,11 @@ Fd SegmentFiles::try_open(shm::SegmentId id) const {
   return fd;
 }
 
+std::shared_ptr<const Fd> SegmentFiles::borrow(shm::SegmentId id) const {
+  if (std::shared_ptr<const Fd> kept = kept_.borrow(id)) return kept;
+  return std::make_shared<const Fd>(open_existing(id));
+}
+
 Fd SegmentFiles::open_existing(shm::SegmentId id) const {
   Fd fd = try_open(id);
   if (!fd) fail_removed(id);

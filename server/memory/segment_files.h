@@ -107,6 +107,9 @@ class SegmentFiles {
   // One that does not. Throws Unavailable if the file is gone.
   Fd open_existing(shm::SegmentId id) const;
 
+  // The same but mostly with no system call, only to read the file or to allocate its pages.
+  std::shared_ptr<const Fd> borrow(shm::SegmentId id) const;
+
   // For shm_open(), without the leading slash.
   std::string name_of(shm::SegmentId id) const;
 

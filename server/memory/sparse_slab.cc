@@ -97,14 +97,14 @@ SparseSlab::Plan SparseSlab::plan(std::span<const std::uint64_t> sizes,
 void SparseSlab::carry_out(Plan& plan) {
   // Before the pieces exist, so that a failure leaves pages for the next ones.
   if (!plan.pages.empty()) {
-    const Fd fd = files_.open_existing(header_.id);
+    const std::shared_ptr<const Fd> fd = files_.borrow(header_.id);
     std::ranges::sort(plan.pages);
     for (std::size_t begin = 0, end = 1; begin < plan.pages.size(); begin = end++) {
       while (end < plan.pages.size() && plan.pages[end] == plan.pages[end - 1] + 1) ++end;
-      allocate_pages(fd.get(), plan.pages[begin] * page_bytes(), (end - begin) * page_bytes());
+      allocate_pages(fd->get(), plan.pages[begin] * page_bytes(), (end - begin) * page_bytes());
       for (std::size_t i = begin; i < end; ++i) resident_[plan.pages[i]] = 1;
     }
-    resident_bytes_ = allocated_bytes(fd.get());
+    resident_bytes_ = allocated_bytes(fd->get());
     carved_since_trim_ += plan.pages.size() * page_bytes();
   }
   for (const Storage& storage : plan.storages) {

@@ -43,7 +43,6 @@ Attachments::~Attachments() = default;
 std::shared_ptr<const Attachments::Mapped> Attachments::map(const SegmentRecord& record,
                                                             std::span<std::byte> on_gpu) const {
   const shm::SegmentId id = record.header.id;
-  const Fd file = store_.files().open_existing(id);
   // The file's header is consistent, but only the catalog's says what the members may reach.
   const auto check = [&](const shm::Header& header) {
     if (header.lock_count != record.header.lock_count ||
@@ -56,14 +55,15 @@ std::shared_ptr<const Attachments::Mapped> Attachments::map(const SegmentRecord&
   const bool is_reusable = !record.gpu && liveness_ == store_.liveness();
   if (auto mapped = std::static_pointer_cast<const Mapped>(is_reusable ? recent.find(id) : nullptr);
       mapped && !mapped->has_faulted()) {
-    check(shm::read_header(file.get(), id));
+    check(shm::read_header(store_.files().borrow(id)->get(), id));
     return mapped;
   }
   const auto external =
       record.gpu ? std::make_shared<shm::ExternalData>(shm::ExternalData{on_gpu, record.gpu->grace})
                  : nullptr;
-  auto mapped = std::make_shared<const Mapped>(file.get(), shm::SegmentKey{id}, MapMode::kReadWrite,
-                                               liveness_, external);
+  auto mapped =
+      std::make_shared<const Mapped>(store_.files().open_existing(id).get(), shm::SegmentKey{id},
+                                     MapMode::kReadWrite, liveness_, external);
   check(mapped->header());
   if (is_reusable) recent.keep(mapped);
   return mapped;

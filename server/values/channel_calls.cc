@@ -82,14 +82,18 @@ std::uint64_t AttachedChannel::send_free_form(std::span<const FieldValues> field
 std::uint64_t AttachedChannel::publish(std::uint64_t rows,
                                        const std::function<void(std::uint32_t)>& fill) {
   shm::note_sender(*target_.lock->segment, ring_.liveness().self());
-  const Claim claim =
-      await([&](Timeout wait) { return ring_.claim_empty(wait); }, kForever, "a free slot in ");
+  const Claim claim = [&] {
+    // Or one full channel could keep the daemon's memory for messages from all other calls.
+    const RunningCall::Waiting waiting(call_.running, RunningCall::Waiting::For::kSlot, 0);
+    return await([&](Timeout wait) { return ring_.claim_empty(wait); }, kForever,
+                 "a free slot in ");
+  }();
   if (claim.outcome == Outcome::kClosed) fail(ErrorCode::kClosed, label(), " is closed");
   try {
     for (shm::LockCell& cell : ring_.cells_of(claim.slot)) cell.is_blank.store(0);
     fill(claim.slot);
     data_.attachments.check_intact();
-    if (is_interrupted()) throw Interrupted();
+    if (is_interrupted() || call_.running.is_cut_off()) throw Interrupted();
   } catch (...) {
     ring_.free(claim.slot);
     throw;
@@ -99,9 +103,11 @@ std::uint64_t AttachedChannel::publish(std::uint64_t rows,
 
 Claim AttachedChannel::await(const std::function<Claim(Timeout)>& claim, Timeout timeout,
                              std::string_view what) {
+  // At the name. A claim sees an interruption by itself, and wakes often when it has just begun.
+  constexpr std::chrono::seconds kLookInterval{1};
   const Deadline deadline(std::min(timeout.duration(), call_.client.time_left().duration()));
   while (true) {
-    if (const Claim result = claim(deadline.remaining(kInterruptInterval))) return result;
+    if (const Claim result = claim(deadline.remaining(kLookInterval))) return result;
     data_.attachments.check_intact();
     data_.attachments.check_current(target_);
     if (is_interrupted()) throw Interrupted();

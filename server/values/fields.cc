@@ -51,8 +51,9 @@ BindingPtr open_as(const CallContext& call, const std::string& name, EntryKind k
 }
 
 void FieldStream::begin(std::string key, DType dtype, Shape shape) {
-  if (bytes_ >= kResponseBytes) hand_over();
-  bytes_ += key.size() + kLongestNumber * (2 + shape.size());
+  const std::uint64_t description = key.size() + kLongestNumber * (2 + shape.size());
+  if (room_for(description) == 0) hand_over();
+  bytes_ += description;
   field_left_ = static_cast<std::uint64_t>(numel(shape)) * element_size(dtype);
   parts_.push_back({std::move(key), dtype, std::move(shape)});
 }
@@ -61,7 +62,7 @@ void FieldStream::add(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const std::uint64_t size = take_room(bytes.size());
     std::string& data = parts_.back().data;
-    if (data.empty()) data.reserve(std::min(field_left_, size + kResponseBytes - bytes_));
+    if (data.empty()) data.reserve(std::min(field_left_, size + std::max(limit_, bytes_) - bytes_));
     data.append(reinterpret_cast<const char*>(bytes.data()), size);
     field_left_ -= size;
     bytes = bytes.subspan(size);
@@ -84,22 +85,33 @@ void FieldStream::finish() {
   await_send();
   bytes_ = 0;
   send_(std::exchange(parts_, {}), false);
-  call_.running.release_memory(std::exchange(held_, 0));
+  call_.running.release_buffer(std::exchange(held_, 0));
+  limit_ = kSmallMessageBytes;
+}
+
+// How much of that the response can still take. It never waits for memory, since the calls that
+// have it may be senders who wait for this receiver.
+std::uint64_t FieldStream::room_for(std::uint64_t wanted) {
+  if (bytes_ + wanted > limit_ && limit_ < kResponseBytes) {
+    const std::uint64_t limit =
+        std::min(bytes_ + std::max(wanted, field_left_) + limit_, kResponseBytes);
+    if (call_.running.try_hold_buffer(kResponsesInMemory * limit - held_)) {
+      limit_ = limit;
+      held_ = kResponsesInMemory * limit;
+    }
+  }
+  return std::min(wanted, limit_ - std::min(bytes_, limit_));
 }
 
 // Up to that many bytes in the last part, which is a new one if the response was full.
 std::uint64_t FieldStream::take_room(std::uint64_t wanted) {
-  if (bytes_ >= kResponseBytes) {
+  if (room_for(wanted) == 0) {
     FieldValues next{parts_.back().key, parts_.back().dtype, parts_.back().shape};
     hand_over();
     parts_.push_back(std::move(next));
   }
-  const std::uint64_t size = std::min(wanted, kResponseBytes - bytes_);
+  const std::uint64_t size = std::min(wanted, limit_ - bytes_);
   bytes_ += size;
-  if (held_ == 0 && bytes_ > kSmallMessageBytes) {
-    held_ = kResponsesInMemory * kResponseBytes;
-    call_.running.hold_memory(call_.running.held_memory() + held_);
-  }
   return size;
 }
 

@@ -49,6 +49,7 @@ class FieldStream {
   void finish();
 
  private:
+  std::uint64_t room_for(std::uint64_t wanted);
   std::uint64_t take_room(std::uint64_t wanted);
   void hand_over();
   void await_send();
@@ -56,9 +57,10 @@ class FieldStream {
   const CallContext& call_;
   const Send send_;
   std::vector<FieldValues> parts_;
-  std::uint64_t bytes_ = 0;       // About, of the parts.
-  std::uint64_t field_left_ = 0;  // Of the last part's field.
-  std::uint64_t held_ = 0;        // Of the call's memory.
+  std::uint64_t bytes_ = 0;                   // About, of the parts.
+  std::uint64_t field_left_ = 0;              // Of the last part's field.
+  std::uint64_t limit_ = kSmallMessageBytes;  // For bytes_.
+  std::uint64_t held_ = 0;                    // Of the daemon's buffers.
   std::future<void> sending_;
 };
 

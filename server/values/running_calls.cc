@@ -35,6 +35,13 @@ constexpr std::size_t kWorkingCalls = 128;  // On one connection, besides those 
 constexpr std::size_t kUploadsPerConnection = 128;
 constexpr std::size_t kWaitersPerLock = 16;
 
+std::string_view describe(RunningCall::Waiting::For stall) {
+  using enum RunningCall::Waiting::For;
+  return stall == kRequest    ? "the client stopped sending"
+         : stall == kResponse ? "the client stopped reading"
+                              : "the channel was full";
+}
+
 }  // namespace
 
 RunningCalls::RunningCalls(ServerState& store, std::size_t most_data_calls,
@@ -65,9 +72,7 @@ bool RunningCalls::cut_off(const Filter& filter, Clock::duration stall, std::str
     if (stalled < stall || call->kind_ == CallKind::kLock || call->is_cut_off() || !filter(*call))
       continue;
     const std::string reason =
-        str_cat("the client stopped ",
-                call->waits_for_ == RunningCall::Waiting::For::kRequest ? "sending" : "reading",
-                " for ", stalled.count(), " s, and ", why);
+        str_cat(describe(call->waits_for_), " for ", stalled.count(), " s, and ", why);
     call->log_cut_off(reason);
     call->client_.abort(reason + "; call again");
     call->cut_off_at_ = Clock::now();

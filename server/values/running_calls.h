@@ -80,10 +80,11 @@ class RunningCalls {
 // if the calls that have the room neither finish nor can be cut off.
 class RunningCall {
  public:
-  // Marks the call as waiting for its client, for a message of about that size.
+  // Marks the call as waiting for its client, for a message of about that size, or for a channel's
+  // receivers.
   class Waiting {
    public:
-    enum class For { kRequest, kResponse };
+    enum class For { kRequest, kResponse, kSlot };
 
     Waiting(RunningCall& call, For what, std::uint64_t bytes) noexcept;
     Waiting(const Waiting&) = delete;
@@ -124,6 +125,7 @@ class RunningCall {
 
   // For more memory, which the call can do without or find elsewhere. It never waits.
   bool try_hold_buffer(std::uint64_t bytes);
+  void release_buffer(std::uint64_t bytes) { buffer_.resize(buffer_.amount() - bytes); }
 
   // What the call keeps of the store: that many bytes of its own, and that revision of its name,
   // which nothing else may keep once the name is rebound.

@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "ops/fit.h"
+#include "ops/loop/bulk_copy.h"
 #include "server/values/data_call.h"
 #include "shm/table/table_data.h"
 
@@ -98,6 +99,10 @@ void stream_field(const AttachedTable& table, std::size_t index, const PickedRow
   if (const std::optional<RowRange> range = picked.as_range(); range && is_fixed)
     return stream.add(table.rows.column(index, *range).values);
   for (std::int64_t i = 0; i < picked.size(); ++i) {
+    if (const auto ahead = i + std::int64_t{ops::kRowsAhead}; ahead < picked.size()) {
+      const shm::ByteSpan later = table.rows.row(index, picked[ahead]);
+      ops::prefetch_row(later.data(), later.size());
+    }
     const shm::ByteSpan row = table.rows.row(index, picked[i]);
     if (!is_fixed) stream.add_length(items_in(row));
     stream.add(row);

@@ -1,6 +1,7 @@
 #include "server/values/value_stream.h"
 
 #include "core/fail.h"
+#include "ops/loop/bulk_copy.h"
 #include "ops/transfer.h"
 
 namespace tensord::server {
@@ -50,8 +51,13 @@ void ValueStream::add_rows(const ops::View& view, Dims rows) {
   const bool is_plain =
       view.accelerator == nullptr && bytes <= piece_bytes_ && is_contiguous(row.shape, row.strides);
   const auto step = view.strides[0] * static_cast<std::int64_t>(element_size(view.dtype));
-  for (const std::int64_t index : rows) {
-    row.data = view.data + (index < 0 ? index + view.shape[0] : index) * step;
+  const auto address = [&](std::int64_t index) {
+    return view.data + (index < 0 ? index + view.shape[0] : index) * step;
+  };
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (is_plain && i + ops::kRowsAhead < rows.size())
+      ops::prefetch_row(address(rows[i + ops::kRowsAhead]), bytes);
+    row.data = address(rows[i]);
     is_plain ? add(std::span<const std::byte>(row.data, bytes)) : add(row);
   }
 }

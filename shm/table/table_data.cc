@@ -103,15 +103,9 @@ void TableData::copy_rows(std::size_t field, std::span<const std::uint64_t> rows
   const auto address = [&](std::uint64_t row) {
     return values + (row < positions ? row : row % positions) * size;
   };
-  // The hardware cannot guess the next row, but follows a long one by itself.
-  constexpr std::size_t kRowsAhead = 8;
-  constexpr std::uint64_t kLineBytes = 64;
-  const std::uint64_t fetched = std::min(size, 8 * kLineBytes);
   for (std::size_t i = 0; i < rows.size(); ++i, to += size) {
-    if (i + kRowsAhead < rows.size()) {
-      const std::byte* const next = address(rows[i + kRowsAhead]);
-      for (std::uint64_t at = 0; at < fetched; at += kLineBytes) __builtin_prefetch(next + at);
-    }
+    if (i + ops::kRowsAhead < rows.size())
+      ops::prefetch_row(address(rows[i + ops::kRowsAhead]), size);
     std::memcpy(to, address(rows[i]), size);
   }
 }

@@ -219,3 +219,29 @@ def test_waits_end_with_the_deadline_or_the_name(daemon, channel):
     daemon.store.create("c", 1)
     with refused("INVALID_ARGUMENT", "not a channel"):
         Receiver(daemon).next()
+
+
+def test_senders_that_fill_the_daemon_keep_out_no_receiver_and_no_other_call(daemon):
+    daemon.store.channel("c", 30 * MIB, "uint8", slots=1)
+    message = {"fields": [field("", np.ones(30 * MIB, np.uint8))]}
+    request = pb.SendRequest(name="c", message=message)
+    sends = [daemon.rpc.Send.future(request, timeout=PATIENCE) for _ in range(12)]
+    receiver = Receiver(daemon)
+    assert receiver.next()[""].all()
+    eventually(lambda: "the channel was full" in daemon.log)
+    daemon.rpc.Put(pb.PutRequest(name="x", shape=[MIB], data=bytes(4 * MIB)), timeout=PATIENCE)
+
+    def close():
+        codes = [each.code().name for each in sends]
+        daemon.rpc.Send(pb.SendRequest(name="c", close=True))
+        return codes
+
+    with ThreadPoolExecutor() as pool:
+        codes, received = pool.submit(close), 0
+        while True:
+            received += 1
+            receiver.acknowledge()
+            if receiver.next() is None:
+                break
+    assert set(codes.result()) == {"OK", "ABORTED"}
+    assert codes.result().count("OK") == received
