@@ -30,5 +30,7 @@ def test_the_reference(tmp_path):
     page = tmp_path / "python/tensord.html"
     anchors = set(re.findall(r' id="([\w.]+)"', page.read_text()))
     assert anchors >= set(tensord.__all__) - {"distributed"} | {"Tensor.add_", "Store.publish"}
+    assert "def add_(self, other: _Operand, *, alpha: complex = 1)" in text_of(page)
+    assert "(unknown)" not in text_of(page)
     for documented in tensord.Store.channel, tensord.Tensor.numpy, tensord.Tensor.t:
         assert documented.__doc__.strip().splitlines()[-1].strip()[-20:] in text_of(page)
