@@ -13,6 +13,7 @@ from bundle_cases import bundle_cases, report_attaching, report_growth
 from call_cases import call_cases
 from channel_cases import channel_cases
 from checkpoint_cases import checkpoint_rows, report_checkpoints
+from client_cases import grpc_cases, header_rows
 from lock_cases import lock_cases
 from memory_cases import PAUSE, large_put_cases, report_small_tensors
 from model_cases import model_cases, report_memory
@@ -55,10 +56,12 @@ def main() -> None:
             *channel_cases(store),
             *stream_cases(store),
             *table_cases(store),
+            *grpc_cases(store, Path(options.program).with_name("bare_read")),
         )
         ours = (measure(case) for case in cases if options.words in case.title)
         checkpoints = checkpoint_rows(daemon, options.words, options.pause)
-        rows = report(itertools.chain(cpp_rows(options.program, options.words), ours, checkpoints))
+        cpp = itertools.chain(cpp_rows(options.program, options.words), header_rows(options.words))
+        rows = report(itertools.chain(cpp, ours, checkpoints))
         report_checkpoints(daemon, options.words)
         if options.words in "pretrained: memory and swaps":
             report_pretrained_memory()
