@@ -19,8 +19,8 @@ endfunction()
 # These four go through the public interface alone.
 tensord_add_tests(client_tests
   client/atomic_test.cc client/broadcast_test.cc client/bundle_test.cc client/channel_test.cc
-  client/crash_test.cc client/elements_test.cc client/free_form_test.cc client/lock_test.cc
-  client/readiness_test.cc client/store_test.cc client/table_test.cc client/tensor_test.cc client/versions_test.cc)
+  client/crash_test.cc client/elements_test.cc client/free_form_test.cc client/latest_test.cc
+  client/lock_test.cc client/readiness_test.cc client/store_test.cc client/table_test.cc client/tensor_test.cc client/versions_test.cc)
 
 tensord_add_tests(formats_tests formats/files_test.cc)
 

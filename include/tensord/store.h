@@ -2,6 +2,7 @@
 
 #include <tensord/bundle.h>
 #include <tensord/channel.h>
+#include <tensord/latest.h>
 #include <tensord/options.h>
 #include <tensord/status.h>
 #include <tensord/table.h>
@@ -97,6 +98,17 @@ class TENSORD_API Store {
   // must publish the name, while the others wait. If that throws or dies, another takes over.
   Bundle get_or_publish(std::string_view name, const std::function<void()>& publish,
                         Timeout timeout = kForever) const;
+
+  // Follows a bundle on a thread, which calls `make(bundle)` for each version that it has time for.
+  // That returns a shared_ptr or a unique_ptr to a new object. If it throws a std::exception, or
+  // the store fails, the last good object stays, and `on_warning` or else the standard error is
+  // told.
+  template <typename Make>
+  auto latest(std::string_view name, Make make,
+              const std::function<void(const std::string&)>& on_warning = {}) const {
+    using Object = typename std::invoke_result_t<Make&, const Bundle&>::element_type;
+    return Latest<Object>(internal::AnyLatest(*this, name, std::move(make), on_warning));
+  }
 
   // Creates a channel whose messages are one tensor, several, or free-form. If the name is a
   // channel already, these open it, and throw AlreadyExists if it differs.
