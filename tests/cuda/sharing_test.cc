@@ -37,6 +37,16 @@ TEST_P(Gpu, ATensorOutlivesItsCreator) {
   EXPECT_THAT(w.slice(0, 1).add_(readonly.slice(0, 0, 2)).tolist<int>(), ElementsAre(3, 5));
 }
 
+TEST_P(Gpu, IsPrintedAndLentByDLPack) {
+  const Tensor w = store.put("w", std::vector{1, 2, 3}, {.device = "cuda"});
+  EXPECT_EQ(to_string(w), "tensord::Tensor([1, 2, 3], dtype=int32, device=cuda:0, name=\"w\")");
+  EXPECT_ERROR(kInvalidArgument, "call cpu() first", w.accessor<int, 1>());
+  const ArrayView lent = from_dlpack(to_dlpack(store.open("w", {.readonly = true}).slice(0, 1)));
+  const Tensor copy = store.put(kUnnamed, lent);
+  EXPECT_EQ(copy.device(), w.device());
+  EXPECT_THAT(copy.tolist<int>(), ElementsAre(2, 3));
+}
+
 TEST_P(Gpu, AContendedCounterLosesNothing) {
   const Tensor counter = integers("counter", {1000});
   std::vector<Child> workers;

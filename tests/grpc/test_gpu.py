@@ -35,6 +35,12 @@ def test_values_travel_to_and_from_a_gpu(launch, token_file, sharing):
     )
     assert daemon.ctl("cat", "x", "--slice", "0,:3", env=SIMULATED).stdout == "[0.5, 1.0, 2.5]\n"
 
+    daemon.rpc.Put(
+        pb.PutRequest(name="put", shape=[3, 2], data=values[0, :6].tobytes(), device="cuda")
+    )
+    assert daemon.store.list("put")[0].device != "cpu"
+    assert daemon.read("put", rows={"values": [2, 0]}).tolist() == [[4.5, 5], [0.5, 1]]
+
     members = [pb.Member(key="k", dtype=pb.D_TYPE_FLOAT32, shape=values.shape)]
     daemon.rpc.Publish(
         iter([pb.PublishRequest(name="b", members=members, device="cuda", data=values.tobytes())])
