@@ -128,7 +128,6 @@ void Bundle::clear_torn() const {
   for (const Item& item : *this) item.second.clear_torn();
 }
 
-// NOLINTNEXTLINE(readability-const-return-type): see "Temporaries" in tensor.h
 const Tensor Bundle::operator[](std::string_view key) const& {
   const std::optional<std::size_t> position = impl_->contents.find(key);
   if (!position)

@@ -225,7 +225,6 @@ const Tensor& SlotView::lend_tensor(std::size_t field) const {
   return loan.tensor;
 }
 
-// NOLINTBEGIN(readability-const-return-type): see "Temporaries" in tensor.h
 const Tensor SlotView::tensor() const& {
   const std::lock_guard lock(mutex_);
   return lend_tensor(find(std::nullopt));
@@ -236,7 +235,6 @@ const Tensor SlotView::operator[](std::string_view key) const& {
   const std::lock_guard lock(mutex_);
   return lend_tensor(find(key));
 }
-// NOLINTEND(readability-const-return-type)
 
 std::span<std::byte> SlotView::only_field(DType dtype, bool for_writing) const {
   const std::size_t field = find(std::nullopt);

@@ -32,7 +32,6 @@ std::size_t checked_parts(std::int64_t count) {
 
 }  // namespace
 
-// NOLINTBEGIN(readability-const-return-type): see "Temporaries" in tensor.h
 const Tensor Tensor::select(std::int64_t dim, std::int64_t index) const& {
   return derive(*this, "select",
                 [&](const Layout& layout) { return views::select(layout, dim, index); });
@@ -107,7 +106,6 @@ const Tensor Tensor::as_strided(const Shape& shape, const Strides& strides,
     return Layout{layout.dtype, shape, strides, storage_offset.value_or(layout.offset)};
   });
 }
-// NOLINTEND(readability-const-return-type)
 
 Tensor& Tensor::resize_(const Shape& shape) & {
   return *this = derive(*this, "resize_", [&](const Layout& layout) {

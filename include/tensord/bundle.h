@@ -42,7 +42,7 @@ class TENSORD_API Bundle {
 
   bool contains(std::string_view key) const;
   // Throws NotFound.
-  const Tensor operator[](std::string_view key) const&;  // NOLINT(readability-const-return-type)
+  const Tensor operator[](std::string_view key) const&;
 
   // As Tensor's, with one call to the daemon. The starts of the members' storages are in the
   // members' order. A write to one storage never stops another from following the store.
@@ -86,7 +86,6 @@ class TENSORD_API StagedBundle {
 
   // The members, writable and at first zeros. Their version() is 0.
   const Bundle& members() const;
-  // NOLINTNEXTLINE(readability-const-return-type)
   const Tensor operator[](std::string_view key) const { return members()[key]; }
 
   // Creates or replaces the bundle atomically, and returns its version. Can succeed only once.

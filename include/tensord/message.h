@@ -28,12 +28,10 @@ class TENSORD_API SlotView {
   SlotView(const SlotView&) = delete;
   SlotView& operator=(const SlotView&) = delete;
 
-  // NOLINTBEGIN(readability-const-return-type): see "Temporaries" in tensor.h
   // The field of a channel that has only one.
   const Tensor tensor() const&;
   // A field, or a tensor of a free-form message. Throws NotFound.
   const Tensor operator[](std::string_view key) const&;
-  // NOLINTEND(readability-const-return-type)
 
   // The same elements, valid only until the slot is let go. It is the quickest way to them, for a
   // receiver if T is const. Such a span need not show that receiver's own later changes.

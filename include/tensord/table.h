@@ -19,6 +19,9 @@ struct TableImpl;
 template <typename T>
 concept ArrayLike = std::convertible_to<T, Operand> && !std::convertible_to<T, Scalar> &&
                     !std::convertible_to<T, std::string_view>;
+
+template <typename T>
+concept RowLike = ArrayLike<T> || std::convertible_to<T, std::string_view>;
 }  // namespace internal
 
 // Rows that were read from a table at one moment. Their spans and texts are valid for as long as
@@ -109,10 +112,8 @@ class Column {
   Column(std::initializer_list<std::string_view> rows) : value_(Texts(rows)) {}
 
   // A temporary vector of rows is kept. Moving it leaves them where they are.
-  template <typename Each>
-  requires internal::ArrayLike<Each> || std::convertible_to<Each, std::string_view> Column(
-      std::vector<Each>&& rows)
-      : Column(std::as_const(rows)) {
+  template <internal::RowLike Each>
+  Column(std::vector<Each>&& rows) : Column(std::as_const(rows)) {
     owner_ = std::make_shared<std::vector<Each>>(std::move(rows));
   }
 

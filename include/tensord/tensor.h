@@ -37,9 +37,7 @@ class TENSORD_API Tensor {
   // libtorch: `t[0] = t[1]` copies a row, and `t[0][1] = 5` sets an element.
   Tensor& operator=(const Tensor&) & = default;
   Tensor& operator=(Tensor&&) & noexcept = default;
-  Tensor operator=(const Operand& source) const&& {  // NOLINT(misc-unconventional-assign-operator)
-    return copy_(source);
-  }
+  Tensor operator=(const Operand& source) const&& { return copy_(source); }
 
   // --- Description
 
@@ -164,9 +162,8 @@ class TENSORD_API Tensor {
   bool torn() const;
   void clear_torn() const;
 
-  // --- Views: the same storage and lock.
+  // --- Views: the same storage and lock. For why they are const, see "Temporaries".
 
-  // NOLINTBEGIN(readability-const-return-type): see "Temporaries"
   static constexpr std::int64_t kEnd = std::numeric_limits<std::int64_t>::max();
 
   const Tensor operator[](std::int64_t index) const& { return select(0, index); }
@@ -192,7 +189,6 @@ class TENSORD_API Tensor {
   // Any layout within the storage. The offset counts elements from the storage's start.
   const Tensor as_strided(const Shape& shape, const Strides& strides,
                           std::optional<std::int64_t> storage_offset = std::nullopt) const&;
-  // NOLINTEND(readability-const-return-type)
 
   // Makes this handle alone a contiguous view of that shape, which must fit in the storage.
   Tensor& resize_(const Shape& shape) &;
@@ -263,7 +259,7 @@ class TENSORD_API Tensor {
     return {span<T>(), impl_};
   }
   template <typename T>
-  const T at(const std::vector<std::int64_t>& index) && {  // NOLINT(readability-const-return-type)
+  const T at(const std::vector<std::int64_t>& index) && {
     return at<T>(index);
   }
   // These two do not compile, and say why.
@@ -325,10 +321,13 @@ TENSORD_API std::ostream& operator<<(std::ostream& out, const Tensor& tensor);
 // As their to_string().
 TENSORD_API std::ostream& operator<<(std::ostream& out, DType dtype);
 TENSORD_API std::ostream& operator<<(std::ostream& out, ErrorCode code);
-template <typename T>
-requires std::same_as<T, Device> || std::same_as<T, Scalar>  // And not what converts to them.
-    std::ostream& operator<<(std::ostream& out, const T& value) {
-  return out << to_string(value);
+template <std::same_as<Device> T>  // These two are not for what only converts.
+std::ostream& operator<<(std::ostream& out, const T& device) {
+  return out << to_string(device);
+}
+template <std::same_as<Scalar> T>
+std::ostream& operator<<(std::ostream& out, const T& scalar) {
+  return out << to_string(scalar);
 }
 
 // Takes several locks at once, in an order that cannot deadlock. A tensor may be in both lists.

@@ -1,5 +1,5 @@
 // Optional: tensors as libtorch's, and libtorch's as operands, without a copy. Only your program
-// links libtorch, which may therefore be of any version and build.
+// links libtorch, which may therefore be of any build.
 #pragma once
 
 #include <ATen/DLConvertor.h>

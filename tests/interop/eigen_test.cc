@@ -64,7 +64,7 @@ TEST_F(EigenViews, OperandsHaveEigensElements) {
 
 TEST_F(EigenViews, AMapShowsTheTensorsOwnElements) {
   const Tensor base = arange(kUnnamed, {400});
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp): every run has the same cases
   const auto below = [&](int end) { return std::int64_t(random() % end); };
   for (int round = 0; round < 300; ++round) {
     const Tensor t = base.as_strided({below(6), below(6)}, {below(9), below(9)}, below(50));

@@ -64,7 +64,7 @@ TEST_F(Libtorch, ViewsShareMemoryWithAnyStrides) {
   const Tensor ours = arange("x", {400});
   const Tensor readonly = store.open("x", {.readonly = true});
   const at::Tensor theirs = at::arange(400, at::kFloat);
-  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
+  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp): every run has the same cases
   const auto below = [&](int end) { return std::int64_t(random() % end); };
   for (int round = 0; round < 300; ++round) {
     Shape shape(below(4));
