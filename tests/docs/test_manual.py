@@ -4,9 +4,11 @@ A page's Python blocks are one program, which starts with nothing defined, in an
 with an empty store. A block that cannot run here says why in its first line: `# Needs a GPU.`
 """
 
+import importlib.util
 import os
 import re
 import sys
+from pathlib import Path
 
 import pytest
 from harness import BUILD, PATIENCE, SOURCE, run
@@ -98,6 +100,46 @@ def test_the_readmes_cpp_shares_a_tensor_with_its_python(launch, tmp_path):
     weights = daemon.store.open("weights")
     assert weights[0, :3].tolist() == [43, 43, 2]
     assert weights[9:11, 0].tolist() == [2, 1]
+
+
+def test_the_cpp_of_elements_and_of_other_libraries_runs(daemon, tmp_path):
+    codes = [
+        code for _, code in blocks("docs/cpp.md", "cpp")[1:] + blocks("docs/cpp-interop.md", "cpp")
+    ]
+    assert len(codes) == 4
+    headers = "iostream tensord/eigen.h tensord/tensord.h tensord/torch.h torch/nn/modules/linear.h"
+    program = "".join(f"#include <{header}>\n" for header in headers.split())
+    program += (
+        "int main() { auto store = tensord::connect();"
+        + "".join(f"{{{code}}}" for code in codes)
+        + "}"
+    )
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    includes = (
+        SOURCE / "include",
+        "/usr/include/eigen3",
+        torch / "include",
+        torch / "include/torch/csrc/api/include",
+    )
+    flags = [f"-I{folder}" for folder in includes]
+    flags += [f"{flag}{folder}/lib" for folder in (BUILD, torch) for flag in ("-L", "-Wl,-rpath,")]
+    run(
+        "c++",
+        "-std=c++20",
+        "-xc++",
+        "-",
+        *flags,
+        "-ltensord",
+        "-ltorch_cpu",
+        "-lc10",
+        input=program,
+        cwd=tmp_path,
+    )
+    printed = run(
+        tmp_path / "a.out", env=os.environ | {"TENSORD_SOCKET": str(daemon.socket)}
+    ).stdout
+    assert "shape=[3, 640]" in printed
+    assert (daemon.store["grid"][2, 5].item(), daemon.store["m"][:, 1].tolist()) == (0.5, [0, 0, 0])
 
 
 def prose(path):
