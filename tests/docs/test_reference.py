@@ -16,7 +16,8 @@ def test_the_reference(tmp_path):
     run(SOURCE / "scripts/reference", tmp_path)
     cpp = text_of(*tmp_path.glob("cpp/*.html"))
     headers = "".join(path.read_text() for path in SOURCE.glob("include/tensord/*.h"))
-    for name in re.findall(r"^class TENSORD_API (\w+)", headers, re.M):
+    public = re.sub(r"(?s)namespace internal \{.*?// namespace internal", "", headers)
+    for name in re.findall(r"^class TENSORD_API (\w+)", public, re.M):
         assert f"tensord::{name} Class Reference" in cpp
     for comment in [
         "A torn tensor throws Torn, except inside a guard",  # Of a section.

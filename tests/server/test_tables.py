@@ -196,8 +196,9 @@ def test_other_calls_describe_it_or_refuse_it(launch):
     assert [field.key for field in entry.contents.table.fields] == ["x", "text"]
     assert daemon.metrics()["tables"] == 1
     for name in ("t", "t:x"):
+        assert next(daemon.rpc.Read(pb.ReadRequest(name=name))).fields[0].key == "x"
         with refused("INVALID_ARGUMENT", "a table"):
-            daemon.read(name)
+            daemon.add(name)
     for segment, needed in [
         (entry.segment, [1]),
         (entry.segment, [2**63] * 3),
