@@ -88,6 +88,20 @@ def test_free_form_goes_both_ways(daemon):
         daemon.rpc.Send(pb.SendRequest(name="c", message={"fields": [{"key": "x"}]}))
 
 
+def test_a_damaged_message_fails_one_stream_and_holds_up_no_other(daemon):
+    daemon.store.channel("c", capacity=100, slots=2)
+    send(daemon, {"marker-key": np.int8([1])})
+    send(daemon, {"next": np.int8([2])})
+    segments = daemon.state.parent.glob(f"{daemon.state.name}-*")
+    (path,) = (path for path in segments if b"marker-key" in path.read_bytes())
+    with path.open("r+b") as file:
+        file.seek(path.read_bytes().index(b"marker-key"))
+        file.write(b"M")
+    with refused("DATA_LOSS", "message 0"):
+        Receiver(daemon).next()
+    assert Receiver(daemon).next() == {"next": [2]}
+
+
 @pytest.mark.parametrize(
     "ending", ["cancel", "half-close", "deadline", "requeue", "wrong", "silent", "kill", "stop"]
 )

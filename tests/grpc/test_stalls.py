@@ -129,6 +129,26 @@ def so_do_those_over_tcp(stack, launch):
     return stalled_calls_give_the_store_back(stack, launch, "tcp")
 
 
+def so_do_those_on_tables_and_channels(stack, launch):
+    daemon = launch("--memory-limit", "136MiB")
+    rpc, store = connect(daemon), daemon.store
+    fields, rows = {"row": (MIB, "uint8")}, {"row": np.ones((24, MIB), np.uint8)}
+    store.table("deleted", fields=fields).append(rows)
+    ring = store.table("ring", fields=fields, capacity=24)
+    ring.append(rows)
+    streams = [begun(rpc.Read(pb.ReadRequest(name=name))) for name in ("deleted", "ring")]
+    ring.append(rows)  # Its reader has a copy, and no lock.
+    store.channel("c", capacity=24 * MIB, slots=1).put(rows)
+    streams.append(begun(rpc.Receive(pausing(stack, pb.ReceiveRequest(name="c")))))
+    store.delete("deleted")
+    store.delete("c")
+    yield
+    rpc.Create(pb.CreateRequest(name="other", shape=[24 * MIB]))
+    for stream in streams:
+        with refused("ABORTED", "the client stopped reading"):
+            list(stream)
+
+
 def a_slow_reader_keeps_its_copy(stack, launch):
     daemon = launch("--memory-limit", "136MiB")
     x = daemon.store.create("x", 64 * MIB, "uint8", fill=1)
@@ -208,6 +228,7 @@ def unread_replies_over_tcp_give_way(stack, launch):
 CASES = [
     stalled_calls_give_the_store_back,
     so_do_those_over_tcp,
+    so_do_those_on_tables_and_channels,
     a_slow_reader_keeps_its_copy,
     stalled_calls_give_way_at_the_limits,
     unread_replies_give_way_but_tear_no_lock,
