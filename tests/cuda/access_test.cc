@@ -9,18 +9,26 @@ CreateOptions by_descriptor(std::int32_t fill) {
   return {.device = "cuda", .fill = fill, .cuda_sharing = CudaSharing::kVmm};
 }
 
-// The fault ruins its process's context, so that is another one.
+// The driver refuses the call where it sees the mapping's access. Otherwise the write faults, which
+// ruins its process's context, so that is another one.
 template <int kOrdinal>
 void write_to_readonly(const Store& store) {
   const Tensor writable = store.open("x");
   const Tensor x = store.open("x", {.readonly = true});
   require(x.tolist<int>() == std::vector{7, 7});
   const Caller caller(kOrdinal);
-  ok(caller.set_words(cuda::to_device(x.data_ptr()), 1, 2, caller.new_stream()));
-  require(caller.wait_for_context() != CUDA_SUCCESS, "the write did not fault");
+  const auto fill = [&](const Tensor& tensor, unsigned value) {
+    const CUresult queued =
+        caller.set_words(cuda::to_device(tensor.data_ptr()), value, 2, caller.new_stream());
+    return queued == CUDA_SUCCESS ? caller.wait_for_context() : queued;
+  };
+  ok(fill(writable, 7));
+  const CUresult stray = fill(x, 1);
+  require(stray == CUDA_ERROR_INVALID_VALUE || stray == CUDA_ERROR_ILLEGAL_ADDRESS,
+          "the write was neither refused nor a fault");
 }
 
-TEST_P(Gpu, AStrayWriteToAReadOnlyTensorFaults) {
+TEST_P(Gpu, AStrayWriteToAReadOnlyTensorFails) {
   const Tensor x = store.create("x", {2}, DType::kInt32, by_descriptor(7));
   EXPECT_EQ(worker(write_to_readonly<0>).wait(), 0);
   EXPECT_THAT(x.tolist<int>(), ElementsAre(7, 7));

@@ -166,6 +166,12 @@ std::byte* resolve(CUdeviceptr address, std::size_t size, CUmemAccess_flags acce
   return region.shadow + (address - found->first);
 }
 
+bool is_read_only(CUdeviceptr address) {
+  const auto* const found = region_around(address);
+  return found != nullptr && found->second.kind == Region::kReserved &&
+         found->second.granted.at(static_cast<std::size_t>(current_context().ordinal)) == kRead;
+}
+
 bool may_copy(const void* address, std::size_t size, CUmemAccess_flags access) {
   const auto start = reinterpret_cast<CUdeviceptr>(address);
   const auto* const found = registration_in(start, size);

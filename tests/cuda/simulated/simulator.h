@@ -6,7 +6,8 @@
 // - Work waits in its stream until something synchronizes with it, or asks twice for an event.
 //   Streams are never ordered with each other, and the default one goes first.
 // - A call that is invalid during a capture ruins it, whichever thread makes it.
-// - An access that a mapping does not allow is a sticky error.
+// - An access that a mapping does not allow is a sticky error. A memset of read-only memory is
+//   refused instead.
 // - What the documentation leaves undefined aborts the process.
 //
 // It has two GPUs of 1 GiB, which are peers. These variables steer it:
@@ -67,6 +68,8 @@ inline constexpr auto kRead = CU_MEM_ACCESS_FLAGS_PROT_READ;
 inline constexpr auto kWrite = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
 
 int running_gpu();  // That work's ordinal.
+
+bool is_read_only(CUdeviceptr address);  // For the current context's GPU.
 
 bool is_pinned(const void* address);
 

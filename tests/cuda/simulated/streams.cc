@@ -269,11 +269,13 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t count, CUstream stream) {
+  if (is_read_only(to)) return CUDA_ERROR_INVALID_VALUE;
   enqueue(stream, {to}, [=] { std::memset(resolve(to, count, kWrite), value, count); });
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, std::size_t count, CUstream stream) {
+  if (is_read_only(to)) return CUDA_ERROR_INVALID_VALUE;
   enqueue(stream, {to}, [=] {
     std::fill_n(reinterpret_cast<unsigned*>(resolve(to, 4 * count, kWrite)), count, value);
   });
