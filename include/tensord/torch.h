@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/DLConvertor.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <tensord/dlpack.h>
 
 #include <sstream>
@@ -68,7 +69,12 @@ inline ArrayView from_torch(const at::Tensor& tensor) {
                 "device; pass its dense values");
   }
   // DLPack cannot say that the values are still to be conjugated or negated.
-  return from_dlpack(at::toDLPack(tensor.detach().resolve_conj().resolve_neg()));
+  const at::Tensor values = tensor.detach().resolve_conj().resolve_neg();
+  if (values.is_cuda() && !values.is_alias_of(tensor)) {
+    // That copy is on libtorch's current stream, and under a StreamScope an op waits for no other.
+    c10::impl::VirtualGuardImpl(at::kCUDA).getStream(values.device()).synchronize();
+  }
+  return from_dlpack(at::toDLPack(values));
 }
 
 template <>
