@@ -35,6 +35,10 @@ cp -r "$packages/nanobind/src" native/nanobind
   g++ -std=c++20 -MM -MG -I. -Iinclude python/src/*.cc | grep -oE '\S+\.(cc|h)\b' | sort -u |
     while read -r file; do [[ ! -f $file ]] || cp --parents "$file" "$OLDPWD/native"; done
 )
+# The program for libtorch is always compiled there.
+cp -r "$source/include/tensord" native/include
+cp "$source/tests/interop/libtorch_on_device.cc" native
+
 cp -r "$source/tests/cuda/python" tests
 printf '[pytest]\naddopts = -p no:cacheprovider\n' >tests/pytest.ini
 mkdir benchmarks

@@ -12,6 +12,7 @@ parts:
   cupy       with CuPy
   torch      with PyTorch
   benchmark  benchmarks/cuda_peers.py; a missed target is shown, but is no failure
+  libtorch   <tensord/torch.h>, compiled against this PyTorch
   contract   the C++ suite
 """
 
@@ -51,11 +52,13 @@ SHARES = {
     "cupy": 5,
     "torch": 10,
     "benchmark": 7,
+    "libtorch": 7,
     "contract": 17,
 }
 NEED_THE_EXTENSION = {"python", "torch", "cupy", "benchmark"}
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rsfE", "--tb=short", "-c", "tests/pytest.ini"]
-WITHOUT_TORCH = "--ignore=tests/test_torch.py"  # A PyTorch that is broken fails only its part.
+WITHOUT_TORCH = "--ignore-glob=*/test_torch*.py"  # A PyTorch that is broken fails only its parts.
+COMPILER = os.environ.get("CXX", "g++")
 CORES = len(os.sched_getaffinity(0))
 
 interrupted = False
@@ -174,6 +177,23 @@ def skipped(reason: str) -> Stop:
     return Stop(FOR_THE_SIMULATOR if is_for_simulator else NOT_RUN, reason)
 
 
+@contextlib.contextmanager
+def serving(part: Part) -> Iterator[None]:
+    """A daemon at $TENSORD_SOCKET."""
+    command = ["bin/tensord", "--socket", os.environ["TENSORD_SOCKET"]]
+    with started(command) as (daemon, printed):
+        gave_up = part.wait_until(lambda: daemon.poll() is not None or "serves" in printed())
+        if gave_up or daemon.poll() is not None:
+            raise failure(command, gave_up or last_line(printed()), printed())
+        try:
+            yield
+        finally:  # Even when the time is up, since its files would stay.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                purge = ["bin/tensorctl", "shutdown", "--purge"]
+                subprocess.run(purge, capture_output=True, timeout=3, check=False)
+                daemon.wait(2)
+
+
 class Check:
     """The parts, each as a method, and what they learn for those that follow."""
 
@@ -182,19 +202,8 @@ class Check:
         self.obstacles: dict[str, str] = {}  # Why a later part cannot run, by its name.
 
     def start(self, part: Part) -> None:
-        socket = os.environ["TENSORD_SOCKET"]
-        command = ["bin/tensord", "--socket", socket]
-        with started(command) as (daemon, printed):
-            gave_up = part.wait_until(lambda: daemon.poll() is not None or "serves" in printed())
-            if gave_up or daemon.poll() is not None:
-                raise failure(command, gave_up or last_line(printed()), printed())
-            try:
-                part.attempt("first op", lambda: self._first_op(part))
-            finally:  # Even when the time is up, since its files would stay.
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    purge = ["bin/tensorctl", "shutdown", "--purge"]
-                    subprocess.run(purge, capture_output=True, timeout=3, check=False)
-                    daemon.wait(2)
+        with serving(part):
+            part.attempt("first op", lambda: self._first_op(part))
 
     def _first_op(self, part: Part) -> None:
         _, status = part.execute(["bin/tensorctl", "--json", "status"])
@@ -264,18 +273,41 @@ class Check:
         names = re.findall(r"^\S+$", part.execute([*command, "--list"])[1], re.M)
         part.attempt_each(names, test, 1)
 
+    def libtorch(self, part: Part) -> None:
+        torch = require("torch")
+        if part.options.simulated or not (torch / "lib/libtorch_cuda.so").exists():
+            raise Stop(NOT_RUN, "it needs a real driver, and a PyTorch that is built for CUDA")
+        if shutil.which(COMPILER) is None:
+            raise Stop(NOT_RUN, f"compiling it needs {COMPILER}")
+        program = "bin/libtorch_on_device"
+        command = [COMPILER, "-std=c++20", "native/libtorch_on_device.cc", "-o", program]
+        command += ["-Inative/include", f"-I{torch}/include"]
+        command += [f"-I{torch}/include/torch/csrc/api/include", f"-L{torch}/lib"]
+        command += ["-Wl,--no-as-needed", "-ltorch_cuda", "-ltorch_cpu", "-lc10"]
+        command += [*client_library(), f"-Wl,-rpath,$ORIGIN/../lib:{torch}/lib"]
+        part.execute(command, seconds=float("inf"))
+        with serving(part):
+            part.execute([program, "cuda:0"])
+        part.outcomes.append(Outcome(program, PASSED))
 
-def require(module: str) -> None:
-    if importlib.util.find_spec(module) is None:
+
+def require(module: str) -> Path:
+    """The folder of its first file."""
+    if (found := importlib.util.find_spec(module)) is None:
         raise Stop(NOT_RUN, f"{sys.executable} has no {module}")
+    return Path(str(found.origin)).parent
+
+
+def client_library() -> list[str]:
+    return [str(file) for file in Path("lib").glob("libtensord.so*")]
 
 
 def compile_extension(part: Part, library: Path) -> None:
     """The pack has it only for the Python that it was made with."""
-    compiler, headers = os.environ.get("CXX", "g++"), sysconfig.get_path("include")
-    if shutil.which(compiler) is None or not Path(headers, "Python.h").exists():
-        raise Stop(NOT_RUN, f"compiling it needs {compiler} and {headers}/Python.h")
-    flags = [compiler, "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
+    headers = sysconfig.get_path("include")
+    if shutil.which(COMPILER) is None or not Path(headers, "Python.h").exists():
+        raise Stop(NOT_RUN, f"compiling it needs {COMPILER} and {headers}/Python.h")
+    flags = [COMPILER, "-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden"]
     flags += ["-fno-strict-aliasing", "-Inative", "-Inative/include", f"-I{headers}"]
 
     def make(target: Path, command: list[str]) -> str:
@@ -290,8 +322,8 @@ def compile_extension(part: Part, library: Path) -> None:
     sources = [Path("native/nanobind/nb_combined.cpp"), *Path("native/python/src").glob("*.cc")]
     with ThreadPoolExecutor(CORES) as pool:
         objects = list(pool.map(make_object, sources))
-    link = [compiler, "-shared", "-Wl,--wrap=__gxx_personality_v0", "-Wl,-rpath,$ORIGIN/../../lib"]
-    make(library, [*link, *objects, *map(str, Path("lib").glob("libtensord.so*"))])
+    link = [COMPILER, "-shared", "-Wl,--wrap=__gxx_personality_v0", "-Wl,-rpath,$ORIGIN/../../lib"]
+    make(library, [*link, *objects, *client_library()])
 
 
 def run_pytest(part: Part, *choice: str) -> None:

@@ -86,7 +86,7 @@ def test_a_simulated_pass_says_so_and_what_cupy_cannot_run_is_no_pass(pack):
         "python: passed on the simulated driver (1 passed)",
         "cupy: NOT RUN (1 not run)",
         "contract: passed on the simulated driver (1 passed)",
-        "Not chosen: torch, benchmark",
+        "Not chosen: torch, benchmark, libtorch",
         f"Only the tests that match {only!r} were chosen",
         "Result: INCOMPLETE on the simulated driver",
     ]
@@ -102,7 +102,7 @@ def test_without_a_gpu_it_says_why_and_nothing_passes(pack):
         "Result: INCOMPLETE",
     )
     assert "there is no NVIDIA driver" in summary[1] or "no GPU is visible" in summary[1]
-    assert sum(line.endswith("CUDA did not start") for line in summary) == 6
+    assert sum(line.endswith("CUDA did not start") for line in summary) == 7
     assert "passed" not in "".join(summary)
 
 
@@ -113,10 +113,10 @@ def test_the_simulated_driver_cannot_pass_for_a_gpu(pack):
 
 def test_a_missing_library_is_named(pack):
     (pack / "python/numpy").symlink_to(Path(np.__file__).parent)
-    words = "--simulated torch cupy benchmark"
+    words = "--simulated torch cupy benchmark libtorch"
     status, summary = finish(start(pack, words, ["-S"], PYTHONPATH=pack / "python"))
     missing = [line.split()[-1] for line in summary if " has no " in line]
-    assert (status, missing) == (77, ["cupy", "torch", "torch"])
+    assert (status, missing) == (77, ["cupy", "torch", "torch", "torch"])
 
 
 def test_tests_that_go_wrong_stop_no_others(faulty):
