@@ -97,6 +97,20 @@ def load_case(store: tensord.Store, device: str) -> Case:
     return Case("`load` of 1.2 GiB from the page cache / a pinned copy", 0.8, prepare)
 
 
+def pin_case(store: tensord.Store, device: str) -> Case:
+    def prepare() -> tuple[Timer, Timer]:
+        pinned, plain = (store.create(None, 256 * MI, fill=1) for _ in range(2))
+        if device != "cpu":
+            pinned.pin_memory()
+        target = torch.empty(256 * MI, device=device)
+        return (
+            timer(device, partial(target.copy_, pinned.torch(), non_blocking=True)),
+            timer(device, partial(target.copy_, plain.torch(), non_blocking=True)),
+        )
+
+    return Case("PyTorch's copy of 1 GiB to the GPU, after `pin_memory()` / without it", 0, prepare)
+
+
 CASES: dict[str, Callable[[tensord.Store, str], Case]] = {
     "float32-copy": partial(add_case, torch.float32, True),
     "float32-torch": partial(add_case, torch.float32, False),
@@ -104,6 +118,7 @@ CASES: dict[str, Callable[[tensord.Store, str], Case]] = {
     "bfloat16-torch": partial(add_case, torch.bfloat16, False),
     "attach": attach_case,
     "load": load_case,
+    "pin": pin_case,
 }
 
 

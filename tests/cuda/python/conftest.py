@@ -47,6 +47,13 @@ def torch_on_gpu(is_simulated):
     return torch
 
 
+@pytest.fixture(params=["cpu", "cuda:0"], ids=["on_cpu", "on_gpu"])
+def device(request):
+    if request.param != "cpu":
+        request.getfixturevalue("torch_on_gpu")
+    return request.param
+
+
 @pytest.fixture
 def cupy(is_simulated):
     if is_simulated:

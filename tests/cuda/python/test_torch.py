@@ -13,13 +13,6 @@ torch = pytest.importorskip("torch")
 spawn = multiprocessing.get_context("spawn")
 
 
-@pytest.fixture(params=["cpu", "cuda:0"], ids=["on_cpu", "on_gpu"])
-def device(request):
-    if request.param != "cpu":
-        request.getfixturevalue("torch_on_gpu")
-    return request.param
-
-
 def tied_model(device):
     model = torch.nn.Sequential(*(torch.nn.Linear(4, 4, device=device) for _ in range(2)))
     model[1].weight = model[0].weight
